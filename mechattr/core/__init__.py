@@ -1,0 +1,1 @@
+"""Sites, interventions, models, examples and attributions: what everything else stands on."""

@@ -1,0 +1,194 @@
+"""Signed scores for each target and each unit of the input."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar, cast, runtime_checkable
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from mechattr.core import storage
+from mechattr.core.errors import MechattrError, warn
+from mechattr.core.example import Example, widen
+from mechattr.core.files import PathLike
+from mechattr.core.seeds import stream
+from mechattr.core.settings import describe
+from mechattr.core.units import Units, group
+
+
+class Attribution:
+    """`scores[row, column]`: how much a unit of the input counted for a target.
+
+    Both axes are tokens unless pooled, so the user's own scores are [target, pos]. They are raw:
+    pooling and normalising are explicit steps. `checks` holds the method's figures about itself
+    (passes, completeness gap), and `flags` whatever it found doubtful.
+    """
+
+    def __init__(
+        self,
+        example: Example,
+        scores: Any,
+        *,
+        columns: Units | None = None,
+        rows: Units | None = None,
+        method: str = "custom",
+        checks: Mapping[str, Any] | None = None,
+        flags: Sequence[str] = (),
+    ) -> None:
+        self.example, self.method = example, method
+        self.columns = columns or Units.each(example.labels)
+        self.rows = rows or Units.each(example.target_labels)
+        self.checks, self.flags = dict(checks or {}), tuple(flags)
+        self.scores: Float[Tensor, "row column"] = _as_scores(
+            scores, len(self.rows), len(self.columns)
+        )
+        if self.scores[~self.visible].any():
+            warn("Scores on tokens that come after their target were set to 0.")
+            self.scores = self.scores * self.visible
+
+    def __repr__(self) -> str:
+        return f"Attribution({self.method}, {list(self.scores.shape)}, {self.example!r})"
+
+    @property
+    def labels(self) -> list[str]:
+        return list(self.columns.labels)
+
+    @property
+    def target_labels(self) -> list[str]:
+        return list(self.rows.labels)
+
+    @property
+    def visible(self) -> Bool[Tensor, "row column"]:
+        """Whether a row's last target can see a column's first token."""
+        last_targets = [cut - 1 for cut in self.rows.cuts[1:]]
+        return self.example.visible[last_targets][:, list(self.columns.cuts[:-1])]
+
+    def by(self, units: Any, *, rows: Any = True) -> "Attribution":
+        """Sum into `ma.words`, `ma.sentences` or named spans. The total is kept.
+
+        Named spans are a list of the example's span names, or a dict from names to pieces of the
+        text. The targets are grouped alike, by other units if `rows` gives some, or not at all if
+        it is False.
+        """
+        columns = group(self.example, units)
+        if rows is False or self.example.is_classification:
+            return self.pooled(columns, self.rows)
+        return self.pooled(
+            columns, self.rows_of(columns if rows is True else group(self.example, rows))
+        )
+
+    def normalised(self) -> "Attribution":
+        """Each row scaled so that its absolute values sum to 1. A row of zeros stays zero."""
+        total = self.scores.abs().sum(dim=1, keepdim=True)
+        return self._with(self.scores / total.masked_fill(total == 0, 1))
+
+    def shuffled(self, seed: int = 0) -> "Attribution":
+        """The control: each row's own scores, permuted over the user's text."""
+        movable = self.columns.any(self.example.user_text).nonzero()[:, 0]
+        rng, scores = stream("shuffle", seed, self.example.tokens.tolist()), self.scores.clone()
+        for row in scores:
+            row[movable] = row[movable[torch.randperm(len(movable), generator=rng)]]
+        return self._with(scores, method=f"{self.method}, shuffled")
+
+    def save(self, path: PathLike) -> None:
+        """Write versioned JSON, which loads without the model."""
+        storage.save(path, vars(self))
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Attribution":
+        return storage.load(path, cls)
+
+    def rows_of(self, units: Units) -> Units:
+        """The part of a partition of the positions that covers a decoder's targets."""
+        start = self.example.n_prompt
+        kept = [index for index, (_, stop) in enumerate(units.runs) if stop > start]
+        runs = [(max(first, start) - start, stop - start) for first, stop in units.runs[kept[0] :]]
+        # A contrast keeps its pairing in view.
+        paired = self.example.target_labels != self.example.labels[start:]
+        labels = [
+            "".join(self.example.target_labels[slice(*run)]).strip()
+            if paired
+            else units.labels[index]
+            for index, run in zip(kept, runs, strict=True)
+        ]
+        return Units(tuple(labels), (0, *(stop for _, stop in runs)))
+
+    def pooled(self, columns: Units, rows: Units) -> "Attribution":
+        scores = self.scores
+        for axis, (old, new) in enumerate([(self.rows, rows), (self.columns, columns)]):
+            if not set(new.cuts) <= set(old.cuts):
+                raise MechattrError(
+                    "These units would split units that are already pooled. Start from scores "
+                    "by token."
+                )
+            shape = [len(new) if index == axis else size for index, size in enumerate(scores.shape)]
+            scores = scores.new_zeros(shape).index_add(
+                axis, new.owners[list(old.cuts[:-1])], scores
+            )
+        return self._with(scores, columns=columns, rows=rows)
+
+    def by_token(self) -> Float[Tensor, "target pos"]:
+        """Each token with the score of its unit, as metrics need it."""
+        return self.scores[self.rows.owners][:, self.columns.owners] * self.example.visible
+
+    def _with(self, scores: Tensor, **changes: Any) -> "Attribution":
+        return Attribution(**{**vars(self), "scores": scores, **changes})
+
+
+@runtime_checkable
+class Method(Protocol):
+    """Any callable of this form is a method."""
+
+    def __call__(self, model: Any, example: Example, /) -> Attribution: ...
+
+
+Call = TypeVar("Call", bound=Callable[..., Attribution])
+
+
+def method(call: Call) -> Call:
+    """Wrap a method's `__call__`: check the example first, then sign and vet the result."""
+
+    @functools.wraps(call)
+    def checked(self: Any, model: Any, example: Any) -> Attribution:
+        model.engine.check(example)
+        usage = model.engine.backend.usage
+        forward, backward = usage.forward, usage.backward
+        result = call(self, model, example)
+        result.method = describe(self)
+        result.checks |= {"forward": usage.forward - forward, "backward": usage.backward - backward}
+        if not result.scores.any():
+            result.flags += ("all scores are zero",)
+        for flag in result.flags:
+            warn(f"{result.method}: {flag}.")
+        return result
+
+    return cast(Call, checked)
+
+
+def on_all_positions(
+    example: Example, scores: Float[Tensor, "*axes fed"]
+) -> Float[Tensor, "*axes pos"]:
+    """Pad scores on the positions fed with zeros for the rest of the example."""
+    return torch.nn.functional.pad(scores.cpu(), (0, len(example.tokens) - scores.shape[-1]))
+
+
+def _as_scores(scores: Any, rows: int, columns: int) -> Float[Tensor, "row column"]:
+    try:
+        tensor = (
+            torch.as_tensor(scores.copy() if hasattr(scores, "copy") else scores).detach().cpu()
+        )
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise MechattrError(f"Scores must be a rectangular array of numbers: {error}.") from None
+    if tensor.shape != (rows, columns):
+        raise MechattrError(
+            f"Scores have shape {list(tensor.shape)}, but this example needs [{rows}, {columns}]: "
+            "a row for each target, and a column for each token of the prompt and the target."
+        )
+    if not tensor.isfinite().all():
+        row, column = (~tensor.isfinite()).nonzero()[0].tolist()
+        raise MechattrError(
+            f"Scores must be finite, but [{row}, {column}] is NaN or infinite. If the model "
+            "runs in float16, load it in bfloat16 or float32."
+        )
+    return widen(tensor if tensor.is_floating_point() else tensor.float()).clone()

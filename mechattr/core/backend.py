@@ -1,0 +1,222 @@
+"""One face for `HookedTransformer`, `TransformerBridge` and our classifiers.
+
+Whatever differs between them while a model runs is in this file.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformer_lens
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from transformer_lens.hook_points import HookPoint
+from transformers import DynamicCache
+
+from mechattr.core.encoder import HookedClassifier
+from mechattr.core.errors import MechattrError
+
+# Decoders on which the tests hold every shortcut equal to the plain path. Others take that path.
+_TESTED = (
+    "GPT2LMHead",
+    "GPTNeoXFor",
+    "LlamaFor",
+    "MistralFor",
+    "Qwen2For",
+    "Qwen3For",
+    "Gemma2For",
+)
+_LIBRARIES = ("transformers.", "accelerate.", "transformer_lens.model_bridge.")
+
+
+@dataclass(frozen=True)
+class Hook:
+    """A function at one hook point, for one pass. It returns a replacement, or None to watch."""
+
+    name: str
+    fn: Callable[[Tensor], Tensor | None]
+    first: bool = False
+    """Run before the user's own hooks, instead of after them."""
+    watches: bool = False
+    """Never replaces, so it may sit on a point that fires too late for an edit."""
+
+
+@dataclass
+class Usage:
+    """Passes so far, counted in sequences."""
+
+    forward: int = 0
+    backward: int = 0
+
+
+class Backend:
+    def __init__(self, hooked: Any) -> None:
+        kinds = {cls.__name__ for cls in type(hooked).__mro__}
+        if not kinds & {"HookedTransformer", "TransformerBridge", "HookedClassifier"}:
+            raise MechattrError(
+                f"ma.Model wraps a HookedTransformer or a TransformerBridge, not a "
+                f"{type(hooked).__name__}. For a hub name or a folder use ma.load."
+            )
+        self.hooked, self.cfg, self.usage = hooked, hooked.cfg, Usage()
+        self.is_bridge = "TransformerBridge" in kinds
+        self.is_classifier = isinstance(hooked, HookedClassifier)
+        self.n_kv_heads: int = getattr(self.cfg, "n_key_value_heads", None) or self.cfg.n_heads
+        if getattr(self.cfg, "ungroup_grouped_query_attention", False):
+            self.n_kv_heads = self.cfg.n_heads
+        self.points: dict[str, nn.Module] = dict(hooked.hook_dict)
+        if not self.is_classifier and (
+            self.cfg.attention_dir != "causal" or "blocks.0.hook_resid_pre" not in self.points
+        ):
+            raise MechattrError(
+                "This model is not a causal decoder. For a DistilBERT, BERT or RoBERTa "
+                "classifier use ma.load."
+            )
+        if self.is_bridge:
+            # The alias prefers the output of the embedding norm, where there is one.
+            self.points["hook_embed"] = self.points["embed.hook_out"]
+        elif not self.is_classifier:
+            # The bridge's name for the output of W_O, before Gemma's norm.
+            for layer, block in enumerate(hooked.blocks):
+                self.points[f"blocks.{layer}.attn.hook_out"] = block.attn
+        original = getattr(hooked, "original_model", hooked)
+        self.modules = list(dict.fromkeys([*hooked.modules(), *original.modules()]))
+        architecture = getattr(self.cfg, "architecture", None) or self.cfg.original_architecture
+        self.is_tested = self.is_classifier or not architecture or architecture.startswith(_TESTED)
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.hooked.tokenizer
+
+    @property
+    def embedding(self) -> Float[Tensor, "vocab d_model"]:
+        return next(self.hooked.embed.parameters()).detach()
+
+    @property
+    def stop_ids(self) -> set[int]:
+        settings = getattr(getattr(self.hooked, "original_model", None), "generation_config", None)
+        listed = getattr(settings, "eos_token_id", None)
+        ids = listed if isinstance(listed, list) else [listed]
+        return {*ids, getattr(self.tokenizer, "eos_token_id", None)} - {None}
+
+    def embed(self, tokens: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape d_model"]:
+        """What reaches `hook_embed`, with any scaling by the model and without any hook."""
+        module = self.hooked.embed
+        module = module.original_component if self.is_bridge else module
+        with torch.no_grad():
+            rows = module.forward(tokens.reshape(1, -1).to(self.embedding.device))
+        return rows.reshape(*tokens.shape, -1)
+
+    def has_user_hooks(self) -> bool:
+        for module in self.modules:
+            if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
+                hooks = module._forward_hooks | module._forward_pre_hooks | module._backward_hooks
+                homes = (getattr(hook, "__module__", None) or "" for hook in hooks.values())
+                if not all(home.startswith(_LIBRARIES) for home in homes):
+                    return True
+        return False
+
+    def require_editable(self, name: str) -> None:
+        """Some bridges report attention only after the Hugging Face module has used it."""
+        if self.is_bridge and name.endswith((".attn.hook_pattern", ".attn.hook_attn_scores")):
+            attn = self.hooked.blocks[int(name.split(".")[1])].attn
+            delegates = type(attn).forward.__qualname__ == "AttentionBridge.forward"
+            if delegates and not getattr(attn.original_component, "accepts_pattern_fn", False):
+                raise MechattrError(
+                    f"An edit at {name} cannot act: this model's bridge reports attention after "
+                    "using it. Edit q, k, v or z instead."
+                )
+
+    def new_cache(self, batch: int, prefix: Any = None) -> Any:
+        """A key-value cache, empty or holding `batch` views of a one-row cache."""
+        if self.is_bridge:
+            cache = DynamicCache()
+            for index, layer in enumerate(prefix.layers if prefix is not None else ()):
+                cache.update(_repeat(layer.keys, batch), _repeat(layer.values, batch), index)
+            return cache
+        device = self.embedding.device
+        cache = transformer_lens.TransformerLensKeyValueCache.init_cache(self.cfg, device, batch)
+        if prefix is not None:
+            cache.previous_attention_mask = _repeat(prefix.previous_attention_mask, batch)
+            for entry, source in zip(cache.entries, prefix.entries, strict=True):
+                entry.past_keys = _repeat(source.past_keys, batch)
+                entry.past_values = _repeat(source.past_values, batch)
+        return cache
+
+    def activation_cache(self, activations: dict[str, Tensor]) -> Any:
+        return transformer_lens.ActivationCache(activations, self.hooked)
+
+    def forward(
+        self, tokens: Int[Tensor, "batch pos"], lengths: Sequence[int], cache: Any
+    ) -> Float[Tensor, "batch read vocab"]:
+        """Padding is on the right, where a causal model cannot see it and no position moves."""
+        tokens = tokens.to(self.embedding.device)
+        if self.is_classifier:
+            real = torch.arange(tokens.shape[1]) < torch.tensor(lengths)[:, None]
+            return self.hooked(tokens, None if real.all() else real.long().to(tokens.device))[
+                :, None
+            ]
+        if not self.is_bridge:
+            # Without a mask it would take pad ids, which are often EOS and BOS too, for padding.
+            return self.hooked(tokens, attention_mask=torch.ones_like(tokens), past_kv_cache=cache)
+        options = {"use_cache": False} if cache is None else {"past_key_values": cache}
+        # With attentions on, the Hugging Face model keeps every layer's pattern to the end.
+        return self.hooked(tokens, output_attentions=False, **options)
+
+    @contextlib.contextmanager
+    def running(self, hooks: Sequence[Hook]) -> Iterator[None]:
+        """Eval mode and `hooks` for one pass, after which the model is as it was found."""
+        silent: set[str] = {hook.name for hook in hooks}
+
+        def call(hook: Hook, point: nn.Module, _: Any, x: Tensor) -> Tensor | None:
+            silent.discard(hook.name)
+            shape = point.hook_conversion if isinstance(point, HookPoint) else None
+            result = hook.fn(x if shape is None else shape.convert(x))
+            return result if shape is None or result is None else shape.revert(result)
+
+        edited = {hook.name for hook in hooks if not hook.watches}
+        with contextlib.ExitStack() as undo:
+            for module in self.modules:
+                if module.training:
+                    module.training = False
+                    undo.callback(setattr, module, "training", True)
+            early = [hook for hook in reversed(hooks) if hook.first]
+            for hook in (*early, *(hook for hook in hooks if not hook.first)):
+                fn = functools.partial(call, hook)
+                undo.enter_context(
+                    self.point(hook.name).register_forward_hook(fn, prepend=hook.first)
+                )
+            for name in edited:
+                self.require_editable(name)
+                if self.is_bridge and name.endswith("hook_resid_mid"):
+                    _reach_the_skip_connection(self.points[name], undo)
+            yield
+        if silent:
+            raise MechattrError(
+                f"{', '.join(sorted(silent))} did not run in this pass. Some points need a switch, "
+                "such as model.hooked.set_use_attn_result(True) for `result`."
+            )
+
+    def point(self, name: str) -> nn.Module:
+        if name not in self.points:
+            raise MechattrError(
+                f"This needs the hook point {name}, which this model does not have."
+            )
+        return self.points[name]
+
+
+def _repeat(x: Tensor, batch: int) -> Tensor:
+    return x.expand(batch, *x.shape[1:])
+
+
+def _reach_the_skip_connection(point: nn.Module, undo: contextlib.ExitStack) -> None:
+    """A bridge's `hook_resid_mid` is only the input of the MLP's norm: write the edit back.
+
+    The block holds the same tensor as its residual stream, so both paths then see the edit.
+    """
+    copy = point.register_forward_hook(lambda _, __, x: x.clone(), prepend=True)
+    write_back = point.register_forward_hook(lambda _, inputs, x: inputs[0].copy_(x))
+    undo.enter_context(copy)
+    undo.enter_context(write_back)

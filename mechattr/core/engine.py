@@ -1,0 +1,224 @@
+"""The one executor of passes. It owns batching, prefix reuse and the memory budget."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechattr.core.backend import Backend, Hook
+from mechattr.core.errors import MechattrError
+from mechattr.core.example import Example, widen
+from mechattr.core.intervention import Frame, Intervention, Reach
+from mechattr.core.progress import progress
+from mechattr.core.site import UNEMBED_INPUT
+
+T = TypeVar("T")
+ALL = slice(None)
+NOTHING = slice(0, 0)
+_CPU_MEMORY = 2**29
+
+
+@dataclass(frozen=True)
+class Engine:
+    backend: Backend
+    intervention: Intervention = field(default_factory=Intervention)
+    batch_size: int | None = None
+    memory: int | None = None
+
+    def under(self, intervention: Intervention) -> "Engine":
+        for hook in intervention.bind(Frame(self.backend)):
+            self.backend.require_editable(hook.name)
+        return dataclasses.replace(self, intervention=self.intervention + intervention)
+
+    @property
+    def reach(self) -> Reach:
+        if self.backend.has_user_hooks():
+            return Reach.BATCH
+        floor = Reach.POSITION if self.backend.is_tested else Reach.SEQUENCE
+        return max(floor, self.intervention.reach)
+
+    @property
+    def shortcuts(self) -> bool:
+        """Whether a pass may skip the positions that it does not need."""
+        return not self.backend.is_classifier and self.reach == Reach.POSITION
+
+    @property
+    def budget(self) -> int:
+        """Bytes of activations that one batch may hold."""
+        device = self.backend.embedding.device
+        if self.memory is None and device.type == "cuda":
+            return torch.cuda.mem_get_info(device)[0] // 2
+        return self.memory or _CPU_MEMORY
+
+    def run(
+        self,
+        examples: Sequence[Example],
+        tokens: Int[Tensor, "batch pos"],
+        read: Int[Tensor, "#batch read"] | None = None,
+        hooks: Sequence[Hook] = (),
+        cache: Any = None,
+        offset: int = 0,
+    ) -> Float[Tensor, "batch _read vocab"]:
+        """One pass over positions `offset` onwards, giving the logits at positions `read`."""
+        frame = Frame(self.backend, examples, offset, tokens.shape[1])
+        hooks = [*self.intervention.bind(frame), *hooks]
+
+        def pick(x: Tensor) -> Tensor:
+            assert read is not None
+            return x[torch.arange(len(x))[:, None], read - offset]
+
+        early = read is not None and self.shortcuts
+        if early:
+            hooks.insert(0, Hook(UNEMBED_INPUT, pick, first=True))
+        with self.backend.running(hooks):
+            logits = self.backend.forward(tokens, [len(e.tokens) for e in examples], cache)
+        self.backend.usage.forward += len(tokens)
+        return logits if early or read is None else pick(logits)
+
+    def window(self, example: Example, targets: slice = ALL) -> Int[Tensor, "pos"]:
+        """The tokens to feed in order to read `targets`."""
+        last = example.read_positions[targets][-1]
+        return example.tokens[: int(last) + 1] if self.shortcuts else example.tokens
+
+    def prefix(self, example: Example, stop: int, hooks: Sequence[Hook] = ()) -> Any:
+        """The keys and values of the positions before `stop`, for `new_cache` to share."""
+        cache = self.backend.new_cache(1)
+        if stop:
+            with torch.no_grad():
+                unread = example.read_positions[None, NOTHING]
+                self.run([example], example.tokens[None, :stop], unread, hooks, cache)
+            self.backend.usage.forward -= 1  # It is the first part of the passes that follow.
+        return cache
+
+    def clean(self, example: Example, hooks: Sequence[Hook] = ()) -> Float[Tensor, "target vocab"]:
+        """One teacher-forced pass, which serves every target."""
+        with torch.no_grad():
+            tokens = self.window(example)[None]
+            return finite(self.run([example], tokens, example.read_positions[None], hooks)[0])
+
+    def sweep(
+        self,
+        example: Example,
+        count: int,
+        vary: Callable[[slice, slice], Sequence[Hook]],
+        reduce: Callable[[Tensor, slice], Tensor],
+        *,
+        targets: slice = ALL,
+        start: int = 0,
+        unembed: bool = True,
+    ) -> Float[Tensor, "count ..."]:
+        """Run `count` variants of one example, none of which differs before position `start`.
+
+        `vary(rows, positions)` gives the hooks that turn a batch into the variants `rows`, on the
+        positions fed. `reduce(logits, rows)` shrinks their [batch, target, vocab] logits.
+        """
+        tokens, read = self.window(example, targets), example.read_positions[targets]
+        start = min(start, int(read[0])) if self.shortcuts and count > 1 else 0
+        read = read if unembed else read[NOTHING]
+        prefix = self.prefix(example, start) if start else None
+
+        def run(rows: slice) -> Tensor:
+            batch = rows.stop - rows.start
+            cache = self.backend.new_cache(batch, prefix) if start else None
+            hooks = vary(rows, slice(start, len(tokens)))
+            fed = tokens[start:].expand(batch, -1)
+            return reduce(self.run([example], fed, read[None], hooks, cache, start), rows)
+
+        with torch.no_grad():
+            size = self.rows_per_batch(len(tokens), len(read), start)
+            return finite(torch.cat(list(in_batches(count, size, run, "passes"))).cpu())
+
+    def rows_per_batch(
+        self, length: int, reads: int, start: int = 0, backward: bool = False
+    ) -> int:
+        """How many sequences fit the budget, by an estimate of what is alive at the peak."""
+        if self.reach == Reach.BATCH:
+            return 1
+        if self.batch_size is not None:
+            return self.batch_size
+        cfg, fed = self.backend.cfg, length - start
+        block = fed * (8 * cfg.d_model + 4 * (cfg.d_mlp or 0) + 4 * cfg.n_heads * length)
+        cached = 2 * cfg.n_layers * length * self.backend.n_kv_heads * cfg.d_head if start else 0
+        vocab = 0 if self.backend.is_classifier else cfg.d_vocab
+        logits = vocab * (4 * reads + (0 if self.shortcuts else length))
+        floats = block * (cfg.n_layers if backward else 1) + cached + logits
+        return max(1, self.budget // (4 * floats))
+
+    def check_fits(self, length: int, what: str = "The input") -> None:
+        if length > self.backend.cfg.n_ctx:
+            raise MechattrError(
+                f"{what} has {length} tokens, but the model's context holds "
+                f"{self.backend.cfg.n_ctx}. Shorten it, or use a model with a longer context."
+            )
+
+    def check(self, example: Any) -> None:
+        """Raise unless this model, with its hooks, can explain the example by teacher forcing."""
+        if not isinstance(example, Example) or not example.targets:
+            raise MechattrError(
+                f"Expected an example with a target, not {example!r}. Make one with "
+                "model.generate(prompt) or model.example(prompt, target=...)."
+            )
+        backend = self.backend
+        outputs = len(backend.cfg.classes) if backend.is_classifier else backend.cfg.d_vocab
+        if (
+            example.is_classification != backend.is_classifier
+            or int(example.tokens.max()) >= backend.cfg.d_vocab
+            or max(example.targets + example.foils) >= outputs
+        ):
+            raise MechattrError("This example was made by another model. Make it with this one.")
+        self.check_fits(len(example.tokens), "The example")
+        if not self.shortcuts and not backend.is_classifier:
+            self._check_causal(example)
+
+    def _check_causal(self, example: Example) -> None:
+        forced = self.clean(example)
+        tolerance = max(2e-3, 8 * torch.finfo(forced.dtype).eps * float(forced.abs().max()))
+        for target in {0, len(forced) - 1}:
+            read = example.read_positions[target]
+            try:
+                with torch.no_grad():
+                    step = self.run([example], example.tokens[None, : read + 1], read.view(1, 1))
+            except (IndexError, RuntimeError, MechattrError):
+                return  # The hook fits the whole sequence only, so that is its one meaning.
+            gap = widen(step[0, 0]).log_softmax(-1) - widen(forced[target]).log_softmax(-1)
+            if gap.abs().max() > tolerance:
+                raise MechattrError(
+                    "Under these hooks teacher forcing does not reproduce generation: "
+                    f"log-probabilities differ by {float(gap.abs().max()):.3g}. A hook is random "
+                    "or depends on the sequence's length, as `x[:, -1] += v` does. Name positions "
+                    "instead, as in ma.steer(ma.Site(..., positions=[-1]), v)."
+                )
+
+
+def in_batches(count: int, size: int, run: Callable[[slice], T], label: str) -> Iterator[T]:
+    """`run` on consecutive slices of `range(count)`, halving the batch when memory runs out."""
+    done = 0
+    with progress(label, total=count) as bar:
+        while done < count:
+            rows = slice(done, min(done + size, count))
+            try:
+                result = run(rows)
+            except torch.OutOfMemoryError as error:
+                size = (rows.stop - rows.start) // 2
+                if not size:
+                    raise MechattrError(
+                        "One sequence does not fit in memory. Shorten it, or load the model in "
+                        "bfloat16."
+                    ) from error
+                continue
+            bar.update(rows.stop - done)
+            done = rows.stop
+            yield result
+
+
+def finite(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    if not x.isfinite().all():
+        raise MechattrError(
+            "The model gave NaN or infinite values. If it runs in float16, load it in bfloat16 or "
+            "float32; otherwise check the hooks and edits."
+        )
+    return x

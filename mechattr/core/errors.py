@@ -1,0 +1,25 @@
+"""What users catch and filter."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class MechattrError(Exception):
+    """Something that the caller can put right. The message names the cause and the way out."""
+
+
+class MechattrWarning(UserWarning):
+    """A result was returned, but something about it should be known before it is trusted."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, MechattrWarning, stacklevel=3)
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> MechattrError:
+    """The error for a name that does not exist, listing the ones that do."""
+    names = list(known)
+    close = difflib.get_close_matches(str(name), names, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return MechattrError(f"Unknown {what} {name!r}.{hint} Available: {', '.join(names) or 'none'}.")

@@ -1,0 +1,42 @@
+"""Writing a file whole or not at all."""
+
+import os
+from pathlib import Path
+
+from mechattr.core.errors import MechattrError
+
+PathLike = str | os.PathLike[str]
+
+
+def check_writable(path: PathLike) -> None:
+    """Raise now if writing `path` would fail later, after the long work."""
+    file = Path(path)
+    if file.is_dir():
+        raise MechattrError(f"Cannot write {file}: it is a folder. Give a file name.")
+    if not file.parent.is_dir():
+        raise MechattrError(f"Cannot write {file}: there is no folder {file.parent}. Create it.")
+    _write(file, "", keep=False)
+
+
+def write_text(path: PathLike, text: str) -> None:
+    """Replace `path` with `text`. A failed write leaves the old file as it was."""
+    check_writable(path)
+    _write(Path(path), text, keep=True)
+
+
+def _write(file: Path, text: str, keep: bool) -> None:
+    real = file.resolve()
+    draft = real.with_name(f".mechattr-{os.getpid()}.part")
+    if real.exists() and not (real.is_file() and os.access(real, os.W_OK)):
+        raise MechattrError(f"Cannot write {file}: it is read-only or not a regular file.")
+    try:
+        try:
+            draft.write_text(text, encoding="utf-8")
+            if keep:
+                draft.replace(real)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise MechattrError(
+            f"Cannot write {file}: {error.strerror}. Choose another place."
+        ) from error

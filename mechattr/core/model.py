@@ -1,0 +1,227 @@
+"""The user's view of a model."""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, overload
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechattr.core import annotations, batches, generation, prompts
+from mechattr.core.backend import Backend
+from mechattr.core.engine import Engine, finite
+from mechattr.core.errors import MechattrError
+from mechattr.core.example import Example, Readout, widen
+from mechattr.core.intervention import as_intervention
+from mechattr.core.site import Site, as_sites
+
+Prompt = str | Sequence[int] | Tensor | Sequence[Mapping[str, str]] | Example
+
+
+class Model:
+    """A thin view of a `HookedTransformer` or a `TransformerBridge`, which it never alters.
+
+    Batches are sized to `memory` bytes of activations (default: 512 MiB on a CPU, half of what is
+    free on a GPU), or fixed at `batch_size` sequences. Neither changes any result.
+    """
+
+    def __init__(
+        self, hooked: Any, *, batch_size: int | None = None, memory: int | None = None
+    ) -> None:
+        for name, value in {"batch_size": batch_size, "memory": memory}.items():
+            if value is not None and value < 1:
+                raise MechattrError(f"{name} must be at least 1, not {value}.")
+        self.engine = Engine(Backend(hooked), batch_size=batch_size, memory=memory)
+
+    def __repr__(self) -> str:
+        cfg, edits = self.hooked.cfg, len(self.engine.intervention.edits)
+        return f"Model({cfg.n_layers} layers, {cfg.n_heads} heads, {edits} edits)"
+
+    @property
+    def hooked(self) -> Any:
+        """The TransformerLens model. Hooks added to it apply to every view, and stay."""
+        return self.engine.backend.hooked
+
+    def under(self, *interventions: Any) -> "Model":
+        """Another view, sharing the weights, in which these edits follow this view's own."""
+        view = copy.copy(self)
+        view.engine = self.engine.under(as_intervention(list(interventions)))
+        return view
+
+    def example(
+        self,
+        prompt: Any,
+        target: Any = None,
+        *,
+        foil: Any = None,
+        readout: Readout | None = None,
+        spans: Mapping[str, Any] | None = None,
+        gold: Sequence[Any] = (),
+        counterfactual: Any = None,
+        id: str | None = None,
+    ) -> Example:
+        """A prompt (text, ids or chat messages) with a target, by default the model's prediction.
+
+        A decoder's `target` and `foil` are text or ids, and a classifier's are classes. `readout`
+        is "logit" (the default), "log_prob" or "probability". Each of `spans` and `gold` is a
+        piece of the prompt, or its (start, end) characters.
+        """
+        backend = self.engine.backend
+        example = annotations.with_gold(self._encode(prompt, spans, readout), gold)
+        if id is not None:
+            example = dataclasses.replace(example, id=str(id))
+        if counterfactual is not None:
+            example = annotations.with_counterfactual(backend, example, counterfactual)
+            self.engine.check_fits(example.counterfactual.n_prompt, "The counterfactual")
+        if backend.is_classifier:
+            target = self.logits(example)[0].argmax() if target is None else target
+            return annotations.with_class(backend, example, target, foil)
+        if target is None:
+            return self.generate(example, max_tokens=1, foil=foil)
+        ids = prompts.continuation(backend, example, target, "target")
+        self.engine.check_fits(example.n_prompt + len(ids), "The prompt with its target")
+        return prompts.with_target(backend, example, ids, foil)
+
+    def examples(self, rows: Iterable[Any]) -> list[Example]:
+        """An example for each row: a prompt, or a dict of the arguments of `example`."""
+        made = []
+        for number, row in enumerate([rows] if isinstance(rows, str) else rows):
+            arguments = row if isinstance(row, Mapping) else {"prompt": row}
+            try:
+                inspect.signature(self.example).bind(**arguments)
+            except TypeError as error:
+                raise MechattrError(f"Row {number} does not fit model.example: {error}.") from None
+            try:
+                made.append(self.example(**arguments))
+            except MechattrError as error:
+                raise MechattrError(f"Row {number}: {error}") from error
+        return made
+
+    @overload
+    def generate(
+        self,
+        prompt: list[str] | list[Example],
+        max_tokens: int = ...,
+        *,
+        temperature: float = ...,
+        seed: int = ...,
+        foil: Any = ...,
+        readout: Readout | None = ...,
+        spans: Mapping[str, Any] | None = ...,
+    ) -> list[Example]: ...
+    @overload
+    def generate(
+        self,
+        prompt: Prompt,
+        max_tokens: int = ...,
+        *,
+        temperature: float = ...,
+        seed: int = ...,
+        foil: Any = ...,
+        readout: Readout | None = ...,
+        spans: Mapping[str, Any] | None = ...,
+    ) -> Example: ...
+    def generate(
+        self,
+        prompt: Any,
+        max_tokens: int = 16,
+        *,
+        temperature: float | int = 0.0,
+        seed: int = 0,
+        foil: Any = None,
+        readout: Readout | None = None,
+        spans: Mapping[str, Any] | None = None,
+    ) -> Example | list[Example]:
+        """Continue a prompt, or each of a list, and make the new tokens the targets.
+
+        Decoding is greedy, or sampled from `seed` at a `temperature` above 0. It stops after EOS,
+        which is a target but not part of `output`. An `Example` stands for its prompt, and keeps
+        its spans and counterfactual.
+        """
+        backend = self.engine.backend
+        if backend.is_classifier:
+            raise MechattrError("A classifier does not generate. Use model.example(text).")
+        if max_tokens < 1 or not 0 <= temperature < float("inf"):
+            raise MechattrError("max_tokens must be at least 1, and temperature 0 or more.")
+        several = isinstance(prompt, list | tuple) and any(
+            isinstance(item, str | list | tuple | Example) or getattr(item, "ndim", 0)
+            for item in prompt
+        )
+        starts = [self._encode(item, spans, readout) for item in (prompt if several else [prompt])]
+        outputs = generation.generate(self.engine, starts, max_tokens, float(temperature), seed)
+        done = [
+            prompts.with_target(backend, start, ids, foil)
+            for start, ids in zip(starts, outputs, strict=True)
+        ]
+        return done if several else done[0]
+
+    def score(self, examples: Example | Iterable[Example]) -> Float[Tensor, "..."]:
+        """Each example's readout, summed over its targets. Batched; lengths may differ."""
+        listed = [examples] if isinstance(examples, Example | str) else list(examples)
+        for example in listed:
+            self.engine.check(example)
+        reads = [example.read_positions for example in listed]
+        totals = batches.read_each(
+            self.engine, listed, reads, lambda e, logits: e.total(e.read(logits))
+        )
+        scores = finite(torch.stack(totals)) if totals else torch.zeros(0)
+        return scores[0] if isinstance(examples, Example) else scores
+
+    def log_probs(self, example: Example) -> Float[Tensor, "target"]:
+        """The log-probability of each target, whatever the example's readout and foil."""
+        self.engine.check(example)
+        everything = widen(self.engine.clean(example)).log_softmax(-1).cpu()
+        return everything[torch.arange(len(everything)), list(example.targets)]
+
+    def logits(self, tokens: Any) -> Float[Tensor, "..."]:
+        """[pos, vocab] for ids, text or an example; [batch, pos, vocab] for a matrix of ids.
+
+        A classifier has one position, and its vocabulary is the classes.
+        """
+        example, rows = self._rows(tokens)
+        with torch.no_grad():
+            logits = finite(self.engine.run([example], rows))
+        return logits if getattr(tokens, "ndim", 1) == 2 else logits[0]
+
+    def record(self, tokens: Any, *sites: Any) -> Any:
+        """An `ActivationCache`, with a batch axis, of the sites' layers after every edit.
+
+        Whole hook points are kept, whatever a site's heads and positions, so that the cache
+        indexes like any other and can be patched from.
+        """
+        example, rows = self._rows(tokens)
+        if not sites:
+            raise MechattrError("Say what to record, as in model.record(tokens, ma.Site('z')).")
+        listed: list[Site] = [site for group in sites for site in as_sites(group)]
+        for site in listed:
+            site.position_indices(example)
+        return self.engine.backend.activation_cache(
+            batches.record(self.engine, [example], rows, listed)
+        )
+
+    def embed(self, tokens: Any) -> Float[Tensor, "... d_model"]:
+        """Token embeddings, before positions are added and before any edit."""
+        rows = self.engine.backend.embed(self._rows(tokens)[1])
+        return rows if getattr(tokens, "ndim", 1) == 2 else rows[0]
+
+    def _encode(self, prompt: Any, spans: Mapping[str, Any] | None, readout: Any) -> Example:
+        example = prompts.encode(self.engine.backend, prompt)
+        self.engine.check_fits(example.n_prompt, "The prompt")
+        return annotations.with_spans(example.reading(readout), spans)
+
+    def _rows(self, tokens: Any) -> tuple[Example, Tensor]:
+        """Any input as the example that sites resolve against, and a matrix of ids."""
+        backend = self.engine.backend
+        if isinstance(tokens, str) or prompts.is_chat(tokens):
+            tokens = prompts.encode(backend, tokens)
+        if isinstance(tokens, Example):
+            example, rows = tokens, [tokens.tokens.tolist()]
+        else:
+            listed = tokens if getattr(tokens, "ndim", 1) == 2 and len(tokens) else [tokens]
+            rows = [prompts.as_ids(backend, row, "input") for row in listed]
+            example = prompts.bare(rows[0])
+        self.engine.check_fits(len(example.tokens))
+        return example, torch.tensor(rows)

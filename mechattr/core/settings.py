@@ -1,0 +1,50 @@
+"""Methods and metrics are frozen dataclasses whose fields are checked against their annotations."""
+
+import dataclasses
+import functools
+from typing import Annotated, Any, get_type_hints
+
+import pydantic
+
+from mechattr.core.errors import MechattrError
+
+Count = Annotated[int, pydantic.Field(ge=1)]
+Share = Annotated[float, pydantic.Field(gt=0, le=1)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Refuses a bad setting when the object is built, not after the long work."""
+
+    def __post_init__(self) -> None:
+        for name, adapter in _adapters(type(self)).items():
+            value = getattr(self, name)
+            try:
+                object.__setattr__(self, name, adapter.validate_python(value))
+            except pydantic.ValidationError as error:
+                reasons = "; or ".join(dict.fromkeys(item["msg"] for item in error.errors()))
+                raise MechattrError(
+                    f"{type(self).__name__} cannot take {name}={value!r}: {reasons}."
+                ) from None
+
+
+@functools.cache
+def _adapters(cls: Any) -> dict[str, Any]:
+    hints = get_type_hints(cls, include_extras=True)
+    return {
+        field.name: pydantic.TypeAdapter(hints[field.name]) for field in dataclasses.fields(cls)
+    }
+
+
+def describe(thing: Any) -> str:
+    """A name with the settings that differ from the defaults: `GradELLM(layers=2)`."""
+    if not dataclasses.is_dataclass(thing):
+        if hasattr(thing, "__name__"):
+            return thing.__name__
+        return type(thing).__name__ if callable(thing) else repr(thing)
+    changed = ", ".join(
+        f"{field.name}={describe(getattr(thing, field.name))}"
+        for field in dataclasses.fields(thing)
+        if field.repr and getattr(thing, field.name) != field.default
+    )
+    return f"{type(thing).__name__}({changed})" if changed else type(thing).__name__

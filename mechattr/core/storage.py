@@ -1,0 +1,123 @@
+"""The JSON format of an attribution. `docs/formats.md` describes it."""
+
+import itertools
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import pydantic
+import torch
+
+from mechattr.core.errors import MechattrError
+from mechattr.core.example import Example, Readout, Span
+from mechattr.core.files import PathLike, write_text
+from mechattr.core.units import Units
+
+VERSION = 1
+T = TypeVar("T")
+_Id = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
+
+
+class _Header(pydantic.BaseModel):
+    format: Literal["mechattr.attribution"]
+    version: Annotated[int, pydantic.Field(ge=1)]
+
+
+class _Example(pydantic.BaseModel):
+    tokens: list[_Id]
+    n_prompt: int
+    text: str
+    offsets: tuple[Span, ...]
+    labels: tuple[str, ...]
+    special: list[bool]
+    targets: tuple[_Id, ...]
+    foils: tuple[Annotated[int, pydantic.Field(ge=-1)], ...]
+    target_labels: tuple[str, ...]
+    output: str
+    readout: Readout
+    spans: dict[str, Span]
+    gold: tuple[int, ...]
+    counterfactual: "_Example | None"
+    id: str | None
+
+
+class _Attribution(_Header):
+    method: str
+    example: _Example
+    rows: Units
+    columns: Units
+    dtype: Literal["float32", "float64"]
+    scores: list[list[float]]
+    checks: dict[str, pydantic.JsonValue]
+    flags: tuple[str, ...]
+
+
+def save(path: PathLike, fields: Mapping[str, Any]) -> None:
+    scores = fields["scores"].numpy()
+    # Through text, a float32 takes only the digits that identify it.
+    short = {"scores": scores.astype(str).astype(float).tolist(), "dtype": str(scores.dtype)}
+    content = {**fields, **short, "example": _plain(fields["example"])}
+    try:
+        stored = _Attribution(format="mechattr.attribution", version=VERSION, **content)
+    except pydantic.ValidationError as error:
+        raise MechattrError(f"Cannot save {path}: {_first_fault(error)}.") from None
+    write_text(path, stored.model_dump_json() + "\n")
+
+
+def load(path: PathLike, build: Callable[..., T]) -> T:
+    try:
+        content = json.loads(Path(path).read_bytes())
+        version = _Header.model_validate(content).version
+        if version <= VERSION:
+            return build(**_fields(_Attribution.model_validate(content)))
+    except OSError as error:
+        raise MechattrError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except (ValueError, RecursionError, MechattrError) as error:
+        fault = _first_fault(error) if isinstance(error, pydantic.ValidationError) else error
+        raise MechattrError(
+            f"{path} is damaged or is not a saved attribution ({fault}). Save it again."
+        ) from None
+    raise MechattrError(
+        f"{path} has format version {version}, newer than the {VERSION} that this mechattr reads. "
+        "Upgrade mechattr to open it."
+    )
+
+
+def _first_fault(error: pydantic.ValidationError) -> str:
+    fault = error.errors()[0]
+    return f"{'.'.join(map(str, fault['loc'])) or 'top level'}: {fault['msg']}"
+
+
+def _plain(example: Example) -> dict[str, Any]:
+    other = example.counterfactual and _plain(example.counterfactual)
+    lists = {"tokens": example.tokens.tolist(), "special": example.special.tolist()}
+    return {**vars(example), **lists, "counterfactual": other}
+
+
+def _example(stored: _Example) -> Example:
+    if len(stored.tokens) != len(stored.special):
+        raise MechattrError("`tokens` and `special` differ in length")
+    live = {
+        "tokens": torch.tensor(stored.tokens, dtype=torch.long),
+        "special": torch.tensor(stored.special, dtype=torch.bool),
+        "counterfactual": stored.counterfactual and _example(stored.counterfactual),
+    }
+    return Example(**{**dict(stored), **live})
+
+
+def _fields(stored: _Attribution) -> dict[str, Any]:
+    example = _example(stored.example)
+    for units, size in ((stored.rows, len(example.targets)), (stored.columns, len(example.tokens))):
+        rising = all(a < b for a, b in itertools.pairwise(units.cuts))
+        if not (
+            len(units.cuts) == len(units) + 1 > 1
+            and rising
+            and units.cuts[:: len(units)] == (0, size)
+        ):
+            raise MechattrError("its units do not cover the example")
+    scores = torch.tensor(stored.scores, dtype=getattr(torch, stored.dtype))
+    kept = {
+        name: getattr(stored, name) for name in ("method", "rows", "columns", "checks", "flags")
+    }
+    return {**kept, "example": example, "scores": scores}

@@ -1,0 +1,151 @@
+"""Grouping tokens into words, sentences and named spans, by their character offsets."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import regex
+import sentencex
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from mechattr.core.errors import MechattrError, unknown
+from mechattr.core.example import Example, Span
+
+Splitter = Callable[[str], Sequence[Span]]
+Grouping = Splitter | Mapping[str, str | Span] | Sequence[str] | None
+"""A splitter, named pieces of the text, names of the example's spans, or None for tokens."""
+
+_WORD = regex.compile(r"\w+(?:(?:['’-]|(?<=\d)[.,](?=\d))\w+)*|(?=\S)\X")
+# Where a sentence ends whatever follows: a line break, a CJK stop, either side of a <think> tag.
+_SURE_BREAK = regex.compile(r"\n|[。！？]+[”」』）]*|</?think>|(?=</?think>)")
+_LIST_NUMBER = regex.compile(r"(?:\s*\d+\.\s)?")
+
+
+def words(text: str) -> list[Span]:
+    """Runs of letters and digits, and each other mark on its own. `don't` and `3.5` are one."""
+    return [match.span() for match in _WORD.finditer(text)]
+
+
+def sentences(text: str) -> list[Span]:
+    """Sentences by the English rules of sentencex. A line break also ends one."""
+    cuts = sorted({0, len(text), *(match.end() for match in _SURE_BREAK.finditer(text))})
+    spans = []
+    for start, end in itertools.pairwise(cuts):
+        body = _LIST_NUMBER.match(text, start, end).end()
+        found = sentencex.get_sentence_boundaries("en", text[body:end])
+        ends = [body + one["end_index"] for one in found[:-1]]
+        spans += itertools.pairwise([start, *ends, end])
+    return [(start, end) for start, end in spans if text[start:end].strip()]
+
+
+@dataclass(frozen=True)
+class Units:
+    """A partition of an axis into labelled runs: unit i is `cuts[i]:cuts[i + 1]`."""
+
+    labels: tuple[str, ...]
+    cuts: tuple[int, ...]
+
+    @classmethod
+    def each(cls, labels: Sequence[str]) -> "Units":
+        return cls(tuple(labels), tuple(range(len(labels) + 1)))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def runs(self) -> list[Span]:
+        return list(itertools.pairwise(self.cuts))
+
+    @property
+    def owners(self) -> Tensor:
+        """The unit of each position."""
+        return torch.repeat_interleave(torch.tensor(self.cuts).diff())
+
+    def any(self, flags: Bool[Tensor, "pos"]) -> Bool[Tensor, "unit"]:
+        return torch.bincount(self.owners[flags], minlength=len(self)) > 0
+
+
+def group(example: Example, grouping: Grouping) -> Units:
+    """Put each token in exactly one unit.
+
+    No unit crosses from special tokens to text or from prompt to target, unless it is a named
+    span. What named spans leave over becomes units too, so that totals are kept.
+    """
+    if grouping is None:
+        return Units.each(example.labels)
+    regions = _regions(example)
+    if callable(grouping):
+        cuts = {cut for run in regions for cut in _split(example, run, grouping)}
+        return _label(example, cuts, {})
+    named = named_runs(example, grouping)
+    inside = {position for first, stop in named for position in range(first + 1, stop)}
+    return _label(example, {cut for run in (*regions, *named) for cut in run} - inside, named)
+
+
+def characters(example: Example) -> Units:
+    """Tokens, with the byte pieces of one character joined: the finest units that can be read."""
+    offsets = example.offsets
+    cuts = [at for at in range(1, len(offsets)) if offsets[at][0] >= offsets[at - 1][1]]
+    runs = list(itertools.pairwise([0, *cuts, len(offsets)]))
+    return Units(tuple(text_of(example, run) for run in runs), (0, *cuts, len(offsets)))
+
+
+def _regions(example: Example) -> list[Span]:
+    changes = example.special.diff().nonzero().flatten() + 1
+    cuts = {0, example.n_prompt, len(example.tokens), *changes.tolist()}
+    return list(itertools.pairwise(sorted(cuts)))
+
+
+def _split(example: Example, region: Span, splitter: Splitter) -> list[int]:
+    first, stop = region
+    if example.special[first]:
+        return [first, stop]
+    begin, end = example.offsets[first][0], example.offsets[stop - 1][1]
+    starts = sorted(begin + start for start, _ in splitter(example.text[begin:end]))
+    cuts, current = [first, stop], 1
+    for position in range(first, stop):
+        piece = bisect.bisect_right(starts, example.ink(position)[0])
+        whole = (
+            position > first and example.offsets[position][0] >= example.offsets[position - 1][1]
+        )
+        if piece > current and whole:
+            cuts.append(position)
+        current = max(current, piece)
+    return cuts
+
+
+def named_runs(
+    example: Example, spans: Mapping[str, str | Span] | Sequence[str]
+) -> dict[Span, str]:
+    if isinstance(spans, str) or not spans:
+        raise MechattrError(
+            f"Cannot group by {spans!r}. Give ma.words, ma.sentences, a list of the example's "
+            "span names, or a dict from names to pieces of the text."
+        )
+    if isinstance(spans, Mapping):
+        runs = [(example.locate(where), name) for name, where in spans.items()]
+    else:
+        for name in set(spans) - set(example.spans):
+            raise unknown("span", name, example.spans)
+        runs = [(example.spans[name], name) for name in spans]
+    for (before, one), (after, other) in itertools.pairwise(sorted(runs)):
+        if after[0] < before[1]:
+            raise MechattrError(f"Spans {one!r} and {other!r} share a token. Shorten one of them.")
+    return dict(runs)
+
+
+def _label(example: Example, cuts: set[int], names: Mapping[Span, str]) -> Units:
+    ordered = tuple(sorted(cuts))
+    texts = {run: text_of(example, run) for run in itertools.pairwise(ordered)}
+    return Units(
+        tuple(names.get(run, text.strip() or text) for run, text in texts.items()), ordered
+    )
+
+
+def text_of(example: Example, run: Span) -> str:
+    first, stop = run
+    text = example.text[example.offsets[first][0] : example.offsets[stop - 1][1]]
+    return text or "".join(example.labels[first:stop])

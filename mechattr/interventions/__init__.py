@@ -1,0 +1,1 @@
+"""Ready-made edits: ablation, patching, steering, routing and gradient rules."""

@@ -1,0 +1,81 @@
+"""Removing what a site carries, by zeros, its mean or another example's value."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mechattr.core.batches import record_each
+from mechattr.core.errors import MechattrError
+from mechattr.core.example import Example, widen
+from mechattr.core.intervention import Intervention
+from mechattr.core.model import Model
+from mechattr.core.seeds import stream
+from mechattr.core.site import Place, Site, as_sites
+
+Fill = Callable[[Site], Intervention]
+
+
+def ablate(sites: Any, fill: Fill | None = None) -> Intervention:
+    """Replace a site, or each of a list, by zeros, `ma.mean(...)` or `ma.resample(...)`."""
+    return sum(map(fill or _zero, as_sites(sites)), Intervention())
+
+
+def _zero(site: Site) -> Intervention:
+    return site.rewrite(lambda _: lambda x, _: 0)
+
+
+def mean(model: Model, examples: Sequence[Example]) -> Fill:
+    """Fill with the mean over the site's positions in `examples`, for each layer and head."""
+
+    def fill(site: Site) -> Intervention:
+        total: Any = 0
+        count = 0
+        for values in _at_site(model, examples, site):
+            total, count = total + widen(values).sum(dim=1), count + values.shape[1]
+        means = dict(zip(site.names(model.engine.backend).values(), total / count, strict=True))
+        return site.rewrite(lambda _: lambda x, place: means[place.name])
+
+    return fill
+
+
+def resample(model: Model, examples: Sequence[Example], seed: int = 0) -> Fill:
+    """Fill from one of `examples`, chosen by `seed` and the prompt, and never that prompt itself.
+
+    The site's k-th position gets the donor's k-th, starting over if the donor has fewer.
+    """
+
+    def fill(site: Site) -> Intervention:
+        pool = sorted(examples, key=lambda example: len(getattr(example, "tokens", ())))
+        values = list(_at_site(model, pool, site))
+        layers = list(site.names(model.engine.backend).values())
+        prompts = [example.tokens[: example.n_prompt].tolist() for example in pool]
+
+        def change(_: Tensor, place: Place) -> Tensor:
+            prompt = place.example.tokens[: place.example.n_prompt].tolist()
+            others = [index for index, other in enumerate(prompts) if other != prompt]
+            if not others:
+                raise MechattrError("Resampling needs an example with another prompt to draw from.")
+            draw = int(torch.randint(len(others), (), generator=stream("resample", seed, prompt)))
+            donor = values[others[draw]][layers.index(place.name)]
+            return donor[place.order % len(donor)]
+
+        return site.rewrite(lambda _: change)
+
+    return fill
+
+
+def _at_site(model: Model, examples: Sequence[Example], site: Site) -> Any:
+    """Each example's [layer, pos, ...] slice at the site, shortest example first."""
+    if site.has_keys:
+        raise MechattrError(
+            f"{site.kind!r} has a column for each key, so it cannot be filled from other examples. "
+            "Ablate 'z' instead, or use ma.patch."
+        )
+    if not examples or not all(isinstance(example, Example) for example in examples):
+        raise MechattrError(
+            "Give a list of examples to fill from, as from model.examples(prompts)."
+        )
+    for index, layers in record_each(model.engine, examples, site):
+        yield site.take(layers, site.position_indices(examples[index]))
