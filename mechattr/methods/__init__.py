@@ -1,0 +1,1 @@
+"""Attribution methods: `(model, example) -> Attribution`."""

@@ -1,0 +1,52 @@
+"""Attention weights as explanations. Neither depends on the target."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mechattr.core.attribution import Attribution, method, on_all_positions
+from mechattr.core.backend import Hook
+from mechattr.core.example import Example, widen
+from mechattr.core.model import Model
+from mechattr.core.settings import Settings
+from mechattr.core.site import Site
+
+
+@dataclass(frozen=True)
+class Attention(Settings):
+    """The pattern's row at the position read, averaged over heads, and layers or the last only."""
+
+    last_layer: bool = False
+
+    @method
+    def __call__(self, model: Model, example: Example) -> Attribution:
+        site, rows = Site("pattern", layers=-1 if self.last_layer else None), []
+
+        def keep(pattern: Tensor) -> None:
+            rows.append(widen(pattern[0, :, example.read_positions]).mean(dim=0).cpu())
+
+        names = site.names(model.engine.backend).values()
+        model.engine.clean(example, [Hook(name, keep, watches=True) for name in names])
+        return Attribution(example, on_all_positions(example, torch.stack(rows).mean(dim=0)))
+
+
+@dataclass(frozen=True)
+class Rollout(Settings):
+    """The row read of B_L ... B_1, where B_l is the mean of layer l's head-mean pattern and I.
+
+    Abnar and Zuidema (arXiv 2005.00928). In a deep causal model it piles onto position 0.
+    """
+
+    @method
+    def __call__(self, model: Model, example: Example) -> Attribution:
+        flow = torch.eye(len(model.engine.window(example)))
+
+        def mix(pattern: Tensor) -> None:
+            nonlocal flow
+            mean = widen(pattern[0]).mean(dim=0)
+            flow = (mean @ flow.to(mean) + flow.to(mean)) / 2
+
+        names = Site("pattern").names(model.engine.backend).values()
+        model.engine.clean(example, [Hook(name, mix, watches=True) for name in names])
+        return Attribution(example, on_all_positions(example, flow[example.read_positions]))

@@ -1,0 +1,171 @@
+"""What the gradient methods share: a slope times a gap, at the embeddings or at any site."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import einops
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechattr.core.attribution import Attribution, method, on_all_positions
+from mechattr.core.backend import Hook
+from mechattr.core.engine import finite
+from mechattr.core.errors import MechattrError
+from mechattr.core.example import Example, Readout, widen
+from mechattr.core.gradients import Trace, trace
+from mechattr.core.grid import Grid
+from mechattr.core.model import Model
+from mechattr.core.settings import Settings, describe
+from mechattr.core.site import EMBED, Site, as_sites
+
+LARGE_GAP = 0.05
+
+
+@dataclass(frozen=True)
+class Terms:
+    """A method's score is the sum over `slopes` of weight · gradient, times the gap."""
+
+    slopes: Iterable[tuple[Trace, Float[Tensor, "_batch"]]]
+    gaps: dict[str, Tensor]
+    rise: Float[Tensor, "target"] | None = None
+    """f(input) - f(baseline), for the methods whose scores should add up to it."""
+
+    @classmethod
+    def times_input(cls, run: Trace) -> "Terms":
+        return cls(
+            [(run, torch.ones(1))], {n: widen(x.detach()) for n, x in run.activations.items()}
+        )
+
+    @classmethod
+    def between(
+        cls, baseline: Trace, actual: Trace, slopes: Iterable[tuple[Trace, Tensor]]
+    ) -> "Terms":
+        gaps = {
+            name: widen(x.detach()) - widen(baseline.activations[name].detach())
+            for name, x in actual.activations.items()
+        }
+        return cls(slopes, gaps, (actual.values - baseline.values)[0].detach().cpu())
+
+
+def feed(embeddings: Float[Tensor, "batch pos d_model"]) -> list[Hook]:
+    return [Hook(EMBED, lambda x: embeddings[:, : x.shape[1]].to(x).clone(), first=True)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradientMethod(Settings):
+    """`norm=True` takes the L2 norm over the embedding instead of the sum, losing the sign."""
+
+    norm: bool = False
+    readout: Readout | None = None
+
+    @classmethod
+    def inseq(cls) -> Self:
+        """The settings of the baselines in arXiv 2601.03089, which ran in Inseq."""
+        return cls(norm=True, readout="probability")
+
+    def terms(self, model: Model, example: Example, names: Sequence[str]) -> Terms:
+        raise NotImplementedError
+
+    @method
+    def __call__(self, model: Model, example: Example) -> Attribution:
+        return self.attribute(model, example.reading(self.readout))
+
+    def attribute(self, model: Model, example: Example) -> Attribution:
+        terms = self.terms(model, example, [EMBED])
+        # A norm of a sum must wait for the whole sum. Anything else shrinks at once.
+        wait = self.norm and not isinstance(terms.slopes, list)
+        total = torch.zeros(())
+        for run, weights in terms.slopes:
+
+            def reduce(gradients: dict[str, Tensor], _: slice, weights: Tensor = weights) -> Tensor:
+                slope = einops.einsum(
+                    gradients[EMBED], weights.to(gradients[EMBED]), "t b p d, b -> t p d"
+                )
+                product = slope * terms.gaps[EMBED]
+                return product if wait else _sum_and_norm(product)
+
+            total = total + run.of_each(reduce)
+        signed, size = (_sum_and_norm(total) if wait else total).cpu().unbind(dim=-1)
+        scores = on_all_positions(example, size if self.norm else signed) * example.visible
+        if terms.rise is None:
+            return Attribution(example, scores)
+        gap = signed.sum(dim=1) - terms.rise
+        # Below this, the difference of two readouts is rounding.
+        share = float((gap.abs() / terms.rise.abs().clamp(min=1e-6)).max())
+        checks = {
+            "completeness_gap": gap.tolist(),
+            "rise": terms.rise.tolist(),
+            "relative_gap": share,
+        }
+        flags = [f"the completeness gap is {share:.0%} of f(input) - f(baseline)"] * (
+            share > LARGE_GAP
+        )
+        return Attribution(example, scores, checks=checks, flags=flags)
+
+    def grid(self, model: Model, example: Example, site: Any) -> Grid:
+        """The same score for `model.score(example)` at any site: [layer, (head,) pos]."""
+        model.engine.check(example)
+        example, site = example.reading(self.readout), one_site(site)
+        names = site.names(model.engine.backend)
+        terms = self.terms(model, example, list(dict.fromkeys([EMBED, *names.values()])))
+        slopes: dict[str, Any] = dict.fromkeys(names.values(), 0)
+        for run, weights in terms.slopes:
+            gradients = run.of_total()
+            for name in slopes:
+                slopes[name] += torch.tensordot(weights.to(gradients[name]), gradients[name], 1)[
+                    None
+                ]
+        products = {n: times(slopes[name], terms.gaps[name]) for n, name in names.items()}
+        reduced = {n: x.norm(dim=-1) if self.norm else x.sum(dim=-1) for n, x in products.items()}
+        return site_grid(model, example, site, reduced, describe(self))
+
+
+def _sum_and_norm(product: Float[Tensor, "target pos d_model"]) -> Float[Tensor, "target pos 2"]:
+    return torch.stack([product.sum(dim=-1), product.norm(dim=-1)], dim=-1)
+
+
+def times(slope: Tensor, gap: Tensor) -> Tensor:
+    """Masked attention scores are infinite, with no gradient: they count for nothing."""
+    return (slope * gap).where(slope != 0, 0)
+
+
+def one_site(site: Any) -> Site:
+    first, *others = as_sites(site)
+    if others or first.is_raw:
+        raise MechattrError("A grid needs one site of a known kind, such as ma.Site('z').")
+    return first
+
+
+def site_grid(
+    model: Model, example: Example, site: Site, layers: dict[int, Tensor], name: str
+) -> Grid:
+    """From each layer's scores, shaped as its hook point without the last axis."""
+    backend, positions = model.engine.backend, site.position_indices(example)
+    rows = torch.stack([site.by_position(x)[0].movedim(0, -1).cpu() for x in layers.values()])
+    scores = on_all_positions(example, rows)[..., positions]
+    axes = {"layer": list(layers)}
+    if site.has_heads:
+        axes["head"] = site.head_indices(backend)
+        scores = scores[:, axes["head"]]
+    return Grid(finite(scores), axes | {"pos": positions.tolist()}, site, example, name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Saliency(GradientMethod):
+    """The L2 norm of the gradient at each token's embedding (Simonyan et al., arXiv 1312.6034)."""
+
+    norm: bool = field(default=True, repr=False)
+
+    def terms(self, model: Model, example: Example, names: Sequence[str]) -> Terms:
+        run = trace(model.engine, example, names)
+        return Terms([(run, torch.ones(1))], dict.fromkeys(names, torch.ones(())))
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputXGradient(GradientMethod):
+    """Each token's embedding times the gradient there (Shrikumar et al., arXiv 1605.01713)."""
+
+    def terms(self, model: Model, example: Example, names: Sequence[str]) -> Terms:
+        return Terms.times_input(trace(model.engine, example, names))

@@ -1,0 +1,1 @@
+"""Metrics: `(model, attribution) -> Score`, or `(model, method, example) -> Score`."""

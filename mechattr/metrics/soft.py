@@ -1,0 +1,227 @@
+"""Soft-NC/NS (Zhao and Aletras, arXiv 2305.10496) and π-Soft-NC/NS (arXiv 2601.03089).
+
+Each element of a token's embedding is dropped at random, with a probability set by its score. D is
+the mean distance from the clean prediction, and D0 the distance with the whole text zeroed:
+
+    NS = max(0, D0 - D) / D0    keeping an element with probability s
+    NC = D / D0                 keeping it with probability 1 - s
+
+Higher is better for both. Only the user's text is perturbed.
+"""
+
+import functools
+import itertools
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechattr.core.attribution import Attribution
+from mechattr.core.backend import Hook
+from mechattr.core.errors import MechattrError
+from mechattr.core.model import Model
+from mechattr.core.progress import progress
+from mechattr.core.score import Score
+from mechattr.core.seeds import stream
+from mechattr.core.settings import Count, Settings, Share, describe
+from mechattr.core.site import EMBED
+from mechattr.interventions.routing import dynamic
+from mechattr.metrics.common import mean, require_attribution
+from mechattr.metrics.distances import hellinger, probability_drop
+from mechattr.metrics.reference import Reference
+from mechattr.metrics.retention import Signed, at_retention, min_max, unsigned
+
+_SMALLEST_D0 = 1e-4
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoftMetric(Settings):
+    """Every `stride`-th target is scored with `draws` masks, which all methods share for a `seed`.
+
+    `distance` defaults to the Hellinger distance in a decoder. In a classifier it defaults to the
+    drop in the class's probability, with NC clipped to 1. A target whose D0 is below 1e-4 is left
+    out and counted.
+    """
+
+    routing: Callable[..., Any] = dynamic
+    draws: Count = 15
+    stride: Count = 1
+    signed: Signed = "abs"
+    distance: Callable[..., Any] | None = None
+    seed: int = 0
+    removes: ClassVar[bool]
+
+    @classmethod
+    def published(cls, routing: Callable[..., Any] = dynamic) -> Self:
+        """As the reference code: targets 0, 5, 10, ..., and scores taken with their sign."""
+        return cls(routing=routing, stride=5, signed="raw")
+
+    def levels(self, scaled: Float[Tensor, "pos"]) -> Float[Tensor, "point pos"]:
+        return scaled[None]
+
+    def summary(self, curve: Float[Tensor, "point"]) -> float:
+        return float(curve[0])
+
+    def axis(self) -> Float[Tensor, "point"] | None:
+        return None
+
+    def __call__(self, model: Model, attribution: Any, reference: Reference | None = None) -> Score:
+        require_attribution(attribution)
+        example = attribution.example
+        reference = reference or Reference(model, example, self.routing)
+        if not reference.serves(model, example, self.routing):
+            raise MechattrError("This reference is for another model, example or routing.")
+        distance = self.distance or (probability_drop if example.is_classification else hellinger)
+        scores = unsigned(attribution.by_token()[:, example.user_text], self.signed)
+        steps = range(0, len(scores), self.stride)
+        curves, d0s, retained, flags = {}, [], [], set()
+        for step in progress(type(self).__name__, steps):
+            measure = functools.partial(
+                _apply, distance, reference.clean[step], example.targets[step]
+            )
+            d0s.append(d0 := float(measure(reference.zero[step, None])))
+            if d0 < _SMALLEST_D0:
+                flags.add("zeroing the text does not move the prediction (D0 < 1e-4)")
+                continue
+            scaled = min_max(scores[step])
+            if not scaled.any():
+                flags.add("constant scores")
+            levels = self.levels(scaled)
+            retained.append(levels.mean(dim=1))
+            ratio = (
+                self._distances(reference, step, 1 - levels if self.removes else levels, measure)
+                / d0
+            )
+            ratio = ratio.clamp(max=1) if distance is probability_drop else ratio
+            curves[step] = ratio if self.removes else (1 - ratio).relu()
+        return self._score(attribution, curves, d0s, retained, flags)
+
+    def _distances(
+        self,
+        reference: Reference,
+        step: int,
+        keep: Float[Tensor, "point pos"],
+        measure: Callable[[Tensor], Tensor],
+    ) -> Float[Tensor, "point"]:
+        """The mean distance over the draws, for each row of keep probabilities."""
+        engine, example = reference.engine, reference.example
+        span, points = example.user_text.nonzero()[:, 0], len(keep)
+        keep = keep.float()[..., None]
+
+        @functools.lru_cache(maxsize=1)
+        def uniforms(draw: int) -> Tensor:
+            rng = stream("soft", self.seed, self.removes, step, draw)
+            return torch.rand(len(span), engine.backend.cfg.d_model, generator=rng)
+
+        def vary(rows: slice, fed: slice) -> list[Hook]:
+            def mask(x: Tensor) -> Tensor:
+                kept = torch.ones(x.shape, dtype=torch.bool)
+                for row, index in enumerate(range(rows.start, rows.stop)):
+                    kept[row, span - fed.start] = uniforms(index // points) < keep[index % points]
+                return x * kept.to(x.device)
+
+            return [Hook(EMBED, mask, first=True)]
+
+        found = engine.sweep(
+            example,
+            self.draws * points,
+            vary,
+            lambda logits, _: measure(logits[:, 0]),
+            targets=slice(step, step + 1),
+            start=int(span[0]),
+        )
+        return found.view(self.draws, points).double().mean(dim=0)
+
+    def _score(
+        self,
+        attribution: Attribution,
+        curves: dict[int, Tensor],
+        d0s: list[float],
+        retained: list[Tensor],
+        flags: set[str],
+    ) -> Score:
+        steps = {step: self.summary(curve) for step, curve in curves.items()}
+        grid = self.axis() if curves else None
+        details: dict[str, Any] = {"d0": mean(d0s), "median_d0": statistics.median(d0s)}
+        if curves:
+            shares = torch.stack(retained).mean(dim=0)
+            details["retained"] = float(shares) if grid is None else shares.tolist()
+            details["median"] = statistics.median(steps.values())
+        return Score(
+            metric=describe(self),
+            method=attribution.method,
+            value=mean(steps.values()),
+            steps=steps,
+            undefined=len(d0s) - len(steps),
+            grid=grid,
+            curve=None if grid is None else torch.stack(list(curves.values())).mean(dim=0),
+            details=details,
+            flags=tuple(sorted(flags)),
+        )
+
+
+def _apply(distance: Callable[..., Tensor], clean: Tensor, target: int, logits: Tensor) -> Tensor:
+    return distance(clean, logits, target)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PiSoftMetric(SoftMetric):
+    """The area under the soft metric's curve, with scores raised to a power so their mean is π.
+
+    The area is not divided by the grid's width: compare only scores on the same grid.
+    """
+
+    grid: tuple[Share, ...] = tuple(step / 20 for step in range(1, 20))
+    unreachable: Literal["share", "saturate"] = "share"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.grid) < 2 or any(a >= b for a, b in itertools.pairwise(self.grid)):
+            raise MechattrError(f"An area needs a grid of two or more rising π, not {self.grid}.")
+
+    @classmethod
+    def small(cls, routing: Callable[..., Any] = dynamic) -> Self:
+        """20 passes for each target instead of 285."""
+        return cls(routing=routing, grid=(0.1, 0.3, 0.5, 0.7, 0.9), draws=4)
+
+    @classmethod
+    def published(cls, routing: Callable[..., Any] = dynamic) -> Self:
+        """As the reference code, which also keeps too much where π is out of reach."""
+        return cls(routing=routing, stride=5, signed="raw", unreachable="saturate")
+
+    def axis(self) -> Float[Tensor, "point"]:
+        return torch.tensor(self.grid, dtype=torch.float64)
+
+    def levels(self, scaled: Float[Tensor, "pos"]) -> Float[Tensor, "point pos"]:
+        return at_retention(scaled, self.axis(), saturate=self.unreachable == "saturate")
+
+    def summary(self, curve: Float[Tensor, "point"]) -> float:
+        return float(torch.trapezoid(curve, self.axis()))
+
+
+class SoftNC(SoftMetric):
+    """Soft comprehensiveness: how much is lost when what scored high is dropped."""
+
+    removes = True
+
+
+class SoftNS(SoftMetric):
+    """Soft sufficiency: how much is kept when what scored low is dropped."""
+
+    removes = False
+
+
+class PiSoftNC(PiSoftMetric):
+    """Soft comprehensiveness with a share π removed, so that dense and sparse methods compare."""
+
+    removes = True
+
+
+class PiSoftNS(PiSoftMetric):
+    """Soft sufficiency with a share π kept, so that dense and sparse methods compare."""
+
+    removes = False
