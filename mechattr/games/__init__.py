@@ -1,0 +1,1 @@
+"""Masks in, values out: players, removal rules and the estimators that games share."""

@@ -1,0 +1,50 @@
+"""A function of which players are present."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechattr.core.errors import MechattrError
+from mechattr.core.example import widen
+
+
+class Game:
+    """Masks [batch, player], True where a player is kept, to values [batch, target].
+
+    `fn` gets a boolean tensor and may return [batch] for a single target. `players` is a count or
+    names. `calls` counts the masks evaluated.
+    """
+
+    def __init__(self, fn: Callable[[Any], Any], players: int | Sequence[str]) -> None:
+        names = range(players) if isinstance(players, int) else players
+        self.fn, self.players, self.calls = fn, [str(name) for name in names], 0
+        if not self.players:
+            raise MechattrError("A game needs at least one player.")
+
+    def __repr__(self) -> str:
+        return f"Game({len(self.players)} players, {self.calls} calls)"
+
+    def __call__(self, masks: Any) -> Float[Tensor, "batch target"]:
+        masks = torch.as_tensor(masks).cpu()
+        if masks.shape[1:] != (len(self.players),) or not len(masks):
+            raise MechattrError(
+                f"Masks are {list(masks.shape)}; this game takes [batch, {len(self.players)}]."
+            )
+        if not ((masks == 0) | (masks == 1)).all():
+            raise MechattrError("Masks hold 1 or True for a kept player, and otherwise 0 or False.")
+        values = widen(torch.as_tensor(self.fn(masks.bool())).detach().cpu() * 1.0)
+        if values.ndim not in (1, 2) or len(values) != len(masks):
+            raise MechattrError(
+                f"The game gave shape {list(values.shape)} for {len(masks)} masks. It must give "
+                "[batch] or [batch, target]."
+            )
+        if not values.isfinite().all():
+            row = int((~values.isfinite()).nonzero()[0, 0])
+            raise MechattrError(
+                f"The game is NaN or infinite at the mask {masks[row].int().tolist()}."
+            )
+        self.calls += len(masks)
+        return values.reshape(len(masks), -1)

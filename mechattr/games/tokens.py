@@ -1,0 +1,126 @@
+"""The game whose players are pieces of an example's text."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from mechattr.core import prompts
+from mechattr.core.attribution import Attribution
+from mechattr.core.backend import Hook
+from mechattr.core.batches import read_each
+from mechattr.core.engine import ALL, finite
+from mechattr.core.errors import MechattrError
+from mechattr.core.example import NO_FOIL, Example
+from mechattr.core.model import Model
+from mechattr.core.site import EMBED
+from mechattr.core.units import Units, group, named_runs
+from mechattr.games import baselines
+from mechattr.games.game import Game
+
+
+def token_game(
+    model: Model, example: Example, units: Any = None, *, baseline: Any = None, output: bool = False
+) -> "TokenGame":
+    """The example's readout when only some of its tokens, words, sentences or spans are present.
+
+    The others become `baseline`: [MASK] in a classifier and the mean embedding in a decoder, unless
+    it is given; "delete" closes the gaps. Players are the user's text, and with `output` also the
+    target tokens that later targets see. Named spans are the only players; the rest stays.
+    """
+    model.engine.check(example)
+    grouped = group(example, units)
+    if units is None or callable(units):
+        playing = grouped.any(
+            ~example.special & example.visible[-1] if output else example.user_text
+        )
+    else:
+        named = named_runs(example, units)
+        playing = torch.tensor([run in named for run in grouped.runs])
+    baseline = baselines.by_model(model, baseline, classifier="mask", decoder="mean")
+    return TokenGame(model, example, grouped, playing, baseline)
+
+
+class TokenGame(Game):
+    """One teacher-forced pass per mask gives the value of every target."""
+
+    def __init__(
+        self,
+        model: Model,
+        example: Example,
+        units: Units,
+        playing: Bool[Tensor, "unit"],
+        baseline: Any,
+    ) -> None:
+        self.engine, self.example, self.units = model.engine, example, units
+        self.columns = playing.nonzero()[:, 0]
+        self.fill = None if baseline == "delete" else baselines.embeddings(model, example, baseline)
+        super().__init__(self.values, [units.labels[column] for column in self.columns])
+
+    @property
+    def seen(self) -> list[int]:
+        """How many players each target can see. They are always the first ones."""
+        starts = torch.tensor(self.units.cuts)[self.columns]
+        return self.example.visible[:, starts].sum(dim=1).tolist()
+
+    def attribution(self, scores: Float[Tensor, "target player"], **checks: Any) -> Attribution:
+        """Scores on players as an attribution, with 0 for the units that do not play."""
+        visible = torch.arange(len(self.players)) < torch.tensor(self.seen)[:, None]
+        whole = scores.new_zeros(len(scores), len(self.units))
+        whole[:, self.columns] = scores * visible
+        return Attribution(self.example, whole, columns=self.units, checks=checks)
+
+    def values(
+        self, masks: Bool[Tensor, "batch player"], targets: slice = ALL
+    ) -> Float[Tensor, "batch target"]:
+        example, fill = self.example, self.fill
+        present = masks.new_ones(len(masks), len(self.units))
+        present[:, self.columns] = masks
+        kept = present[:, self.units.owners] | example.special
+        if fill is None:
+            return self._with_deletions(kept, targets)
+
+        def vary(rows: slice, fed: slice) -> list[Hook]:
+            def replace(x: Tensor) -> Tensor:
+                return torch.where(kept[rows, fed, None].to(x.device), x, fill[fed].to(x))
+
+            return [Hook(EMBED, replace, first=True)]
+
+        def read(logits: Tensor, _: slice) -> Tensor:
+            return example.read(logits, targets)
+
+        start = int(kept.all(dim=0).cumprod(dim=0).sum())
+        return self.engine.sweep(example, len(kept), vary, read, targets=targets, start=start)
+
+    def _with_deletions(self, kept: Bool[Tensor, "batch pos"], targets: slice) -> Tensor:
+        example = self.example
+        shortened = [self._shortened(row) for row in kept]
+        reads = [moved[example.read_positions[targets] + 1] - 1 for _, moved in shortened]
+        examples = [short for short, _ in shortened]
+        values = read_each(self.engine, examples, reads, lambda _, x: example.read(x, targets))
+        return finite(torch.stack(values))
+
+    def _shortened(self, kept: Bool[Tensor, "pos"]) -> tuple[Example, Tensor]:
+        """The example without some tokens, and how many tokens now precede each old position."""
+        example, backend = self.example, self.engine.backend
+        ids = example.tokens[kept].tolist()
+        moved = torch.nn.functional.pad(kept.cumsum(dim=0), (1, 0))
+        if not moved[example.n_prompt]:
+            # A model cannot be run on nothing: its BOS stands for the empty prompt.
+            if (bos := getattr(backend.tokenizer, "bos_token_id", None)) is None:
+                raise MechattrError("Deletion left no token, and there is no BOS. Use a baseline.")
+            ids, moved = [bos, *ids], moved + 1
+        n_prompt = int(moved[example.n_prompt])
+        runs = {name: (int(moved[a]), int(moved[b])) for name, (a, b) in example.spans.items()}
+        rest = tuple(ids[n_prompt:])
+        short = dataclasses.replace(
+            prompts.bare(ids),
+            n_prompt=n_prompt,
+            targets=rest,
+            foils=(NO_FOIL,) * len(rest),
+            target_labels=("",) * len(rest),
+            spans={name: run for name, run in runs.items() if run[0] < run[1]},
+        )
+        return short, moved

@@ -1,0 +1,63 @@
+"""Integrated Gradients (Sundararajan et al., arXiv 1703.01365)."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mechattr.core.attribution import Attribution
+from mechattr.core.engine import in_batches
+from mechattr.core.example import Example, widen
+from mechattr.core.gradients import Trace, trace
+from mechattr.core.model import Model
+from mechattr.core.settings import Count
+from mechattr.games import baselines
+from mechattr.games.baselines import Baseline
+from mechattr.methods.gradient import LARGE_GAP, GradientMethod, Terms, feed
+
+
+@dataclass(frozen=True, kw_only=True)
+class IntegratedGradients(GradientMethod):
+    """The mean gradient along the line from a baseline to the input, times their gap.
+
+    The mean is taken at `steps` Gauss-Legendre nodes. Scores should add up to f(input) -
+    f(baseline): the difference is stored, and flagged above 5%. With `max_steps`, the nodes double
+    until it is below that. The baseline is [PAD] in a classifier and the mean embedding in a
+    decoder. At an inner site the path is still the embeddings', and the gap is the site's.
+    """
+
+    steps: Count = 50
+    baseline: Baseline | None = None
+    max_steps: Count | None = None
+
+    @classmethod
+    def inseq(cls) -> Self:
+        return dataclasses.replace(super().inseq(), steps=16, baseline="unk")
+
+    def attribute(self, model: Model, example: Example) -> Attribution:
+        result = super().attribute(model, example)
+        if result.checks["relative_gap"] > LARGE_GAP and self.steps < (self.max_steps or 0):
+            finer = dataclasses.replace(self, steps=min(2 * self.steps, self.max_steps or 0))
+            return finer.attribute(model, example)
+        result.checks["steps"] = self.steps
+        return result
+
+    def terms(self, model: Model, example: Example, names: Sequence[str]) -> Terms:
+        engine = model.engine
+        baseline = baselines.by_model(model, self.baseline, classifier="pad", decoder="mean")
+        start = widen(baselines.embeddings(model, example, baseline))
+        gap = engine.backend.embed(example.tokens) - start
+        nodes, weights = map(torch.from_numpy, np.polynomial.legendre.leggauss(self.steps))
+
+        def run(rows: slice) -> tuple[Trace, Tensor]:
+            path = start + ((nodes[rows] + 1) / 2).to(gap)[:, None, None] * gap
+            return trace(engine, example, names, feed(path), len(path)), weights[rows] / 2
+
+        size = engine.rows_per_batch(len(example.tokens), len(example.targets), backward=True)
+        slopes: Iterator[tuple[Trace, Tensor]] = in_batches(self.steps, size, run, "path")
+        at_start = trace(engine, example, names, feed(start[None]))
+        return Terms.between(at_start, trace(engine, example, names), slopes)

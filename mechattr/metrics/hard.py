@@ -1,0 +1,142 @@
+"""Metrics that remove whole units of the user's text, highest signed score first.
+
+Deletion and Insertion are from Petsiuk et al. (arXiv 1806.07421); comprehensiveness, sufficiency
+and their AOPC from DeYoung et al. (arXiv 1911.03429). All follow p, the target's probability.
+"""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Annotated, Any, ClassVar
+
+import pydantic
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechattr.core.example import NO_FOIL
+from mechattr.core.model import Model
+from mechattr.core.progress import progress
+from mechattr.core.score import Score
+from mechattr.core.seeds import stream
+from mechattr.core.settings import Count, Settings, Share, describe
+from mechattr.games import baselines
+from mechattr.games.baselines import Removal
+from mechattr.games.tokens import TokenGame
+from mechattr.metrics.common import mean, ranks, require_attribution
+
+
+@dataclass(frozen=True, kw_only=True)
+class HardMetric(Settings):
+    """A removed unit becomes `baseline`: by default [MASK] in a classifier and zero in a decoder.
+
+    Occlusion and SHAP are favoured by the baseline that they share with the metric, so report a
+    second one too. `seed` breaks ties, and every `stride`-th target is scored.
+    """
+
+    baseline: Removal | None = None
+    stride: Count = 1
+    seed: int = 0
+    keeps_top: ClassVar[bool]
+    higher_is_better: ClassVar[bool]
+
+    def counts(self, n: int) -> Int[Tensor, "point"]:
+        raise NotImplementedError
+
+    def summary(
+        self, p: Float[Tensor, "point"], full: float, grid: Float[Tensor, "point"]
+    ) -> tuple[Tensor, float]:
+        """The curve and its one number, from p at each count and on the whole text."""
+        raise NotImplementedError
+
+    def __call__(self, model: Model, attribution: Any) -> Score:
+        require_attribution(attribution)
+        model.engine.check(example := attribution.example)
+        example = dataclasses.replace(
+            example, readout="probability", foils=(NO_FOIL,) * len(example.foils)
+        )
+        baseline = baselines.by_model(model, self.baseline, classifier="mask", decoder="zero")
+        units = attribution.columns
+        game = TokenGame(model, example, units, units.any(example.user_text), baseline)
+        scores = attribution.scores[attribution.rows.owners][:, game.columns]
+        counts, full = self.counts(len(game.players)), model.log_probs(example).exp()
+        grid, curves, steps = counts.double() / len(game.players), [], {}
+        for step in progress(type(self).__name__, range(0, len(scores), self.stride)):
+            top = ranks(scores[step], stream("ties", self.seed, step)) < counts[:, None]
+            p = game.values(top if self.keeps_top else ~top, slice(step, step + 1))[:, 0].double()
+            curve, steps[step] = self.summary(p, float(full[step]), grid)
+            curves.append(curve)
+        return Score(
+            metric=describe(self),
+            method=attribution.method,
+            value=mean(steps.values()),
+            higher_is_better=self.higher_is_better,
+            steps=steps,
+            grid=grid,
+            curve=torch.stack(curves).mean(dim=0),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AreaMetric(HardMetric):
+    """The area under p over the fraction changed, from 0 to 1, in at most `points` steps."""
+
+    points: Count = 20
+
+    def counts(self, n: int) -> Int[Tensor, "point"]:
+        steps = min(n, self.points)
+        return (2 * n * torch.arange(steps + 1) + steps) // (2 * steps)  # Rounded to the nearest.
+
+    def summary(
+        self, p: Float[Tensor, "point"], full: float, grid: Float[Tensor, "point"]
+    ) -> tuple[Tensor, float]:
+        return p, float(torch.trapezoid(p, grid))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DropMetric(HardMetric):
+    """The mean over `fractions` of the drop in p (the AOPC). It is not clipped."""
+
+    fractions: Annotated[tuple[Share, ...], pydantic.Field(min_length=1)] = (
+        0.01,
+        0.05,
+        0.1,
+        0.2,
+        0.5,
+    )
+
+    def counts(self, n: int) -> Int[Tensor, "point"]:
+        # In floating point, 0.07 * 100 would round up to 8.
+        return torch.tensor(
+            [math.ceil(Fraction(share).limit_denominator() * n) or 1 for share in self.fractions]
+        )
+
+    def summary(
+        self, p: Float[Tensor, "point"], full: float, grid: Float[Tensor, "point"]
+    ) -> tuple[Tensor, float]:
+        return full - p, float((full - p).mean())
+
+
+class Deletion(AreaMetric):
+    """The area under p as the top units are removed. Lower is better."""
+
+    keeps_top, higher_is_better = False, False
+
+
+class Insertion(AreaMetric):
+    """The area under p as the top units are restored to an emptied text. Higher is better."""
+
+    keeps_top, higher_is_better = True, True
+
+
+class Comprehensiveness(DropMetric):
+    """p(full) - p(top units removed). Higher is better."""
+
+    keeps_top, higher_is_better = False, True
+
+
+class Sufficiency(DropMetric):
+    """p(full) - p(only the top units kept). Lower is better, unlike Soft-NS."""
+
+    keeps_top, higher_is_better = True, False

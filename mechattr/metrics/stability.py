@@ -1,0 +1,153 @@
+"""Whether a method says the same thing twice: `(model, method, example) -> Score`.
+
+Scores are summed into the words of the user's text and compared target by target. The value is the
+mean Spearman correlation; `details["jaccard"]` is the mean overlap of the top fifth of the words.
+"""
+
+import dataclasses
+import difflib
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import pydantic
+import scipy.stats
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechattr.core import annotations, prompts
+from mechattr.core.attribution import Attribution
+from mechattr.core.errors import MechattrError
+from mechattr.core.example import Example, widen
+from mechattr.core.model import Model
+from mechattr.core.score import Score
+from mechattr.core.seeds import stream
+from mechattr.core.settings import Settings, Share, describe
+from mechattr.games.baselines import Removal
+from mechattr.metrics.common import by_word, mean, ranks, require_method
+from mechattr.metrics.rewordings import REWORDINGS
+
+
+@dataclass(frozen=True)
+class SeedStability(Settings):
+    """Agreement among `runs` runs with different seeds. A deterministic method scores 1."""
+
+    runs: Annotated[int, pydantic.Field(ge=2)] = 5
+
+    def __call__(self, model: Model, method: Any, example: Any = None) -> Score:
+        require_method(model, method, example)
+        seeded = _has_setting(method, "seed")
+        variants = [
+            dataclasses.replace(method, seed=s) if seeded else method for s in range(self.runs)
+        ]
+        first, *others = runs = [variant(model, example) for variant in variants]
+        same = all(first.scores.equal(other.scores) for other in others)
+        flags = ["every run is identical, so the method is stable by construction"] * same
+        return _agreement(self, method, itertools.combinations(runs, 2), flags)
+
+
+@dataclass(frozen=True)
+class BaselineStability(Settings):
+    """Agreement among baselines: [PAD], [MASK] and zero, or in a decoder mean, EOS and zero."""
+
+    baselines: Annotated[tuple[Removal, ...], pydantic.Field(min_length=2)] | None = None
+
+    def __call__(self, model: Model, method: Any, example: Any = None) -> Score:
+        require_method(model, method, example)
+        if not _has_setting(method, "baseline"):
+            raise MechattrError(
+                f"{describe(method)} has no `baseline` to vary. IntegratedGradients, DeepLIFT, "
+                "Occlusion and the SHAP methods do."
+            )
+        usual = ("pad", "mask", "zero") if example.is_classification else ("mean", "eos", "zero")
+        variants = [dataclasses.replace(method, baseline=b) for b in self.baselines or usual]
+        runs = [variant(model, example) for variant in variants]
+        return _agreement(self, method, itertools.combinations(runs, 2), [])
+
+
+@dataclass(frozen=True)
+class InputStability(Settings):
+    """Agreement on the unchanged words after small `edits` (text to text) that keep the meaning.
+
+    An edit counts if it changes the ids, keeps the prediction, and moves no target's probability
+    by more than `tolerance`; `details["kept"]` says how many did.
+    """
+
+    edits: tuple[Callable[[str], str], ...] = REWORDINGS
+    tolerance: Share = 0.1
+
+    def __call__(self, model: Model, method: Any, example: Any = None) -> Score:
+        require_method(model, method, example)
+        predicted, p = _prediction(model, example)
+        similar = []
+        for other in (_reworded(model, example, edit) for edit in self.edits):
+            now, q = _prediction(model, other)
+            close = now.equal(predicted) and (p - q).abs().max() <= self.tolerance
+            similar += [other] if close and not other.tokens.equal(example.tokens) else []
+        original = method(model, example)
+        pairs = [(original, method(model, other)) for other in similar]
+        flags = ["no edit changed the ids and kept the prediction"] * (not similar)
+        return _agreement(self, method, pairs, flags, kept=len(similar), edits=len(self.edits))
+
+
+def _has_setting(method: Any, name: str) -> bool:
+    return dataclasses.is_dataclass(method) and name in {f.name for f in dataclasses.fields(method)}
+
+
+def _prediction(model: Model, example: Example) -> tuple[Tensor, Tensor]:
+    p = widen(model.engine.clean(example)).softmax(dim=-1).cpu()
+    return p.argmax(dim=-1), p[torch.arange(len(p)), list(example.targets)]
+
+
+def _reworded(model: Model, example: Example, edit: Callable[[str], str]) -> Example:
+    """The example with the last stretch of the user's text edited, and the same targets."""
+    backend, text = model.engine.backend, example.user_text.tolist()
+    stop = len(text) - text[::-1].index(True)
+    first = stop - [*text[:stop][::-1], False].index(False)
+    old = example.text[example.offsets[first][0] : example.offsets[stop - 1][1]]
+    prompt = prompts.with_text(backend, example, (first, stop), edit(old))
+    prompt = annotations.with_counterfactual(backend, example, prompt).counterfactual
+    if not example.is_classification:
+        prompt = prompts.with_target(backend, prompt, example.targets)
+    model.engine.check_fits(len(prompt.tokens), "The reworded example")
+    same = ("targets", "foils", "target_labels", "output", "readout", "counterfactual")
+    return dataclasses.replace(prompt, **{name: getattr(example, name) for name in same})
+
+
+def _words(attribution: Attribution) -> tuple[list[str], Float[Tensor, "target word"]]:
+    pooled = by_word(attribution)
+    text = pooled.columns.any(attribution.example.user_text)
+    return list(itertools.compress(pooled.labels, text.tolist())), pooled.scores[:, text]
+
+
+def _agreement(
+    metric: Any,
+    method: Any,
+    pairs: Iterable[tuple[Attribution, Attribution]],
+    flags: list[str],
+    **details: int,
+) -> Score:
+    correlations, overlaps, undefined = [], [], 0
+    for pair in pairs:
+        (these, left), (those, right) = map(_words, pair)
+        blocks = difflib.SequenceMatcher(None, these, those, autojunk=False).get_matching_blocks()
+        left = left[:, [i + k for i, _, size in blocks for k in range(size)]]
+        right = right[:, [j + k for _, j, size in blocks for k in range(size)]]
+        for a, b in zip(left, right, strict=True):
+            if len(a) < 3 or a.max() == a.min() or b.max() == b.min():
+                undefined += 1
+                continue
+            correlations.append(float(scipy.stats.spearmanr(a.numpy(), b.numpy()).statistic))
+            top_a, top_b = (ranks(x, stream("ties")) < math.ceil(len(x) / 5) for x in (a, b))
+            overlaps.append(int((top_a & top_b).sum()) / int((top_a | top_b).sum()))
+    return Score(
+        metric=describe(metric),
+        method=describe(method),
+        value=mean(correlations),
+        undefined=undefined,
+        details={"jaccard": mean(overlaps), "comparisons": len(correlations), **details},
+        flags=(*flags, *["constant scores or under three words"] * bool(undefined)),
+    )
