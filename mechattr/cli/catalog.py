@@ -1,0 +1,105 @@
+"""Methods and metrics by name, with a flag for each of their dataclass fields."""
+
+import argparse
+import ast
+import dataclasses
+import importlib
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import mechattr as ma
+from mechattr.core.errors import MechattrError, unknown
+
+METHODS = """grad-ellm attention rollout saliency input-x-gradient integrated-gradients deep-lift
+    attn-lrp value-zeroing reagent occlusion kernel-shap partition-shap random uniform""".split()
+METRICS = """soft-nc soft-ns pi-soft-nc pi-soft-ns deletion insertion comprehensiveness sufficiency
+    auprc token-f1 token-class-mass seed-stability baseline-stability input-stability cost""".split()
+_PRESETS = ("published", "small", "inseq")
+_FUNCTIONS = ("words", "sentences", "fixed", "dynamic", "hellinger", "masked-lm")
+
+
+def _key(name: str) -> str:
+    return name.replace("-", "").replace("_", "").lower()
+
+
+def check_name(what: str, name: str, known: Sequence[str]) -> None:
+    if ":" not in name and _key(name.partition(".")[0]) not in map(_key, known):
+        raise unknown(what, name, [*known, "module:Name"])
+
+
+def find(name: str) -> Any:
+    """`grad-ellm`, `grad-ellm.published` or `module:Name`, built with its defaults."""
+    if ":" in name:
+        thing, preset = _plug_in(name), ""
+    else:
+        base, _, preset = name.partition(".")
+        thing = getattr(ma, next(public for public in dir(ma) if _key(public) == _key(base)))
+    if preset:
+        presets = [known for known in _PRESETS if hasattr(thing, known)]
+        if preset not in presets:
+            raise unknown(f"preset of {base}", preset, presets)
+        return getattr(thing, preset)()
+    return thing() if isinstance(thing, type) else thing
+
+
+def _plug_in(name: str) -> Any:
+    module, _, attribute = name.partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise MechattrError(f"Cannot import {name}: {error}. Write it as module:Name.") from error
+
+
+def _fields(thing: Any) -> list[str]:
+    return (
+        [f.name for f in dataclasses.fields(thing) if f.init]
+        if dataclasses.is_dataclass(thing)
+        else []
+    )
+
+
+def add_flags(parser: argparse.ArgumentParser, chosen: Mapping[str, Any]) -> None:
+    """`--NAME.field` sets one; `--field` sets it in all that have it."""
+    for name, thing in chosen.items():
+        group = parser.add_argument_group(f"settings of {name}")
+        for field in _fields(thing):
+            now, flag = getattr(thing, field), field.replace("_", "-")
+            shown = str(getattr(now, "__name__", now)).replace("%", "%%")
+            spellings = dict.fromkeys(
+                f"--{prefix}.{flag}" for prefix in (name.partition(".")[0], name)
+            )
+            for spelling in spellings:
+                _add(
+                    group,
+                    spelling,
+                    f"default: {shown}" if spelling == next(iter(spellings)) else None,
+                )
+            _add(group, f"--{flag}", None)
+
+
+def _add(group: Any, flag: str, text: str | None) -> None:
+    if flag not in group._option_string_actions:
+        group.add_argument(flag, metavar="VALUE", help=text or argparse.SUPPRESS)
+
+
+def configured(name: str, thing: Any, options: argparse.Namespace) -> Any:
+    changes = {}
+    for field in _fields(thing):
+        for flag in (field, f"{name.partition('.')[0]}.{field}", f"{name}.{field}"):
+            if (text := getattr(options, flag.replace("-", "_"), None)) is not None:
+                changes[field] = _value(str(text))
+    return dataclasses.replace(thing, **changes) if changes else thing
+
+
+def _value(text: str) -> Any:
+    """A Python literal, one of our functions, a plug-in, or the text itself."""
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        if text in _FUNCTIONS or ":" in text:
+            return find(text)
+        return {"true": True, "false": False, "none": None, "tokens": None}.get(text, text)

@@ -1,0 +1,61 @@
+"""Results on standard output, in colour where that is a terminal."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from mechattr.core.attribution import Attribution
+from mechattr.core.example import Example
+from mechattr.core.score import Score
+from mechattr.core.units import text_of
+from mechattr.viz.page import NEGATIVE, POSITIVE
+from mechattr.viz.readable import headings, one_line, readable
+
+
+def _console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def _inert(text: str) -> str:
+    """Control characters in a text must not drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+
+
+def answer(example: Example, log_prob: float) -> None:
+    print(f"Answer: {example.output!r} (log-probability {log_prob:.2f})")
+
+
+def coloured(attribution: Attribution, special: bool) -> None:
+    """For each target, the text that it sees, then its three strongest units."""
+    shown, console = readable(attribution), _console()
+    example, columns = shown.example, shown.columns
+    console.print(f"\n{shown.method}", style="bold")
+    kept = shown.visible & (columns.any(~example.special) | special)
+    for label, scores, seen in zip(shown.target_labels, shown.scores, kept, strict=True):
+        indices, line = seen.nonzero()[:, 0].tolist(), Text()
+        limit = float(scores[seen].abs().max()) or 1.0
+        for index in indices:
+            strength = 0.75 * float(scores[index].abs()) / limit
+            tint = NEGATIVE if scores[index] < 0 else POSITIVE
+            rgb = ",".join(str(round(255 + (channel - 255) * strength)) for channel in tint)
+            line.append(_inert(text_of(example, columns.runs[index])), style=f"black on rgb({rgb})")
+        top = sorted(indices, key=lambda index: -float(scores[index].abs()))[:3]
+        named = ", ".join(f"{one_line(shown.labels[index])} {scores[index]:.3g}" for index in top)
+        console.print("  ", line, _inert(f" → {one_line(label)}   [{named}]"), sep="")
+
+
+def table(scores: Sequence[Sequence[Score]]) -> None:
+    if not scores:
+        return
+    rows = Table("method", *headings(scores[0]), box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in scores:
+        rows.add_row(row[0].method, *(f"{score.value:.3f}" for score in row))
+    # Wide enough that no name or figure is ever cut.
+    Console(markup=False, highlight=False, width=1000).print(rows)
+    for metric in dict.fromkeys(score.metric for score in scores[0] if "(" in score.metric):
+        print(metric)
+    for score in (score for row in scores for score in row if score.flags):
+        print(f"{score.method}, {score.metric.partition('(')[0]}: {'; '.join(score.flags)}")

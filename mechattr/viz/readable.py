@@ -1,0 +1,44 @@
+"""What every view does to an attribution or a label before drawing it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mechattr.core.attribution import Attribution
+from mechattr.core.errors import MechattrError
+from mechattr.core.score import Score
+from mechattr.core.units import characters
+
+
+def readable(attribution: Any) -> Attribution:
+    """With the byte pieces of each character summed, on both axes."""
+    if not isinstance(attribution, Attribution):
+        raise MechattrError(f"This view draws an Attribution, not a {type(attribution).__name__}.")
+    example, rows, columns = attribution.example, attribution.rows, attribution.columns
+    whole = characters(example)
+    if len(columns) == len(example.tokens):
+        columns = whole
+    if len(rows) == len(example.targets) and not example.is_classification:
+        rows = attribution.rows_of(whole)
+    return attribution.pooled(columns, rows)
+
+
+def one_line(label: str, limit: int = 40) -> str:
+    """A label with its white space made visible, shortened with an ellipsis where it is long."""
+    shown = label.replace("\n", "↵").replace("\t", "⇥").strip() or "␣"
+    return shown if len(shown) <= limit else shown[: limit - 1] + "…"
+
+
+def metric_names(scores: Sequence[Score]) -> list[str]:
+    """Metrics' names, with their settings only where the name alone would not tell them apart."""
+    full = {score.metric for score in scores}
+    short = [name.partition("(")[0] for name in full]
+    names = dict(zip(full, short, strict=True))
+    return [names[s.metric] if short.count(names[s.metric]) == 1 else s.metric for s in scores]
+
+
+def arrow(score: Score) -> str:
+    return {True: " ↑", False: " ↓", None: ""}[score.higher_is_better]
+
+
+def headings(scores: Sequence[Score]) -> list[str]:
+    return [name + arrow(score) for name, score in zip(metric_names(scores), scores, strict=True)]

@@ -1,0 +1,98 @@
+"""Text coloured by score."""
+
+import json
+from collections.abc import Sequence
+from html import escape
+from typing import Any
+
+import torch
+
+from mechattr.core.attribution import Attribution
+from mechattr.core.errors import MechattrError
+from mechattr.core.score import Score
+from mechattr.core.units import text_of
+from mechattr.viz.page import View
+from mechattr.viz.readable import headings, one_line, readable
+
+
+def tokens(attribution: Any, *, target: int = 0, special: bool = True) -> View:
+    """The text, coloured for a target that the reader can change; `target` is shown first.
+
+    `special=False` leaves BOS and template tokens out of the colours and their scale.
+    """
+    return compare([attribution], target=target, special=special)
+
+
+def compare(
+    attributions: Sequence[Any],
+    scores: Sequence[Sequence[Score]] = (),
+    *,
+    target: int = 0,
+    special: bool = True,
+) -> View:
+    """Several methods on one text, each on its own scale, above a table from `ma.evaluate`."""
+    shown = [readable(attribution) for attribution in attributions]
+    if not shown or any(
+        not one.example.tokens.equal(shown[0].example.tokens) or one.rows.cuts != shown[0].rows.cuts
+        for one in shown
+    ):
+        raise MechattrError("Give attributions of one example, with their targets grouped alike.")
+    labels, example = shown[0].target_labels, shown[0].example
+    if not -len(labels) <= target < len(labels):
+        raise MechattrError(f"There is no target {target}; they are 0 to {len(labels) - 1}.")
+    choices = [*map(one_line, labels), *["all (summed)"] * (len(labels) > 1)]
+    buttons = "".join(f"<button>{escape(choice)}</button>" for choice in choices)
+    body = (
+        f'<section class="explanation" data-start="{target % len(labels)}">'
+        f'<div class="targets"><span class="note">Target ({example.readout}):</span>{buttons}</div>'
+        f"{''.join(_method(one, special) for one in shown)}{_table(scores)}</section>"
+    )
+    return View(one_line(example.prompt, 80), (body,))
+
+
+def _method(attribution: Attribution, special: bool) -> str:
+    example, columns = attribution.example, attribution.columns
+    is_text = columns.any(~example.special)
+    scored = attribution.visible & (is_text | special)
+    scores = torch.cat([attribution.scores, attribution.scores.sum(dim=0, keepdim=True)])
+    scored = torch.cat([scored, scored[-1:]])
+    owners = columns.owners[example.n_prompt :].tolist()
+    rows = [
+        {
+            "scores": [
+                float(f"{x:.4g}") if seen else None for x, seen in zip(row, mask, strict=True)
+            ],
+            "chosen": owners[first:stop],
+        }
+        for row, mask, (first, stop) in zip(
+            scores.tolist(), scored.tolist(), [*attribution.rows.runs, (0, 0)], strict=True
+        )
+    ]
+    spans = []
+    for label, run, plain in zip(columns.labels, columns.runs, is_text, strict=True):
+        text = text_of(example, run)
+        kind = "special" if not plain else "output" if run[0] >= example.n_prompt else ""
+        name = f' data-name="{escape(label)}"' if label.strip() != text.strip() else ""
+        spans.append(f'<span class="{kind}"{name}>{escape(text)}</span>')
+    notes = "".join(f'<div class="note">⚠ {escape(flag)}</div>' for flag in attribution.flags)
+    return (
+        f'<div class="method" data-rows="{escape(json.dumps(rows))}">'
+        f"<header><b>{escape(attribution.method)}</b>"
+        '<span class="legend"><span class="low"></span><i></i><span class="high"></span></span>'
+        f'</header><div class="text" dir="auto">{"".join(spans)}</div>{notes}</div>'
+    )
+
+
+def _table(scores: Sequence[Sequence[Score]]) -> str:
+    if not scores or not scores[0]:
+        return ""
+    head = "".join(f"<th>{escape(name)}</th>" for name in headings(scores[0]))
+    body = ""
+    for row in scores:
+        cells = "".join(f"<td>{score.value:.3f}</td>" for score in row)
+        body += f"<tr><th>{escape(row[0].method)}</th>{cells}</tr>"
+    settings = "; ".join(score.metric for score in scores[0] if "(" in score.metric)
+    return (
+        f"<table><tr><th>Method</th>{head}</tr>{body}</table>"
+        f'<div class="note">↑ higher is better, ↓ lower is better. {escape(settings)}</div>'
+    )
