@@ -1,0 +1,106 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import mechattr as ma
+from tests import tiny
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "attribution-v1.json"
+
+
+def contents(thing):
+    if isinstance(thing, ma.Attribution | ma.Example):
+        return {name: contents(value) for name, value in vars(thing).items()}
+    return (thing.dtype, thing.tolist()) if isinstance(thing, torch.Tensor) else thing
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_a_round_trip_loses_nothing(tmp_path, name, dtype):
+    model = tiny.model(name, dtype)
+    options = {"spans": {"s": "cat"}, "gold": ["dog"], "counterfactual": "a cat", "id": "007"}
+    attribution = ma.DeepLIFT()(model, tiny.example(model, "Grüße cat dog", **options))
+    for saved in (attribution, attribution.by(ma.words)):
+        saved.save(tmp_path / "a.json")
+        assert contents(ma.Attribution.load(tmp_path / "a.json")) == contents(saved)
+    assert [file.name for file in tmp_path.iterdir()] == ["a.json"]
+
+
+def test_twenty_by_five_scores_take_a_few_kilobytes(tmp_path, llama):
+    ma.Random()(llama, llama.example(" cat" * 14, " dog" * 5)).save(tmp_path / "a.json")
+    assert (tmp_path / "a.json").stat().st_size < 3000
+
+
+def test_version_1_opens_whole():
+    loaded = ma.Attribution.load(FIXTURE)
+    example = loaded.example
+    assert loaded.labels == ["<s>", "The", "sky", "is", "green"]
+    assert loaded.scores.tolist() == [[0.5, -1.25, 2.0, 0.125, 0.0]]
+    assert (loaded.method, loaded.checks, loaded.flags) == ("fixture", {"forward": 1}, ("a flag",))
+    assert (example.prompt, example.output, example.id) == ("The sky is", " green", "007")
+    assert (example.spans, example.gold, example.readout) == ({"noun": (2, 3)}, (2,), "log_prob")
+    assert loaded.target_labels == ["green vs blue"]
+    assert example.counterfactual.text == "The grass is"
+
+
+def test_loading_needs_no_model_library():
+    code = f"import mechattr, sys; mechattr.Attribution.load({str(FIXTURE)!r}); print('transformers' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2, "scores": "reshaped"}, "version 2, newer.*Upgrade"),
+        ({"format": "other"}, "not a saved attribution"),
+        ({"scores": [[1.0]]}, "damaged.*shape"),
+        ({"scores": [[1.0], []]}, "damaged"),
+        ({"scores": [[float("nan")] * 5]}, "damaged.*NaN"),
+        ({"columns": {"labels": ["a"], "cuts": [0, 9]}}, "damaged.*units"),
+    ],
+)
+def test_a_damaged_or_newer_file_is_refused(tmp_path, change, message):
+    (tmp_path / "a.json").write_text(json.dumps(json.loads(FIXTURE.read_bytes()) | change))
+    with pytest.raises(ma.MechattrError, match=message):
+        ma.Attribution.load(tmp_path / "a.json")
+
+
+@given(data=st.data())
+def test_any_cut_or_lost_field_is_a_clear_error(tmp_path_factory, data):
+    file, whole = tmp_path_factory.getbasetemp() / "torn.json", FIXTURE.read_bytes()
+    content = json.loads(whole)
+    part = data.draw(st.sampled_from([content, content["example"]]))
+    del part[data.draw(st.sampled_from(sorted(part)))]
+    for damaged in (
+        whole[: data.draw(st.integers(0, len(whole) - 2))],
+        json.dumps(content).encode(),
+    ):
+        file.write_bytes(damaged)
+        with pytest.raises(ma.MechattrError, match="damaged"):
+            ma.Attribution.load(file)
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
+    attribution, file = ma.Attribution.load(FIXTURE), tmp_path / "a.json"
+    for path, message in [(tmp_path, "is a folder"), (tmp_path / "no" / "a.json", "no folder")]:
+        with pytest.raises(ma.MechattrError, match=message):
+            attribution.save(path)
+    with pytest.raises(ma.MechattrError, match="Cannot read"):
+        ma.Attribution.load(file)
+    file.write_text("old")
+
+    def disk_full(path, text, encoding):
+        path.write_bytes(text[:5].encode())
+        if text:
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_text", disk_full)
+    with pytest.raises(ma.MechattrError, match="No space left"):
+        attribution.save(file)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

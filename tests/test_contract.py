@@ -1,0 +1,136 @@
+"""What every method and every metric promises, on every family."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import mechattr as ma
+from mechattr.cli import catalog
+from mechattr.core.settings import describe
+from tests import tiny
+
+# Between batch sizes, in float32, as a share of the largest score.
+TOLERANCE = 1e-4
+METHODS = [
+    ma.GradELLM(), ma.Attention(), ma.Rollout(), ma.Saliency(), ma.InputXGradient(), ma.IntegratedGradients(steps=5),
+    ma.DeepLIFT(), ma.DeepLIFT(rules="captum"), ma.AttnLRP(), ma.AttnLRP(rules="cp"), ma.ValueZeroing(), ma.ReAGent(steps=2, probes=3),
+    ma.Occlusion(), ma.KernelSHAP(budget=64), ma.PartitionSHAP(budget=10), ma.Random(), ma.Uniform(),
+]  # fmt: skip
+SMALL = {"grid": (0.3, 0.7), "draws": 2}
+METRICS = [
+    ma.SoftNC(draws=3), ma.SoftNS(draws=3), ma.PiSoftNC(**SMALL), ma.PiSoftNS(**SMALL, routing=ma.fixed),
+    ma.Deletion(), ma.Insertion(), ma.Comprehensiveness(), ma.Sufficiency(), ma.AUPRC(), ma.TokenF1(), ma.TokenClassMass(),
+]  # fmt: skip
+JUDGES = [
+    ma.SeedStability(runs=2),
+    ma.BaselineStability(),
+    ma.InputStability(tolerance=1),
+    ma.Cost(runs=1),
+]
+NEVER_RUN_THE_MODEL = (ma.Random, ma.Uniform, ma.AUPRC, ma.TokenF1, ma.TokenClassMass)
+HOOK = "blocks.1.attn.hook_z"
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(completeness gap|no probe stopped|no edit changed)"
+)
+
+
+def test_the_contract_and_the_command_line_cover_every_export():
+    classes = {getattr(ma, name) for name in ma.__all__}
+    settings = {c for c in classes if isinstance(c, type) and "Settings" in str(c.__mro__)} - {
+        ma.MaskedLM
+    }
+    assert {type(thing) for thing in METHODS + METRICS + JUDGES} == settings
+    assert {type(catalog.find(name)) for name in catalog.METHODS + catalog.METRICS} == settings
+
+
+def outcome(thing, model, example):
+    """Every number that the method or metric gives, after checking its form."""
+    if thing in METHODS:
+        scores = thing(model, example).scores
+        assert (scores.shape, scores.dtype) == (
+            (len(example.targets), len(example.tokens)),
+            torch.float32,
+        )
+        for row, t in enumerate([] if example.is_classification else example.read_positions):
+            assert not scores[row, t + 1 :].any()
+        return scores
+    if thing in JUDGES:
+        score = thing(model, ma.Occlusion(), example)
+        counted = [score.details[key] for key in ("forward", "kept") if key in score.details]
+        timed_or_void = isinstance(thing, ma.Cost) or counted == [0]
+        return torch.tensor(counted if timed_or_void else [score.value]).float()
+    score = thing(model, ma.Random()(model, example))
+    curve = [] if score.curve is None else score.curve.tolist()
+    return torch.tensor([score.value, *score.steps.values(), *curve, score.details.get("d0", 0)])
+
+
+def state(model):
+    hooked = model.hooked
+    modules = model.engine.backend.modules
+    tokenizer = hooked.tokenizer
+    return {
+        "weights": [
+            (p.detach().sum().item(), p.requires_grad, p.grad) for p in hooked.parameters()
+        ],
+        "modules": [
+            (m.training, *m._forward_hooks, *m._forward_pre_hooks, *m._backward_hooks)
+            for m in modules
+        ],
+        "config": copy.copy(vars(hooked.cfg)),
+        "tokenizer": (tokenizer.padding_side, tokenizer.special_tokens_map, len(tokenizer)),
+        "random": (
+            torch.get_rng_state().tolist(),
+            random.getstate(),
+            np.random.get_state()[1].tolist(),
+        ),
+        "grad": torch.is_grad_enabled(),
+    }
+
+
+def close(ours, theirs):
+    assert_close(ours, theirs, atol=TOLERANCE * max(1.0, float(theirs.abs().max())), rtol=0)
+
+
+@pytest.mark.parametrize("thing", METHODS + METRICS + JUDGES, ids=describe)
+def test_the_contract(family, thing):
+    model = tiny.model(family)
+    example = (
+        tiny.example(model, gold=["blue"])
+        if family in tiny.DECODERS
+        else tiny.sensitive_example(model)
+    )
+    before = state(model)
+    result = outcome(thing, model, example)
+    assert result.isfinite().all()
+    assert outcome(thing, model, example).equal(result)
+    for size in (1, 4):
+        close(outcome(thing, ma.Model(model.hooked, batch_size=size), example), result)
+    assert state(model) == before
+
+    def halve_a_head(z, hook):
+        z[:, :, 1] *= 0.5
+        return z
+
+    edited = model.under(ma.Site("z", layers=1, heads=1).edit(lambda z: z * 0.5, pointwise=True))
+    by_site = outcome(thing, edited, example)
+    with model.hooked.hooks(fwd_hooks=[(HOOK, halve_a_head)]):
+        hooked = state(model)
+        by_hook = outcome(thing, model, example)
+        assert state(model) == hooked
+    if not isinstance(thing, ma.Cost):  # The plain path spends passes on checking the hook.
+        close(by_hook, by_site)
+    if not isinstance(thing, NEVER_RUN_THE_MODEL):
+        assert thing in JUDGES or not by_site.equal(result)
+
+        def fail(z):
+            raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            outcome(thing, model.under(ma.Site("z", layers=1).edit(fail, pointwise=True)), example)
+    assert state(model) == before
+    assert outcome(thing, tiny.model(family, torch.bfloat16), example).isfinite().all()
