@@ -16,15 +16,38 @@ from tests import tiny
 # Between batch sizes, in float32, as a share of the largest score.
 TOLERANCE = 1e-4
 METHODS = [
-    ma.GradELLM(), ma.Attention(), ma.Rollout(), ma.Saliency(), ma.InputXGradient(), ma.IntegratedGradients(steps=5),
-    ma.DeepLIFT(), ma.DeepLIFT(rules="captum"), ma.AttnLRP(), ma.AttnLRP(rules="cp"), ma.ValueZeroing(), ma.ReAGent(steps=2, probes=3),
-    ma.Occlusion(), ma.KernelSHAP(budget=64), ma.PartitionSHAP(budget=10), ma.Random(), ma.Uniform(),
-]  # fmt: skip
+    ma.GradELLM(),
+    ma.Attention(),
+    ma.Rollout(),
+    ma.Saliency(),
+    ma.InputXGradient(),
+    ma.IntegratedGradients(steps=5),
+    ma.DeepLIFT(),
+    ma.DeepLIFT(rules="captum"),
+    ma.AttnLRP(),
+    ma.AttnLRP(rules="cp"),
+    ma.ValueZeroing(),
+    ma.ReAGent(steps=2, probes=3),
+    ma.Occlusion(),
+    ma.KernelSHAP(budget=64),
+    ma.PartitionSHAP(budget=10),
+    ma.Random(),
+    ma.Uniform(),
+]
 SMALL = {"grid": (0.3, 0.7), "draws": 2}
 METRICS = [
-    ma.SoftNC(draws=3), ma.SoftNS(draws=3), ma.PiSoftNC(**SMALL), ma.PiSoftNS(**SMALL, routing=ma.fixed),
-    ma.Deletion(), ma.Insertion(), ma.Comprehensiveness(), ma.Sufficiency(), ma.AUPRC(), ma.TokenF1(), ma.TokenClassMass(),
-]  # fmt: skip
+    ma.SoftNC(draws=3),
+    ma.SoftNS(draws=3),
+    ma.PiSoftNC(**SMALL),
+    ma.PiSoftNS(**SMALL, routing=ma.fixed),
+    ma.Deletion(),
+    ma.Insertion(),
+    ma.Comprehensiveness(),
+    ma.Sufficiency(),
+    ma.AUPRC(),
+    ma.TokenF1(),
+    ma.TokenClassMass(),
+]
 JUDGES = [
     ma.SeedStability(runs=2),
     ma.BaselineStability(),

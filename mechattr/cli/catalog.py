@@ -5,6 +5,7 @@ import ast
 import dataclasses
 import importlib
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,8 +15,9 @@ from mechattr.core.errors import MechattrError, unknown
 
 METHODS = """grad-ellm attention rollout saliency input-x-gradient integrated-gradients deep-lift
     attn-lrp value-zeroing reagent occlusion kernel-shap partition-shap random uniform""".split()
-METRICS = """soft-nc soft-ns pi-soft-nc pi-soft-ns deletion insertion comprehensiveness sufficiency
-    auprc token-f1 token-class-mass seed-stability baseline-stability input-stability cost""".split()
+METRICS = """soft-nc soft-ns pi-soft-nc pi-soft-ns deletion insertion comprehensiveness
+    sufficiency auprc token-f1 token-class-mass seed-stability baseline-stability
+    input-stability cost""".split()
 _PRESETS = ("published", "small", "inseq")
 _FUNCTIONS = ("words", "sentences", "fixed", "dynamic", "hellinger", "masked-lm")
 
@@ -62,6 +64,22 @@ def _fields(thing: Any) -> list[str]:
     )
 
 
+def split_settings(
+    parser: argparse.ArgumentParser, argv: Sequence[str]
+) -> tuple[list[str], list[str]]:
+    """The parser's own arguments, and the flags that it does not know yet, each with its value."""
+    own, settings, rest = list[str](), list[str](), iter(argv)
+    for word in rest:
+        flag = word.partition("=")[0]
+        if word == "--":
+            own += [word, *rest]
+        elif re.fullmatch(r"--\w\S*", flag) and flag not in parser._option_string_actions:
+            settings.append(word if "=" in word else f"{word}={next(rest, '')}")
+        else:
+            own.append(word)
+    return own, settings
+
+
 def add_flags(parser: argparse.ArgumentParser, chosen: Mapping[str, Any]) -> None:
     """`--NAME.field` sets one; `--field` sets it in all that have it."""
     for name, thing in chosen.items():
@@ -86,11 +104,11 @@ def _add(group: Any, flag: str, text: str | None) -> None:
         group.add_argument(flag, metavar="VALUE", help=text or argparse.SUPPRESS)
 
 
-def configured(name: str, thing: Any, options: argparse.Namespace) -> Any:
+def configured(name: str, thing: Any, flags: Mapping[str, Any]) -> Any:
     changes = {}
     for field in _fields(thing):
         for flag in (field, f"{name.partition('.')[0]}.{field}", f"{name}.{field}"):
-            if (text := getattr(options, flag.replace("-", "_"), None)) is not None:
+            if (text := flags.get(flag.replace("-", "_"))) is not None:
                 changes[field] = _value(str(text))
     return dataclasses.replace(thing, **changes) if changes else thing
 

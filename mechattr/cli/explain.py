@@ -14,6 +14,7 @@ from mechattr.core.files import check_writable
 
 SUMMARY = "explain a model's answer to one prompt, and score the explanation"
 DEFAULT_MODEL = "openai-community/gpt2"
+_DEFAULT_METRICS = ["pi-soft-nc.small", "pi-soft-ns.small"]
 _EPILOG = f"""Methods: {", ".join(catalog.METHODS)}. Metrics: {", ".join(catalog.METRICS)}.
 NAME.PRESET takes a preset (grad-ellm.published, saliency.inseq, pi-soft-nc.small), and module:Name
 is your own. Each setting is a flag: --steps 16 sets it wherever it exists, and
@@ -45,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
         "--metric",
         nargs="*",
         metavar="NAME",
-        help="default: pi-soft-nc.small pi-soft-ns.small; give none to skip scoring",
+        help=f"default: {' '.join(_DEFAULT_METRICS)}; give none to skip scoring",
     )
     add("--target", help="the text or class to explain (default: the model's own answer)")
     add("--foil", help="explain the target as against this text or class")
@@ -81,36 +82,30 @@ def _parser() -> argparse.ArgumentParser:
 def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any], dict[str, Any]]:
     """Refuse what can be refused before importing torch, then add the chosen names' flags."""
     parser = _parser()
-    first, unparsed = parser.parse_known_args(argv)
-    if first.help and not (first.method or first.metrics):
-        parser.print_help()
-        parser.exit()
-    for names in (first.method, first.metrics):
+    own, settings = catalog.split_settings(parser, argv)
+    options = parser.parse_args(own)
+    for names in (options.method, options.metrics):
         # A list of names takes in a prompt that follows it.
-        if first.prompt is None and not (first.help or unparsed) and len(names or ()) > 1:
-            first.prompt = names.pop()
-    if not first.help:
-        _check(first)
-    method_names = first.method or ["grad-ellm"]
-    metric_names = (
-        ["pi-soft-nc.small", "pi-soft-ns.small"] if first.metrics is None else first.metrics
-    )
-    for name in method_names:
+        if options.prompt is None and not options.help and len(names or ()) > 1:
+            options.prompt = names.pop()
+    methods = options.method or ["grad-ellm"]
+    metrics = _DEFAULT_METRICS if options.metrics is None else options.metrics
+    for name in methods:
         catalog.check_name("method", name, catalog.METHODS)
-    for name in metric_names:
+    for name in metrics:
         catalog.check_name("metric", name, catalog.METRICS)
-    chosen = {name: catalog.find(name) for name in (*method_names, *metric_names)}
+    if not options.help:
+        _check(options)
+    chosen = {}
+    if not options.help or options.method or options.metrics:
+        chosen = {name: catalog.find(name) for name in (*methods, *metrics)}
     catalog.add_flags(parser, chosen)
-    options = parser.parse_args(argv)
     if options.help:
         parser.print_help()
         parser.exit()
-    if unparsed:
-        _check(options)
-    else:
-        options.prompt = first.prompt
-    built = {name: catalog.configured(name, thing, options) for name, thing in chosen.items()}
-    return options, {n: built[n] for n in method_names}, {n: built[n] for n in metric_names}
+    flags = vars(parser.parse_args(settings)) | vars(options)
+    built = {name: catalog.configured(name, thing, flags) for name, thing in chosen.items()}
+    return options, {n: built[n] for n in methods}, {n: built[n] for n in metrics}
 
 
 def _check(options: argparse.Namespace) -> None:

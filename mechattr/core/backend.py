@@ -99,7 +99,8 @@ class Backend:
         settings = getattr(getattr(self.hooked, "original_model", None), "generation_config", None)
         listed = getattr(settings, "eos_token_id", None)
         ids = listed if isinstance(listed, list) else [listed]
-        return {*ids, getattr(self.tokenizer, "eos_token_id", None)} - {None}
+        ids = [*ids, getattr(self.tokenizer, "eos_token_id", None)]
+        return {id_ for id_ in ids if id_ is not None}
 
     def embed(self, tokens: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape d_model"]:
         """What reaches `hook_embed`, with any scaling by the model and without any hook."""

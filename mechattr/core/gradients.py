@@ -108,7 +108,7 @@ def trace(
     rules: Any = None,
 ) -> Trace:
     """Run `batch` rows under `hooks`, tapping `names`. `rules` is the forward pass's context."""
-    taps, final = Taps(), []
+    taps, final = Taps(), list[Tensor]()
     hooks = [*hooks, *map(taps.hook, names)]
     if engine.shortcuts:
         hooks.append(Hook(UNEMBED_INPUT, final.append, watches=True))

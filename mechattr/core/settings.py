@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any, cast, get_type_hints
 
 import pydantic
 
@@ -17,7 +17,7 @@ class Settings:
     """Refuses a bad setting when the object is built, not after the long work."""
 
     def __post_init__(self) -> None:
-        for name, adapter in _adapters(type(self)).items():
+        for name, adapter in _adapters(cast(Any, type(self))).items():
             value = getattr(self, name)
             try:
                 object.__setattr__(self, name, adapter.validate_python(value))

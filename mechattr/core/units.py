@@ -32,7 +32,7 @@ def words(text: str) -> list[Span]:
 def sentences(text: str) -> list[Span]:
     """Sentences by the English rules of sentencex. A line break also ends one."""
     cuts = sorted({0, len(text), *(match.end() for match in _SURE_BREAK.finditer(text))})
-    spans = []
+    spans: list[Span] = []
     for start, end in itertools.pairwise(cuts):
         body = _LIST_NUMBER.match(text, start, end).end()
         found = sentencex.get_sentence_boundaries("en", text[body:end])

@@ -105,7 +105,11 @@ def curves(scores: Any) -> View:
         share = "π" if score.metric.startswith("Pi") else "share of the text"
         figure.update_xaxes(title=share, row=row, col=column)
         figure.update_yaxes(rangemode="tozero", row=row, col=column)
-    figure.update_layout(template="plotly_white", height=80 + 300 * height, margin={"t": 50})
+    figure.update_layout(
+        template="plotly_white",
+        height=80 + max(300 * height, 32 * len(in_legend)),
+        margin={"t": 50},
+    )
     return View("Curves", (figure,))
 
 

@@ -50,7 +50,8 @@ def test_version_1_opens_whole():
 
 
 def test_loading_needs_no_model_library():
-    code = f"import mechattr, sys; mechattr.Attribution.load({str(FIXTURE)!r}); print('transformers' in sys.modules)"
+    code = f"import mechattr, sys; mechattr.Attribution.load({str(FIXTURE)!r})"
+    code += "; print('transformers' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 

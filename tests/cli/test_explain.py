@@ -1,0 +1,136 @@
+import shlex
+import subprocess
+import sys
+
+import pytest
+from torch.testing import assert_close
+
+import mechattr as ma
+from mechattr.cli.main import main
+from tests import tiny
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    for family in ("llama", "bert"):
+        tiny.pair(family)[0].save_pretrained(root / family)
+        tiny.tokenizer_of(family).save_pretrained(root / family)
+    return root
+
+
+@pytest.fixture
+def explain(folders, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(arguments, model="llama"):
+        status = main(["explain", "--model", str(folders / model), *shlex.split(arguments)])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_the_main_job_prints_and_writes_what_the_library_computes(explain, llama, tmp_path):
+    status, out, _ = explain("'The sky is' --out a.html --out a.json")
+    example = llama.generate("The sky is", max_tokens=4)
+    attribution = ma.GradELLM()(llama, example)
+    assert status == 0
+    assert repr(example.output) in out
+    assert_close(ma.Attribution.load("a.json").scores, attribution.scores)
+    metrics = [ma.PiSoftNC.small(), ma.PiSoftNS.small()]
+    for row in ma.evaluate(llama, [attribution, attribution.shuffled()], metrics):
+        assert " ".join([row[0].method, *(f"{s.value:.3f}" for s in row)]) in " ".join(out.split())
+        assert f"<td>{row[0].value:.3f}</td>" in (tmp_path / "a.html").read_text(encoding="utf-8")
+
+
+def test_tokens_are_coloured_on_a_terminal_and_control_characters_stay_text(explain, monkeypatch):
+    for name, value in {"FORCE_COLOR": "1", "COLORTERM": "truecolor", "TERM": "xterm"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    _, out, _ = explain("'[bold]a \x1b[2J' --target ' B' --metrics")
+    assert "48;2;236;154;64m" in out
+    assert "\x1b[2J" not in out
+
+
+def test_several_methods_take_shared_and_own_settings(explain):
+    status, out, _ = explain(
+        "'a dull film' --method occlusion kernel-shap grad-ellm.published --units words --target 2 "
+        "--kernel-shap.baseline zero --loosen false --metrics deletion cost --runs 1 --out a.json",
+        "bert",
+    )
+    assert status == 0
+    assert "Answer: 'positive'" in out
+    assert "Cost ↓" in out
+    assert [
+        ma.Attribution.load(f"a.{n}.json").method
+        for n in ("occlusion", "kernel-shap", "grad-ellm.published")
+    ] == [
+        "Occlusion(units=words)",
+        "KernelSHAP(units=words, baseline='zero')",
+        "GradELLM(loosen=False, gradient_at='after', kv_map='tile')",
+    ]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--method saliency 'Name a fruit.' --chat --metrics",
+        "--chat --method saliency 'Name a fruit.' --norm true --metrics",
+        "--norm true 'Name a fruit.' --chat --method saliency --metrics",
+    ],
+)
+def test_the_prompt_may_stand_anywhere(explain, arguments):
+    assert explain(f"{arguments} --out a.json")[0] == 0
+    assert "user\nName a fruit.<|end|>" in ma.Attribution.load("a.json").example.text
+
+
+def test_the_users_own_method(explain, tmp_path):
+    source = (
+        "import mechattr as ma\ndef by_id(m, e): return ma.Attribution(e, e.tokens * e.visible)"
+    )
+    (tmp_path / "my_method.py").write_text(source)
+    status, out, _ = explain(
+        "'a dull film' --method my_method:by_id --metrics soft-nc --routing fixed"
+    )
+    assert status == 0
+    assert "my_method:by_id, shuffled" in out
+    assert "SoftNC(routing=fixed)" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("''", "prompt is empty"),
+        ("'" + " cat" * 99 + "'", "100 tokens, but the model's context holds 64"),
+        ("Hi --model ./nowhere/at/all", "Cannot load the model"),
+        ("Hi --method gradelm", "Did you mean 'grad-ellm'"),
+        ("Hi --method saliency.published", "Available: inseq"),
+        ("Hi --method nowhere:Mine", "Cannot import nowhere:Mine"),
+        ("Hi --metrics truth", "Unknown metric 'truth'"),
+        ("Hi --layers many", "cannot take layers='many'"),
+        ("Hi --out no/a.html", "no folder"),
+        ("Hi --out a.pdf", ".html or .json"),
+    ],
+)
+def test_a_users_error_is_one_short_message(explain, arguments, message):
+    status, out, err = explain(arguments)
+    assert (status, out) == (1, "")
+    assert err.splitlines()[-1].startswith("mechattr: error: ")
+    assert message in err
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["explain", "--help"], ["explain", "Hi", "--out", "no/a.html"]]
+)
+def test_help_and_early_errors_do_not_import_torch(arguments):
+    code = (
+        "import atexit, sys; from mechattr.cli.main import main;"
+        f"atexit.register(lambda: print('torch' in sys.modules)); main({arguments!r})"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("False\n")
+
+
+def test_help_lists_a_methods_settings(explain, capsys):
+    with pytest.raises(SystemExit):
+        explain("--method integrated-gradients --help")
+    assert "--integrated-gradients.steps" in capsys.readouterr().out

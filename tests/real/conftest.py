@@ -1,0 +1,30 @@
+import functools
+
+import pytest
+import transformers
+
+import mechattr as ma
+
+GPT2 = "openai-community/gpt2"
+CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+@functools.cache
+def pair(name):
+    """The plain Hugging Face model and ours."""
+    auto = "AutoModelForSequenceClassification" if name == SST2 else "AutoModelForCausalLM"
+    try:
+        weights = getattr(transformers, auto).from_pretrained(
+            name, dtype="float32", attn_implementation="eager"
+        )
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
+    return weights.eval(), ma.load(name, device="cpu")
+
+
+def example(name):
+    model = pair(name)[1]
+    if name == SST2:
+        return model.example("very little positive can be said about it")
+    return model.generate("The Eiffel Tower is in", max_tokens=2)

@@ -1,0 +1,127 @@
+"""Views, as data and as pages in a real browser."""
+
+import shutil
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import mechattr as ma
+from tests import tiny
+
+MARKUP = "a <b> & <!-- c </script> &amp; %{x} 你好"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("Chromium is not on PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def open_page(browser, tmp_path):
+    """Opens a view, or some HTML, and fails on any console error or request."""
+    page, faults = browser.new_page(), []
+    page.on("pageerror", faults.append)
+    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+    page.on(
+        "request", lambda request: request.url.startswith("http") and faults.append(request.url)
+    )
+
+    def open_(view):
+        file = tmp_path / "view.html"
+        file.write_text(view, encoding="utf-8") if isinstance(view, str) else view.write_html(file)
+        page.goto(file.as_uri())
+        return page
+
+    yield open_
+    page.close()
+    assert faults == []
+
+
+@pytest.fixture
+def marked_up(gpt2):
+    example = gpt2.example(MARKUP, " <i>好")
+    return ma.Attribution(example, ma.InputXGradient()(gpt2, example).scores, method="<u>mine")
+
+
+@pytest.mark.browser
+def test_text_is_literal_and_follows_the_chosen_target(open_page, marked_up):
+    page = open_page(ma.viz.tokens(marked_up))
+    assert page.locator(".text").text_content() == MARKUP + " <i>好"
+    assert page.locator("header b").text_content() == "<u>mine"
+    assert "好" in page.locator(".text span").all_text_contents()
+    first = page.locator(".text span").first
+    assert first.get_attribute("title") == f"a: {marked_up.scores[0, 0]:.3g}"
+    page.get_by_role("button", name="好").click()
+    assert float(first.get_attribute("title")[2:]) == pytest.approx(
+        float(marked_up.scores[-3:, 0].sum()), rel=1e-2
+    )
+    assert page.locator(".chosen").all_text_contents() == ["好"]
+
+
+@pytest.mark.browser
+def test_figures_show_markup_literally_in_ticks_and_on_hover(open_page, gpt2, marked_up):
+    pooled = marked_up.by({"<b>bold</b>": "a <b>"})
+    scores = ma.evaluate(gpt2, [pooled], [ma.Deletion()])
+    layers = ma.GradELLM().by_layer(gpt2, marked_up.example)
+    page = open_page(ma.viz.heatmap(pooled) + ma.viz.curves(scores) + ma.viz.grid(layers))
+    ticks = page.locator(".xtick text").all_text_contents()
+    assert ticks[:2] == ["<b>bold</b>", "& <!-- c </script> &amp…"]
+    assert {"你", "好", "<"} <= set(ticks)
+    assert page.locator(".gtitle").first.text_content() == "<u>mine"
+    page.locator(".nsewdrag").first.hover(position={"x": 20, "y": 20}, force=True)
+    assert "input <b>bold</b>" in page.locator(".hovertext").text_content()
+
+
+@pytest.mark.browser
+def test_methods_stand_side_by_side_with_their_scores_in_a_notebook_frame(open_page, bert):
+    example = bert.example("a dull film")
+    attributions = [ma.Saliency()(bert, example), ma.Occlusion(units=ma.words)(bert, example)]
+    scores = ma.evaluate(bert, attributions, [ma.Deletion(), ma.Insertion()])
+    view = ma.viz.compare(attributions, scores, special=False)
+    frame = open_page(view._repr_html_()).frame_locator("iframe")
+    assert frame.locator(".text").all_text_contents() == ["[CLS]a dull film[SEP]"] * 2
+    assert frame.locator(".text span").first.get_attribute("title") == "[CLS]: not scored"
+    assert frame.locator("td").all_text_contents() == [
+        f"{s.value:.3f}" for row in scores for s in row
+    ]
+    assert frame.locator("th").all_text_contents()[:3] == ["Method", "Deletion ↓", "Insertion ↑"]
+
+
+def test_figures_hold_the_scores_on_a_scale_centred_on_zero(llama):
+    example = llama.example("a dull film", " is good")
+    attribution = ma.InputXGradient()(llama, example)
+    [cells] = ma.viz.heatmap(attribution, special=False).figures[0].data
+    assert_close(torch.tensor(cells.z).nan_to_num(0), attribution.scores[:, 1:-1])
+    assert cells.zmax == -cells.zmin == attribution.scores[:, 1:].abs().max()
+    heads = ma.GradELLM().by_head(llama, example)
+    for columns, summed in {"head": "pos", "pos": "head"}.items():
+        [cells] = ma.viz.grid(heads, columns=columns).figures[0].data
+        assert_close(torch.tensor(cells.z), heads.sum("target", summed).scores[:, :5])
+    score = ma.PiSoftNC.small()(llama, attribution)
+    [line] = ma.viz.curves(score).figures[0].data
+    assert (line.x, list(line.y)) == ((0.1, 0.3, 0.5, 0.7, 0.9), score.curve.tolist())
+
+
+def test_show_opens_a_file_outside_a_notebook(monkeypatch, marked_up):
+    opened = []
+    monkeypatch.setattr("webbrowser.open", lambda address: opened.append(address) or True)
+    ma.viz.tokens(marked_up).show()
+    assert [address.startswith("file://") for address in opened] == [True]
+
+
+def test_what_cannot_be_drawn_says_why(llama, marked_up, tmp_path):
+    other = ma.Random()(llama, tiny.example(llama))
+    for attempt, message in [
+        (lambda: ma.viz.tokens(marked_up.scores), "draws an Attribution"),
+        (lambda: ma.viz.tokens(other, target=3), "no target 3"),
+        (lambda: ma.viz.compare([marked_up, other]), "of one example"),
+        (lambda: ma.viz.grid(other), "draws a Grid"),
+        (lambda: ma.viz.curves(ma.SoftNC(draws=1)(llama, other)), "has a curve"),
+        (lambda: ma.viz.tokens(other).write_html(tmp_path / "no" / "a.html"), "no folder"),
+    ]:
+        with pytest.raises(ma.MechattrError, match=message):
+            attempt()
