@@ -121,6 +121,7 @@ def config(family, **changes):
             **caps,
             **grouped,
         },
+        "bloom": {},
         "opt": {"ffn_dim": 48, "word_embed_proj_dim": WIDTH},
         "distilbert": {"hidden_dim": 48, **labels},
         "bert": mlp | labels,

@@ -36,6 +36,8 @@ class Attribution:
         checks: Mapping[str, Any] | None = None,
         flags: Sequence[str] = (),
     ) -> None:
+        if not isinstance(example, Example) or not example.targets:
+            raise MechattrError("Scores belong to an example: call Attribution(example, scores).")
         self.example, self.method = example, method
         self.columns = columns or Units.each(example.labels)
         self.rows = rows or Units.each(example.target_labels)

@@ -75,6 +75,7 @@ class Backend:
                 "classifier use ma.load."
             )
         if self.is_bridge:
+            _refuse_dropped_adapters(hooked)
             # The alias prefers the output of the embedding norm, where there is one.
             self.points["hook_embed"] = self.points["embed.hook_out"]
         elif not self.is_classifier:
@@ -109,6 +110,13 @@ class Backend:
         with torch.no_grad():
             rows = module.forward(tokens.reshape(1, -1).to(self.embedding.device))
         return rows.reshape(*tokens.shape, -1)
+
+    def check_fits(self, length: int, what: str = "The input") -> None:
+        if length > self.cfg.n_ctx:
+            raise MechattrError(
+                f"{what} has {length} tokens, but the model's context holds "
+                f"{self.cfg.n_ctx}. Shorten it, or use a model with a longer context."
+            )
 
     def has_user_hooks(self) -> bool:
         for module in self.modules:
@@ -206,6 +214,17 @@ class Backend:
                 f"This needs the hook point {name}, which this model does not have."
             )
         return self.points[name]
+
+
+def _refuse_dropped_adapters(bridge: Any) -> None:
+    """A bridge splits a fused QKV projection from its base weights, and never calls it again."""
+    for block in bridge.blocks:
+        fused = getattr(getattr(block, "attn", None), "qkv", None)
+        if hasattr(fused, "lora_A") and not getattr(fused, "merged", False):
+            raise MechattrError(
+                "The bridge would ignore this model's LoRA adapter on its attention. Call "
+                "`merge_and_unload()` on the PEFT model first."
+            )
 
 
 def _repeat(x: Tensor, batch: int) -> Tensor:

@@ -148,13 +148,6 @@ class Engine:
         floats = block * (cfg.n_layers if backward else 1) + cached + logits
         return max(1, self.budget // (4 * floats))
 
-    def check_fits(self, length: int, what: str = "The input") -> None:
-        if length > self.backend.cfg.n_ctx:
-            raise MechattrError(
-                f"{what} has {length} tokens, but the model's context holds "
-                f"{self.backend.cfg.n_ctx}. Shorten it, or use a model with a longer context."
-            )
-
     def check(self, example: Any) -> None:
         """Raise unless this model, with its hooks, can explain the example by teacher forcing."""
         if not isinstance(example, Example) or not example.targets:
@@ -170,7 +163,7 @@ class Engine:
             or max(example.targets + example.foils) >= outputs
         ):
             raise MechattrError("This example was made by another model. Make it with this one.")
-        self.check_fits(len(example.tokens), "The example")
+        backend.check_fits(len(example.tokens), "The example")
         if not self.shortcuts and not backend.is_classifier:
             self._check_causal(example)
 

@@ -20,7 +20,7 @@ def generate(
     """Each prompt's new ids, up to and including EOS. Prompts of equal length share a batch."""
     for example in examples:
         what = f"The prompt ({example.n_prompt} tokens) with {max_tokens} to generate"
-        engine.check_fits(example.n_prompt + max_tokens, what)
+        engine.backend.check_fits(example.n_prompt + max_tokens, what)
     outputs: dict[int, list[int]] = {}
     order = sorted(range(len(examples)), key=lambda index: examples[index].n_prompt)
     for length, group in itertools.groupby(order, key=lambda index: examples[index].n_prompt):

@@ -75,14 +75,13 @@ class Model:
             example = dataclasses.replace(example, id=str(id))
         if counterfactual is not None:
             example = annotations.with_counterfactual(backend, example, counterfactual)
-            self.engine.check_fits(example.counterfactual.n_prompt, "The counterfactual")
         if backend.is_classifier:
             target = self.logits(example)[0].argmax() if target is None else target
             return annotations.with_class(backend, example, target, foil)
         if target is None:
             return self.generate(example, max_tokens=1, foil=foil)
         ids = prompts.continuation(backend, example, target, "target")
-        self.engine.check_fits(example.n_prompt + len(ids), "The prompt with its target")
+        backend.check_fits(example.n_prompt + len(ids), "The prompt with its target")
         return prompts.with_target(backend, example, ids, foil)
 
     def examples(self, rows: Iterable[Any]) -> list[Example]:
@@ -209,7 +208,6 @@ class Model:
 
     def _encode(self, prompt: Any, spans: Mapping[str, Any] | None, readout: Any) -> Example:
         example = prompts.encode(self.engine.backend, prompt)
-        self.engine.check_fits(example.n_prompt, "The prompt")
         return annotations.with_spans(example.reading(readout), spans)
 
     def _rows(self, tokens: Any) -> tuple[Example, Tensor]:
@@ -223,5 +221,5 @@ class Model:
             listed = tokens if getattr(tokens, "ndim", 1) == 2 and len(tokens) else [tokens]
             rows = [prompts.as_ids(backend, row, "input") for row in listed]
             example = prompts.bare(rows[0])
-        self.engine.check_fits(len(example.tokens))
+        backend.check_fits(len(example.tokens))
         return example, torch.tensor(rows)

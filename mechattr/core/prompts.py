@@ -30,6 +30,7 @@ def encode(backend: Backend, prompt: Any) -> Example:
         ids, offsets = _tokenize(backend, prompt, add_special=True)
         return _prompt(backend, ids, prompt, offsets, [False] * len(ids))
     ids = as_ids(backend, prompt, "prompt")
+    backend.check_fits(len(ids), "The prompt")
     text, offsets = _decode(backend, [], ids, "")
     return _prompt(backend, ids, text, offsets, [False] * len(ids))
 
@@ -227,6 +228,7 @@ def _labels(backend: Backend, ids: Sequence[int], text: str, offsets: list[Span]
 def _prompt(
     backend: Backend, ids: list[int], text: str, offsets: list[Span], template: list[bool]
 ) -> Example:
+    backend.check_fits(len(ids), "The prompt")
     special = torch.tensor(_special(backend, ids), dtype=torch.bool) | torch.tensor(template).bool()
     if special.all():
         raise MechattrError(

@@ -8,6 +8,7 @@ a classifier's head, the readout and the user's edits.
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -85,12 +86,14 @@ class Rescale(TorchFunctionMode):
             return layer_norm_by(self.normalise, args, kwargs)
         result = func(*args, **kwargs)
         scaling = len(live) == 1 and (name in _PRODUCTS or name in ("div", "truediv", "itruediv"))
-        carries = is_live(result) or (name in ("topk", "sort", "max", "min") and is_live(result[0]))
-        if carries and not scaling and name not in _LINEAR:
-            raise MechattrError(
-                f"DeepLIFT has no conserving rule for `{name}`, which this model or one of its "
-                "edits uses. Use IntegratedGradients, or DeepLIFT(rules='captum')."
-            )
+        output = (
+            result[0]
+            if name in ("topk", "sort", "max", "min") and isinstance(result, tuple)
+            else result
+        )
+        if is_live(output) and not scaling and name not in _LINEAR:
+            # Only if the prediction rests on it: a hook that merely watches may compute anything.
+            output.register_hook(functools.partial(_refuse, name))
         return result
 
     def baseline_of(self, x: Tensor) -> Tensor:
@@ -130,3 +133,10 @@ class Rescale(TorchFunctionMode):
         m = (torch.maximum(now, then).exp() * -(-gap).expm1() / gap).nan_to_num(0)
         log_p = scores - (scores * (m / m.sum(dim, keepdim=True))).sum(dim, keepdim=True)
         return log_p if log else m * log_p
+
+
+def _refuse(operation: str, _: Tensor) -> None:
+    raise MechattrError(
+        f"DeepLIFT has no conserving rule for `{operation}`, which this model or one of its edits "
+        "uses. Use IntegratedGradients, or DeepLIFT(rules='captum')."
+    )

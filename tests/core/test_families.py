@@ -1,12 +1,13 @@
 """On every family: our logits and activations are those of plain `transformers`, and edits act."""
 
+import peft
 import pytest
 import torch
 import transformer_lens
 from torch.testing import assert_close
 
 import mechattr as ma
-from tests import tiny
+from tests import captum_peer, tiny
 
 KINDS = "embed resid_pre q k v attn_scores pattern z attn_out resid_mid pre post mlp_out resid_post"
 IS_BRIDGE = "HookedTransformer" not in transformer_lens.__all__
@@ -167,3 +168,32 @@ def test_a_users_folded_model_without_a_tokenizer():
     assert ma.GradELLM()(model, example).scores.shape == before[1].shape
     with pytest.raises(ma.MechattrError, match="no tokenizer"):
         model.generate("text")
+
+
+@pytest.mark.skipif(not IS_BRIDGE, reason="these are traps of the bridge")
+def test_embeddings_are_taken_before_their_norm():
+    weights, model = tiny.pair("bloom")
+    assert (
+        captum_peer.largest_difference("InputXGradient", weights, model, tiny.example(model)) < 1e-4
+    )
+
+
+def test_an_unmerged_adapter_is_refused_not_dropped():
+    adapter = peft.LoraConfig(
+        target_modules=["c_attn"], init_lora_weights=False, fan_in_fan_out=True
+    )
+    adapted, tokens = peft.get_peft_model(tiny.plain("gpt2"), adapter), torch.arange(10, 15)
+    expected = adapted(tokens[None]).logits[0]
+    with pytest.raises(ma.MechattrError, match="LoRA|wrongly"):
+        tiny.wrap(adapted.get_base_model(), "gpt2")
+    assert_close(
+        tiny.wrap(adapted.merge_and_unload(), "gpt2").logits(tokens), expected, atol=1e-4, rtol=1e-4
+    )
+
+
+def test_a_classifier_has_the_usual_transformer_lens_methods(classifier):
+    model = tiny.model(classifier)
+    tokens = tiny.example(model).tokens
+    logits, cache = model.hooked.run_with_cache(tokens[None])
+    close(logits, model.logits(tokens))
+    close(cache["blocks.1.attn.hook_z"], model.record(tokens, "z")["z", 1])

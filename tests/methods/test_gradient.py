@@ -145,3 +145,9 @@ def test_deeplift_refuses_an_operation_without_a_rule(llama):
     routed = llama.under(ma.Site("post", layers=0).edit(lambda x: x * x.topk(1).values))
     with pytest.raises(ma.MechattrError, match="no conserving rule for `topk`"):
         ma.DeepLIFT()(routed, tiny.example(llama))
+    watched = llama.under(("blocks.0.mlp.hook_post", lambda x, hook: print(x.norm(), x.max())))
+    assert_close(
+        *(ma.DeepLIFT()(m, tiny.example(llama)).scores for m in (watched, llama)),
+        atol=1e-4,
+        rtol=1e-4,
+    )

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch.testing import assert_close
 
 import mechattr as ma
@@ -17,7 +18,8 @@ def test_ids_and_logits_equal_plain_transformers(name):
     (weights, model), made = pair(name), example(name)
     ours = model.logits(made.tokens)
     assert_close(ours, weights(made.tokens[None]).logits.view_as(ours), atol=1e-3, rtol=1e-4)
-    assert made.n_prompt == {GPT2: 7, CHAT: 7, SST2: 10}[name]
+    ids = transformers.AutoTokenizer.from_pretrained(name)(made.prompt)["input_ids"]
+    assert made.tokens[: made.n_prompt].tolist() == ids
 
 
 def test_a_chat_model_end_to_end():
