@@ -38,6 +38,8 @@ def coloured(attribution: Attribution, special: bool) -> None:
         indices, line = seen.nonzero()[:, 0].tolist(), Text()
         limit = float(scores[seen].abs().max()) or 1.0
         for index in indices:
+            if index > indices[0] and not seen[index - 1]:
+                line.append(" … ")  # Template tokens were left out here.
             strength = 0.75 * float(scores[index].abs()) / limit
             tint = NEGATIVE if scores[index] < 0 else POSITIVE
             rgb = ",".join(str(round(255 + (channel - 255) * strength)) for channel in tint)

@@ -164,6 +164,8 @@ class Engine:
         ):
             raise MechattrError("This example was made by another model. Make it with this one.")
         backend.check_fits(len(example.tokens), "The example")
+        for edit in self.intervention.edits:
+            edit.check(example)
         if not self.shortcuts and not backend.is_classifier:
             self._check_causal(example)
 

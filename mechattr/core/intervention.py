@@ -38,6 +38,8 @@ class Frame:
 class Edit:
     bind: Callable[[Frame], list[Hook]]
     reach: Reach
+    check: Callable[[Example], None] = lambda _: None
+    """Raises if the edit cannot act on this example's targets."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ def _raw_hook(where: str | Callable[[str], bool], fn: Callable[..., Any]) -> Int
         def hook(name: str) -> Hook:
             def call(x: Tensor) -> Tensor:
                 x = x.clone()  # Hooks often write in place.
-                result = fn(x, hook=_Named(name, points[name]))
+                result = fn(x, hook=NamedPoint(name, points[name]))
                 return x if result is None else result
 
             return Hook(name, call)
@@ -101,7 +103,7 @@ def _raw_hook(where: str | Callable[[str], bool], fn: Callable[..., Any]) -> Int
 
 
 @dataclass(frozen=True)
-class _Named:
+class NamedPoint:
     """A hook point under the name that it was asked for by, as `cache[hook.name]` expects."""
 
     name: str

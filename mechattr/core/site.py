@@ -1,5 +1,6 @@
 """Addresses inside a model. Only this file knows hook names and the order of their axes."""
 
+import inspect
 import operator
 import re
 from collections.abc import Callable, Iterable
@@ -13,7 +14,7 @@ from torch import Tensor
 from mechattr.core.backend import Backend, Hook
 from mechattr.core.errors import MechattrError, unknown
 from mechattr.core.example import Example
-from mechattr.core.intervention import Edit, Frame, Intervention, Reach
+from mechattr.core.intervention import Edit, Frame, Intervention, NamedPoint, Reach
 
 _NAMES = {
     "embed": "hook_embed",
@@ -112,18 +113,27 @@ class Site:
         return f"Site({', '.join(parts)})"
 
     def edit(self, fn: Callable[..., Any], *, pointwise: bool = False) -> Intervention:
-        """Replace the addressed slice `x` by `fn(x)`. Its axes are those of the hook point.
+        """Replace the addressed slice `x` by `fn(x)` or `fn(x, hook)`, in the hook point's axes.
 
         `pointwise=True` promises that `fn` treats each position on its own. That allows padded
         batches, cached prefixes and Grad-ELLM's single backward pass.
         """
 
-        def change(x: Tensor, _: Place) -> Any:
-            x = x.clone()
-            result = fn(x)
-            return x if result is None else result
+        try:
+            takes_hook = "hook" in inspect.signature(fn).parameters
+        except ValueError:  # torch's own functions have no signature.
+            takes_hook = False
 
-        return self.rewrite(lambda _: change, Reach.POSITION if pointwise else Reach.SEQUENCE)
+        def bind(frame: Frame) -> Change:
+            def change(x: Tensor, place: Place) -> Any:
+                x, point = x.clone(), NamedPoint(place.name, frame.backend.points[place.name])
+                result = fn(x, hook=point) if takes_hook else fn(x)
+                return x if result is None else result
+
+            return change
+
+        unknown_reach = Reach.BATCH if takes_hook else Reach.SEQUENCE
+        return self.rewrite(bind, Reach.POSITION if pointwise else unknown_reach)
 
     @property
     def is_raw(self) -> bool:
@@ -208,7 +218,16 @@ class Site:
             ]
 
         # Nothing is known about the axes of a raw point, so it gets the whole sequence.
-        return Intervention((Edit(hooks, max(reach, Reach.SEQUENCE) if self.is_raw else reach),))
+        reach = max(reach, Reach.SEQUENCE) if self.is_raw else reach
+        return Intervention((Edit(hooks, reach, self._require_seen),))
+
+    def _require_seen(self, example: Example) -> None:
+        last_read = int(example.read_positions[-1])
+        if not example.is_classification and self.position_indices(example)[0] > last_read:
+            raise MechattrError(
+                f"An edit at {self} cannot act: the last target is read at position {last_read}, "
+                "before it. Position -1 predicts the first target."
+            )
 
     def _hook(self, name: str, frame: Frame, places: list[Place], change: Change) -> Hook:
         def apply(x: Tensor) -> Tensor:

@@ -173,9 +173,7 @@ def test_a_users_folded_model_without_a_tokenizer():
 @pytest.mark.skipif(not IS_BRIDGE, reason="these are traps of the bridge")
 def test_embeddings_are_taken_before_their_norm():
     weights, model = tiny.pair("bloom")
-    assert (
-        captum_peer.largest_difference("InputXGradient", weights, model, tiny.example(model)) < 1e-4
-    )
+    assert captum_peer.largest_difference("Saliency", weights, model, tiny.example(model)) < 1e-4
 
 
 def test_an_unmerged_adapter_is_refused_not_dropped():
@@ -197,3 +195,18 @@ def test_a_classifier_has_the_usual_transformer_lens_methods(classifier):
     logits, cache = model.hooked.run_with_cache(tokens[None])
     close(logits, model.logits(tokens))
     close(cache["blocks.1.attn.hook_z"], model.record(tokens, "z")["z", 1])
+
+
+@pytest.mark.skipif(not IS_BRIDGE, reason="a HookedTransformer has no fused attention")
+@pytest.mark.parametrize("name", ["gpt2", "mistral"])
+def test_hooks_act_on_a_model_loaded_with_fused_attention(name):
+    from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+    weights, eager = tiny.plain(name), tiny.model(name)
+    weights.set_attn_implementation("sdpa")
+    fused = ma.Model(
+        build_bridge_from_module(weights, type(weights).__name__, hf_config=weights.config)
+    )
+    example = tiny.example(eager)
+    for method in (ma.ValueZeroing(), ma.GradELLM(), ma.Attention()):
+        close(method(fused, example).scores, method(eager, example).scores)

@@ -61,6 +61,8 @@ def test_a_plain_hook_sees_its_classic_name_and_may_write_in_place(llama):
     for method in (ma.GradELLM(), ma.InputXGradient(), ma.Occlusion()):
         scores = method(llama.under((lambda name: name == Z, silence)), example).scores
         assert_close(scores, method(by_site, example).scores, atol=1e-4, rtol=1e-4)
+    at_site = llama.under(ma.Site("z", layers=1).edit(silence))
+    assert_close(ma.Occlusion()(at_site, example).scores, scores)
     assert seen == {(Z, 1)}
 
 
@@ -101,6 +103,10 @@ def test_positions_count_real_tokens_in_each_row(family, position):
         ),
         (lambda m: m.under(ma.Site("z").edit(lambda x: x[..., :3])).logits([9]), "does not fit"),
         (lambda m: m.under(ma.Site("z").edit(lambda x: x / 0)).logits([9]), "NaN or infinite"),
+        (
+            lambda m: m.under(ma.ablate(ma.Site("z", positions="target"))).score(m.example("Hi")),
+            "cannot act",
+        ),
         (lambda m: m.record([9]), "Say what to record"),
     ],
 )
