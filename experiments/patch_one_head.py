@@ -19,8 +19,8 @@ ROWS = [
         "spans": {"giving": "gave a drink to"},
     },
     {
-        "prompt": "After Tom and Anna had a long walk in the old park, Tom gave the ball to",
-        "counterfactual": "After Tom and Anna had a long walk in the old park, Anna gave the ball to",
+        "prompt": "After Tom and Anna had a walk in the old park, Tom gave the ball to",
+        "counterfactual": "After Tom and Anna had a walk in the old park, Anna gave the ball to",
         "target": " Anna",
         "foil": " Tom",
         "spans": {"giving": "gave the ball to"},

@@ -8,19 +8,19 @@ from typing import Any
 from mechattr.core import prompts
 from mechattr.core.backend import Backend
 from mechattr.core.errors import MechattrError, unknown
-from mechattr.core.example import NO_FOIL, Example, Span
+from mechattr.core.example import NO_FOIL, Example
 
 
 def with_spans(example: Example, spans: Mapping[str, Any] | None) -> Example:
     for name in {"prompt", "target"} & set(spans or ()):
         raise MechattrError(f"Every example already has a span {name!r}. Choose another name.")
-    located = {name: _locate(example, where) for name, where in (spans or {}).items()}
+    located = {name: example.locate(where) for name, where in (spans or {}).items()}
     return dataclasses.replace(example, spans={**example.spans, **located})
 
 
 def with_gold(example: Example, gold: Sequence[Any]) -> Example:
     pieces = [gold] if isinstance(gold, str) else gold
-    positions = {position for where in pieces for position in range(*_locate(example, where))}
+    positions = {position for where in pieces for position in range(*example.locate(where))}
     return dataclasses.replace(example, gold=tuple(sorted({*example.gold, *positions})))
 
 
@@ -65,12 +65,3 @@ def with_class(backend: Backend, prompt: Example, target: Any, foil: Any) -> Exa
     return dataclasses.replace(
         prompt, targets=(own,), foils=(rival,), target_labels=(label,), output=classes[own]
     )
-
-
-def _locate(example: Example, where: Any) -> Span:
-    match where:
-        case str():
-            return example.locate(where)
-        case (int(start), int(end)):
-            return example.locate((start, end))
-    raise MechattrError(f"A span is a piece of the text or (start, end) characters, not {where!r}.")

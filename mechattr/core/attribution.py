@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechattr.core import storage
+from mechattr.core.checks import check
 from mechattr.core.errors import MechattrError, warn
 from mechattr.core.example import Example, widen
 from mechattr.core.files import PathLike
@@ -153,7 +154,7 @@ def method(call: Call) -> Call:
 
     @functools.wraps(call)
     def checked(self: Any, model: Any, example: Any) -> Attribution:
-        model.engine.check(example)
+        check(model, example)
         usage = model.engine.backend.usage
         forward, backward = usage.forward, usage.backward
         result = call(self, model, example)

@@ -1,5 +1,6 @@
 """The ids that a model is fed, and what about its output is explained."""
 
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
@@ -125,13 +126,18 @@ class Example:
         paired = [index for index, foil in enumerate(self.foils) if foil != NO_FOIL]
         return (values[..., paired] if paired else values).sum(-1)
 
-    def locate(self, where: str | Span) -> Span:
+    def locate(self, where: Any) -> Span:
         """The run of positions that holds a piece of the text, or (start, end) characters."""
         if not isinstance(where, str):
-            start, end = where
+            try:
+                start, end = map(operator.index, where)
+            except (TypeError, ValueError):
+                raise MechattrError(
+                    f"A span is a piece of the text or (start, end) characters, not {where!r}."
+                ) from None
             if not 0 <= start < end <= len(self.text) or not (run := self._covering(start, end)):
                 raise MechattrError(
-                    f"Characters {tuple(where)} cover no token; the text has {len(self.text)}."
+                    f"Characters {(start, end)} cover no token; the text has {len(self.text)}."
                 )
             return run
         starts = [at for at in range(len(self.text)) if where and self.text.startswith(where, at)]

@@ -1,6 +1,7 @@
 """Text, ids and chat messages to examples. Ids are kept end to end, and never re-tokenised."""
 
 import dataclasses
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -53,11 +54,13 @@ def is_chat(prompt: Any) -> bool:
 
 def as_ids(backend: Backend, value: Any, what: str) -> list[int]:
     ids = value.tolist() if hasattr(value, "tolist") else value
-    ids = [ids] if isinstance(ids, int) else ids
+    ids = [ids] if isinstance(ids, int | bytes) else ids  # Bytes are not a list of ids.
     if isinstance(ids, list) and len(ids) == 1 and isinstance(ids[0], list):
         ids = ids[0]  # The [1, pos] tensor that `to_tokens` returns.
-    if not isinstance(ids, list | tuple) or not all(isinstance(id_, int) for id_ in ids):
-        raise MechattrError(f"The {what} must be text or one sequence of token ids.")
+    try:
+        ids = [operator.index(id_) for id_ in ids]
+    except TypeError:
+        raise MechattrError(f"The {what} must be text or one sequence of token ids.") from None
     if not ids:
         raise MechattrError(f"The {what} is empty. Give at least one token.")
     for id_ in (min(ids), max(ids)):
@@ -65,7 +68,7 @@ def as_ids(backend: Backend, value: Any, what: str) -> list[int]:
             raise MechattrError(
                 f"The {what} holds id {id_}; ids are 0 to {backend.cfg.d_vocab - 1}."
             )
-    return list(ids)
+    return ids
 
 
 def continuation(backend: Backend, prompt: Example, text: Any, what: str) -> list[int]:

@@ -120,7 +120,7 @@ def _split(example: Example, region: Span, splitter: Splitter) -> list[int]:
 def named_runs(
     example: Example, spans: Mapping[str, str | Span] | Sequence[str]
 ) -> dict[Span, str]:
-    if isinstance(spans, str) or not spans:
+    if isinstance(spans, str) or not isinstance(spans, Mapping | Sequence) or not spans:
         raise MechattrError(
             f"Cannot group by {spans!r}. Give ma.words, ma.sentences, a list of the example's "
             "span names, or a dict from names to pieces of the text."

@@ -11,6 +11,7 @@ from mechattr.core import prompts
 from mechattr.core.attribution import Attribution
 from mechattr.core.backend import Hook
 from mechattr.core.batches import read_each
+from mechattr.core.checks import check
 from mechattr.core.engine import ALL, finite
 from mechattr.core.errors import MechattrError
 from mechattr.core.example import NO_FOIL, Example
@@ -30,7 +31,7 @@ def token_game(
     it is given; "delete" closes the gaps. Players are the user's text, and with `output` also the
     target tokens that later targets see. Named spans are the only players; the rest stays.
     """
-    model.engine.check(example)
+    check(model, example)
     grouped = group(example, units)
     if units is None or callable(units):
         playing = grouped.any(

@@ -1,6 +1,6 @@
 """Removing what a site carries, by zeros, its mean or another example's value."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,11 @@ Fill = Callable[[Site], Intervention]
 
 def ablate(sites: Any, fill: Fill | None = None) -> Intervention:
     """Replace a site, or each of a list, by zeros, `ma.mean(...)` or `ma.resample(...)`."""
+    if fill in (mean, resample) or not (fill is None or callable(fill)):
+        raise MechattrError(
+            "To ablate with other than zeros, pass ma.mean(model, examples) or "
+            "ma.resample(model, examples)."
+        )
     return sum(map(fill or _zero, as_sites(sites)), Intervention())
 
 
@@ -26,13 +31,14 @@ def _zero(site: Site) -> Intervention:
     return site.rewrite(lambda _: lambda x, _: 0)
 
 
-def mean(model: Model, examples: Sequence[Example]) -> Fill:
+def mean(model: Model, examples: Iterable[Example]) -> Fill:
     """Fill with the mean over the site's positions in `examples`, for each layer and head."""
+    listed = _listed(examples)
 
     def fill(site: Site) -> Intervention:
         total: Any = 0
         count = 0
-        for values in _at_site(model, examples, site):
+        for values in _at_site(model, listed, site):
             total, count = total + widen(values).sum(dim=1), count + values.shape[1]
         means = dict(zip(site.names(model.engine.backend).values(), total / count, strict=True))
         return site.rewrite(lambda _: lambda x, place: means[place.name])
@@ -40,14 +46,14 @@ def mean(model: Model, examples: Sequence[Example]) -> Fill:
     return fill
 
 
-def resample(model: Model, examples: Sequence[Example], seed: int = 0) -> Fill:
+def resample(model: Model, examples: Iterable[Example], seed: int = 0) -> Fill:
     """Fill from one of `examples`, chosen by `seed` and the prompt, and never that prompt itself.
 
     The site's k-th position gets the donor's k-th, starting over if the donor has fewer.
     """
+    pool = sorted(_listed(examples), key=lambda example: len(example.tokens))
 
     def fill(site: Site) -> Intervention:
-        pool = sorted(examples, key=lambda example: len(getattr(example, "tokens", ())))
         values = list(_at_site(model, pool, site))
         layers = list(site.names(model.engine.backend).values())
         prompts = [example.tokens[: example.n_prompt].tolist() for example in pool]
@@ -66,16 +72,21 @@ def resample(model: Model, examples: Sequence[Example], seed: int = 0) -> Fill:
     return fill
 
 
-def _at_site(model: Model, examples: Sequence[Example], site: Site) -> Any:
+def _at_site(model: Model, examples: Sequence[Example], site: Site) -> Iterator[Tensor]:
     """Each example's [layer, pos, ...] slice at the site, shortest example first."""
     if site.has_keys:
         raise MechattrError(
             f"{site.kind!r} has a column for each key, so it cannot be filled from other examples. "
             "Ablate 'z' instead, or use ma.patch."
         )
-    if not examples or not all(isinstance(example, Example) for example in examples):
+    for index, layers in record_each(model.engine, examples, site):
+        yield site.take(layers, site.position_indices(examples[index]))
+
+
+def _listed(examples: Iterable[Example]) -> list[Example]:
+    listed = list(examples) if isinstance(examples, Iterable) else []
+    if not listed or not all(isinstance(example, Example) for example in listed):
         raise MechattrError(
             "Give a list of examples to fill from, as from model.examples(prompts)."
         )
-    for index, layers in record_each(model.engine, examples, site):
-        yield site.take(layers, site.position_indices(examples[index]))
+    return listed

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechattr.core.attribution import Attribution, method, on_all_positions
+from mechattr.core.checks import check
 from mechattr.core.engine import finite
 from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example, Readout
@@ -68,7 +69,7 @@ class GradELLM(Settings):
         return self._grid(model, example, by_head=True)
 
     def _grid(self, model: Model, example: Example, by_head: bool) -> Grid:
-        model.engine.check(example)
+        check(model, example)
         example, scores = example.reading(self.readout), {}
         for layer, heads, _ in self._layers(model, example):
             total = heads.sum(dim=1)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mechattr.core.attribution import Attribution, method, on_all_positions
 from mechattr.core.backend import Hook
+from mechattr.core.checks import check
 from mechattr.core.engine import finite
 from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example, Readout, widen
@@ -106,7 +107,7 @@ class GradientMethod(Settings):
 
     def grid(self, model: Model, example: Example, site: Any) -> Grid:
         """The same score for `model.score(example)` at any site: [layer, (head,) pos]."""
-        model.engine.check(example)
+        check(model, example)
         example, site = example.reading(self.readout), one_site(site)
         names = site.names(model.engine.backend)
         terms = self.terms(model, example, list(dict.fromkeys([EMBED, *names.values()])))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from mechattr.core.backend import Hook
+from mechattr.core.checks import check
 from mechattr.core.errors import MechattrError, unknown
 from mechattr.core.example import Example, widen
 from mechattr.core.gradients import trace
@@ -46,12 +47,13 @@ def attribution_patching(
 def _mean_over(one: Callable[..., Grid], model: Model, examples: Any, site: Any, axes: Any) -> Grid:
     site = on_the_prompt(one_site(site))
     known = ("layer", "head", "pos") if site.has_heads else ("layer", "pos")
+    axes = [axes] if isinstance(axes, str) else axes
     for axis in set(axes or ()) - set(known):
         raise unknown("axis", axis, known)
     axes = [axis for axis in known if axis in (axes or known[:2])]
     listed = [examples] if isinstance(examples, Example) else list(examples)
     for example in listed:
-        model.engine.check(example)
+        check(model, example)
         source_positions(site, example)
     if not listed or (
         "pos" in axes and len({tuple(site.position_indices(e).tolist()) for e in listed}) > 1

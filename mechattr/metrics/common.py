@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechattr.core.attribution import Attribution
+from mechattr.core.checks import check
 from mechattr.core.errors import MechattrError
 from mechattr.core.model import Model
 from mechattr.core.units import group, words
@@ -28,7 +29,7 @@ def require_method(model: Model, method: Any, example: Any) -> None:
         raise MechattrError(
             "This metric judges a method, not one attribution. Call metric(model, method, example)."
         )
-    model.engine.check(example)
+    check(model, example)
 
 
 def mean(values: Iterable[float]) -> float:

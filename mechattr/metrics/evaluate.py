@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from mechattr.core.errors import MechattrError
 from mechattr.core.model import Model
 from mechattr.core.progress import progress
 from mechattr.core.score import Score
@@ -15,6 +16,14 @@ def evaluate(
     model: Model, attributions: Sequence[Any], metrics: Sequence[Callable[..., Score]]
 ) -> list[list[Score]]:
     """Scores as [attribution][metric]. Neighbours on one example share clean and zero passes."""
+    if (
+        not isinstance(attributions, Sequence)
+        or not isinstance(metrics, Sequence)
+        or any(isinstance(metric, type) for metric in metrics)
+    ):
+        raise MechattrError(
+            "Give two lists, as in ma.evaluate(model, [attribution], [ma.Deletion()])."
+        )
     for attribution in attributions:
         require_attribution(attribution)
     references: dict[Any, Reference] = {}

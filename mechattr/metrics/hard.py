@@ -15,6 +15,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechattr.core.checks import check
 from mechattr.core.example import NO_FOIL
 from mechattr.core.model import Model
 from mechattr.core.progress import progress
@@ -52,7 +53,7 @@ class HardMetric(Settings):
 
     def __call__(self, model: Model, attribution: Any) -> Score:
         require_attribution(attribution)
-        model.engine.check(example := attribution.example)
+        check(model, example := attribution.example)
         example = dataclasses.replace(
             example, readout="probability", foils=(NO_FOIL,) * len(example.foils)
         )

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from mechattr.core.backend import Hook
+from mechattr.core.checks import check
 from mechattr.core.example import Example
 from mechattr.core.model import Model
 from mechattr.core.site import EMBED
@@ -16,7 +17,7 @@ class Reference:
     """
 
     def __init__(self, model: Model, example: Example, routing: Routing = dynamic) -> None:
-        model.engine.check(example)
+        check(model, example)
         self.model, self.example, self.routing = model, example, routing
         self.engine = model.under(routing(model, example)).engine
 

@@ -147,6 +147,8 @@ def test_fixed_routing_holds_in_generation(decoder):
             "as many tokens",
         ),
         (lambda m: m.under(ma.steer("z", torch.ones(5))).logits("Hi"), r"is \[5\].*needs \[4, 8\]"),
+        (lambda m: ma.ablate("z", "mean"), r"ma.mean\(model, examples\)"),
+        (lambda m: ma.ablate("z", ma.mean), r"ma.mean\(model, examples\)"),
         (lambda m: ma.steer("z", [float("nan")]), "NaN"),
         (lambda m: ma.ablate("pattern", ma.mean(m, [m.example("Hi")])), "column for each key"),
         (lambda m: ma.ablate("z", ma.mean(m, ["Hi"])), "list of examples"),
