@@ -55,3 +55,6 @@ from .metrics.stability import BaselineStability as BaselineStability
 from .metrics.stability import InputStability as InputStability
 from .metrics.stability import SeedStability as SeedStability
 from .metrics.token_classes import TokenClassMass as TokenClassMass
+from .runs.results import Run as Run
+from .runs.runner import run as run
+from .runs.task import Task as Task

@@ -65,7 +65,8 @@ pytestmark = pytest.mark.filterwarnings(
 def test_the_contract_and_the_command_line_cover_every_export():
     classes = {getattr(ma, name) for name in ma.__all__}
     settings = {c for c in classes if isinstance(c, type) and "Settings" in str(c.__mro__)} - {
-        ma.MaskedLM
+        ma.MaskedLM,
+        ma.Task,
     }
     assert {type(thing) for thing in METHODS + METRICS + JUDGES} == settings
     assert {type(catalog.find(name)) for name in catalog.METHODS + catalog.METRICS} == settings

@@ -1,6 +1,7 @@
 """The command line. Nothing here imports torch before it is needed, so help is instant."""
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -8,8 +9,10 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
-from mechattr.cli import explain
+from mechattr.cli import explain, report, run
 from mechattr.core.errors import MechattrError, MechattrWarning
+
+_COMMANDS: dict[str, Any] = {"explain": explain, "run": run, "report": report}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,15 +22,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=metadata.version("mechattr"))
     commands = parser.add_subparsers(dest="command", required=True)
-    # The command parses its own arguments, because its flags depend on the methods chosen.
-    commands.add_parser("explain", help=explain.SUMMARY, add_help=False)
-    _, rest = parser.parse_known_args(argv)
+    # Each command parses its own arguments, because its flags depend on the methods chosen.
+    for name, command in _COMMANDS.items():
+        commands.add_parser(name, help=command.SUMMARY, add_help=False)
+    chosen, rest = parser.parse_known_args(argv)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every pipe can carry "π" or "→".
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", MechattrWarning)
             warnings.showwarning = _show_warning
-            explain.run(rest)
+            _COMMANDS[chosen.command].run(rest)
     except MechattrError as error:
         print(f"mechattr: error: {error}", file=sys.stderr)
         return 1

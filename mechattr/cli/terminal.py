@@ -19,7 +19,7 @@ def _console() -> Console:
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def _inert(text: str) -> str:
+def inert(text: str) -> str:
     """Control characters in a text must not drive the terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
 
@@ -43,21 +43,28 @@ def coloured(attribution: Attribution, special: bool) -> None:
             strength = 0.75 * float(scores[index].abs()) / limit
             tint = NEGATIVE if scores[index] < 0 else POSITIVE
             rgb = ",".join(str(round(255 + (channel - 255) * strength)) for channel in tint)
-            line.append(_inert(text_of(example, columns.runs[index])), style=f"black on rgb({rgb})")
+            line.append(inert(text_of(example, columns.runs[index])), style=f"black on rgb({rgb})")
         top = sorted(indices, key=lambda index: -float(scores[index].abs()))[:3]
         named = ", ".join(f"{one_line(shown.labels[index])} {scores[index]:.3g}" for index in top)
-        console.print("  ", line, _inert(f" → {one_line(label)}   [{named}]"), sep="")
+        console.print("  ", line, inert(f" → {one_line(label)}   [{named}]"), sep="")
 
 
 def table(scores: Sequence[Sequence[Score]]) -> None:
     if not scores:
         return
-    rows = Table("method", *headings(scores[0]), box=box.SIMPLE_HEAD, pad_edge=False)
-    for row in scores:
-        rows.add_row(row[0].method, *(f"{score.value:.3f}" for score in row))
-    # Wide enough that no name or figure is ever cut.
-    Console(markup=False, highlight=False, width=1000).print(rows)
+    figures = [[row[0].method, *(f"{score.value:.3f}" for score in row)] for row in scores]
+    lines([["method", *headings(scores[0])], *figures])
     for metric in dict.fromkeys(score.metric for score in scores[0] if "(" in score.metric):
         print(metric)
     for score in (score for row in scores for score in row if score.flags):
         print(f"{score.method}, {score.metric.partition('(')[0]}: {'; '.join(score.flags)}")
+
+
+def lines(cells: Sequence[Sequence[str]], heading: str = "") -> None:
+    """A table whose first line is its header."""
+    rows = Table(*cells[0], box=box.SIMPLE_HEAD, pad_edge=False)
+    for line in cells[1:]:
+        rows.add_row(*map(inert, line))
+    print(inert(heading), end="\n" * bool(heading))
+    # Wide enough that no name or figure is ever cut.
+    Console(markup=False, highlight=False, width=1000).print(rows)

@@ -50,6 +50,8 @@ def with_class(backend: Backend, prompt: Example, target: Any, foil: Any) -> Exa
 
     def index(label: Any) -> int:
         label = label.item() if hasattr(label, "item") else label
+        if isinstance(label, str) and label.isdecimal() and label not in classes:
+            label = int(label)
         if isinstance(label, int) and 0 <= label < len(classes):
             return label
         names = classes if label in classes else [name.casefold() for name in classes]

@@ -6,6 +6,7 @@ from pathlib import Path
 from mechattr.core.errors import MechattrError
 
 PathLike = str | os.PathLike[str]
+DRAFTS = ".mechattr-*.part"
 
 
 def check_writable(path: PathLike) -> None:
@@ -26,7 +27,7 @@ def write_text(path: PathLike, text: str) -> None:
 
 def _write(file: Path, text: str, keep: bool) -> None:
     real = file.resolve()
-    draft = real.with_name(f".mechattr-{os.getpid()}.part")
+    draft = real.with_name(DRAFTS.replace("*", str(os.getpid())))
     if real.exists() and not (real.is_file() and os.access(real, os.W_OK)):
         raise MechattrError(f"Cannot write {file}: it is read-only or not a regular file.")
     try:

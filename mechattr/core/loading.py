@@ -59,6 +59,7 @@ def load(
                 missing = ", ".join(sorted(report["missing_keys"])[:3])
                 raise MechattrError(f"{name} lacks weights that would be left random: {missing}.")
             hooked = hook_up(weights.to(place), tokenizer)
+    hooked.cfg.source, hooked.cfg.revision = name, _commit(name, revision)  # Runs record them.
     return Model(hooked, batch_size=batch_size, memory=memory)
 
 
@@ -83,6 +84,14 @@ def hook_up(weights: Any, tokenizer: Any) -> Any:
         hooked = TransformerBridge.boot_transformers(name, hf_model=weights, tokenizer=tokenizer)
     hooked.cfg.default_prepend_bos = adds_bos
     return hooked.eval()
+
+
+def _commit(name: str, revision: str | None) -> str | None:
+    """The hub commit that was loaded, which names the folder that its files are cached in."""
+    config = transformers.utils.cached_file(
+        name, "config.json", revision=revision, local_files_only=True
+    )
+    return None if Path(name).is_dir() else Path(config).parent.name
 
 
 def _device(device: str | torch.device | None) -> torch.device:

@@ -36,6 +36,10 @@ def _adapters(cls: Any) -> dict[str, Any]:
     }
 
 
+def has_setting(thing: Any, name: str) -> bool:
+    return dataclasses.is_dataclass(thing) and name in {f.name for f in dataclasses.fields(thing)}
+
+
 def describe(thing: Any) -> str:
     """A name with the settings that differ from the defaults: `GradELLM(layers=2)`."""
     if not dataclasses.is_dataclass(thing):

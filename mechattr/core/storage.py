@@ -53,24 +53,41 @@ class _Attribution(_Header):
     flags: tuple[str, ...]
 
 
-def save(path: PathLike, fields: Mapping[str, Any]) -> None:
+def content(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """An attribution's fields as JSON data."""
     scores = fields["scores"].numpy()
     # Through text, a float32 takes only the digits that identify it.
     short = {"scores": scores.astype(str).astype(float).tolist(), "dtype": str(scores.dtype)}
-    content = {**fields, **short, "example": _plain(fields["example"])}
+    given = {**fields, **short, "example": _plain(fields["example"])}
     try:
-        stored = _Attribution(format="mechattr.attribution", version=VERSION, **content)
+        stored = _Attribution(format="mechattr.attribution", version=VERSION, **given)
     except pydantic.ValidationError as error:
-        raise MechattrError(f"Cannot save {path}: {_first_fault(error)}.") from None
-    write_text(path, stored.model_dump_json() + "\n")
+        raise MechattrError(f"Cannot store this attribution: {_first_fault(error)}.") from None
+    return stored.model_dump(mode="json")
+
+
+def from_content(data: Any, build: Callable[..., T]) -> T:
+    return build(**_fields(_Attribution.model_validate(data)))
+
+
+def example_content(example: Example) -> dict[str, Any]:
+    return _Example(**_plain(example)).model_dump(mode="json")
+
+
+def example_from(data: Any) -> Example:
+    return _example(_Example.model_validate(data))
+
+
+def save(path: PathLike, fields: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps(content(fields), ensure_ascii=False, separators=(",", ":")) + "\n")
 
 
 def load(path: PathLike, build: Callable[..., T]) -> T:
     try:
-        content = json.loads(Path(path).read_bytes())
-        version = _Header.model_validate(content).version
+        data = json.loads(Path(path).read_bytes())
+        version = _Header.model_validate(data).version
         if version <= VERSION:
-            return build(**_fields(_Attribution.model_validate(content)))
+            return from_content(data, build)
     except OSError as error:
         raise MechattrError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except (ValueError, RecursionError, MechattrError) as error:

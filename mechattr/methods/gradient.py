@@ -1,7 +1,7 @@
 """What the gradient methods share: a slope times a gap, at the embeddings or at any site."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 import einops
@@ -157,7 +157,7 @@ def site_grid(
 class Saliency(GradientMethod):
     """The L2 norm of the gradient at each token's embedding (Simonyan et al., arXiv 1312.6034)."""
 
-    norm: bool = field(default=True, repr=False)
+    norm: bool = True
 
     def terms(self, model: Model, example: Example, names: Sequence[str]) -> Terms:
         run = trace(model.engine, example, names)

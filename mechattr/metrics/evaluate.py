@@ -1,5 +1,6 @@
 """Many attributions by many metrics."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,14 +27,28 @@ def evaluate(
         )
     for attribution in attributions:
         require_attribution(attribution)
-    references: dict[Any, Reference] = {}
-
-    def score(metric: Any, attribution: Any) -> Score:
-        if not isinstance(metric, SoftMetric):
-            return metric(model, attribution)
-        routing, example = metric.routing, attribution.example
-        if routing not in references or not references[routing].serves(model, example, routing):
-            references[routing] = Reference(model, example, routing)
-        return metric(model, attribution, references[routing])
-
+    score = Scorer(model)
     return [[score(metric, one) for metric in metrics] for one in progress("scoring", attributions)]
+
+
+def judges_a_method(metric: Any) -> bool:
+    """Whether it takes `(model, method, example)`, and not `(model, attribution)`."""
+    return "method" in inspect.signature(metric).parameters
+
+
+class Scorer:
+    """Calls metrics, keeping the latest example's clean and zero passes under each routing."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.references = model, dict[Any, Reference]()
+
+    def __call__(self, metric: Any, attribution: Any) -> Any:
+        if not isinstance(metric, SoftMetric):
+            return metric(self.model, attribution)
+        key, held = (
+            (self.model, attribution.example, metric.routing),
+            self.references.get(metric.routing),
+        )
+        if held is None or not held.serves(*key):
+            held = self.references[metric.routing] = Reference(*key)
+        return metric(self.model, attribution, held)

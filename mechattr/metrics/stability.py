@@ -25,7 +25,7 @@ from mechattr.core.example import Example, widen
 from mechattr.core.model import Model
 from mechattr.core.score import Score
 from mechattr.core.seeds import stream
-from mechattr.core.settings import Settings, Share, describe
+from mechattr.core.settings import Settings, Share, describe, has_setting
 from mechattr.games.baselines import Removal
 from mechattr.metrics.common import by_word, mean, ranks, require_method
 from mechattr.metrics.rewordings import REWORDINGS
@@ -39,7 +39,7 @@ class SeedStability(Settings):
 
     def __call__(self, model: Model, method: Any, example: Any = None) -> Score:
         require_method(model, method, example)
-        seeded = _has_setting(method, "seed")
+        seeded = has_setting(method, "seed")
         variants = [
             dataclasses.replace(method, seed=s) if seeded else method for s in range(self.runs)
         ]
@@ -57,7 +57,7 @@ class BaselineStability(Settings):
 
     def __call__(self, model: Model, method: Any, example: Any = None) -> Score:
         require_method(model, method, example)
-        if not _has_setting(method, "baseline"):
+        if not has_setting(method, "baseline"):
             raise MechattrError(
                 f"{describe(method)} has no `baseline` to vary. IntegratedGradients, DeepLIFT, "
                 "Occlusion and the SHAP methods do."
@@ -91,10 +91,6 @@ class InputStability(Settings):
         pairs = [(original, method(model, other)) for other in similar]
         flags = ["no edit changed the ids and kept the prediction"] * (not similar)
         return _agreement(self, method, pairs, flags, kept=len(similar), edits=len(self.edits))
-
-
-def _has_setting(method: Any, name: str) -> bool:
-    return dataclasses.is_dataclass(method) and name in {f.name for f in dataclasses.fields(method)}
 
 
 def _prediction(model: Model, example: Example) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """Heat maps and curves."""
 
 import html
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import plotly.graph_objects as go
@@ -77,13 +77,7 @@ def curves(scores: Any) -> View:
     titles = headings([score for score, _, _ in drawn])
     panels = list(dict.fromkeys(titles))
     methods = list(dict.fromkeys(score.method.removesuffix(", shuffled") for score, _, _ in drawn))
-    height = (len(panels) + 1) // 2
-    figure = make_subplots(
-        height,
-        min(2, len(panels)),
-        subplot_titles=[*map(_literal, panels)],
-        vertical_spacing=0.3 / height,
-    )
+    figure = _panels(panels, legend=len({score.method for score, _, _ in drawn}))
     in_legend = set()
     for title, (score, x, y) in zip(titles, drawn, strict=True):
         row, column = (index + 1 for index in divmod(panels.index(title), 2))
@@ -105,12 +99,57 @@ def curves(scores: Any) -> View:
         share = "π" if score.metric.startswith("Pi") else "share of the text"
         figure.update_xaxes(title=share, row=row, col=column)
         figure.update_yaxes(rangemode="tozero", row=row, col=column)
-    figure.update_layout(
-        template="plotly_white",
-        height=80 + max(300 * height, 32 * len(in_legend)),
-        margin={"t": 50},
-    )
     return View("Curves", (figure,))
+
+
+def cost_against_score(lines: Sequence[Mapping[str, Any]]) -> View:
+    """From the lines of a run's summary: a panel for each metric, and a point for each method."""
+    metrics, methods = (
+        list(dict.fromkeys(line[key] for line in lines)) for key in ("metric", "method")
+    )
+    figure, in_legend = _panels(metrics, legend=len(methods)), set()
+    for line in lines:
+        row, column = (index + 1 for index in divmod(metrics.index(line["metric"]), 2))
+        index = methods.index(line["method"])
+        point = go.Scatter(
+            x=[line["seconds"]],
+            y=[line["mean"]],
+            error_y={
+                "array": [line["high"] - line["mean"]],
+                "arrayminus": [line["mean"] - line["low"]],
+            },
+            name=_literal(line["method"]),
+            legendgroup=line["method"],
+            showlegend=index not in in_legend,
+            mode="markers",
+            marker={
+                "color": _LINES[index % len(_LINES)],
+                "size": 10,
+                "symbol": index // len(_LINES),
+            },
+        )
+        in_legend.add(index)
+        figure.add_trace(point, row, column)
+    figure.update_xaxes(
+        title="median seconds for an example", type="log", dtick=1, exponentformat="none"
+    )
+    return View("Cost against score", (figure,))
+
+
+def _panels(titles: Sequence[str], legend: int) -> Any:
+    """Two across, and tall enough for the legend's entries."""
+    rows = (len(titles) + 1) // 2
+    # A title's settings go on a second line, where they do not run into the next panel's.
+    split = (title.partition("(") for title in titles)
+    shown = [
+        f"{_literal(name)}<br><sub>{_literal(bracket + rest)}</sub>" if rest else _literal(name)
+        for name, bracket, rest in split
+    ]
+    figure = make_subplots(
+        rows, min(2, len(titles)), subplot_titles=shown, vertical_spacing=0.4 / rows
+    )
+    height = 80 + max(320 * rows, 32 * legend)
+    return figure.update_layout(template="plotly_white", height=height, margin={"t": 60})
 
 
 def _literal(text: str) -> str:

@@ -86,13 +86,20 @@ def _method(attribution: Attribution, special: bool) -> str:
 def _table(scores: Sequence[Sequence[Score]]) -> str:
     if not scores or not scores[0]:
         return ""
-    head = "".join(f"<th>{escape(name)}</th>" for name in headings(scores[0]))
-    body = ""
-    for row in scores:
-        cells = "".join(f"<td>{score.value:.3f}</td>" for score in row)
-        body += f"<tr><th>{escape(row[0].method)}</th>{cells}</tr>"
+    figures = [[row[0].method, *(f"{score.value:.3f}" for score in row)] for row in scores]
     settings = "; ".join(score.metric for score in scores[0] if "(" in score.metric)
-    return (
-        f"<table><tr><th>Method</th>{head}</tr>{body}</table>"
-        f'<div class="note">↑ higher is better, ↓ lower is better. {escape(settings)}</div>'
+    note = f'<div class="note">↑ higher is better, ↓ lower is better. {escape(settings)}</div>'
+    return table([["Method", *headings(scores[0])], *figures]) + note
+
+
+def table(lines: Sequence[Sequence[str]]) -> str:
+    """The first line and the first column are headings."""
+
+    def cell(text: str, heading: bool) -> str:
+        return f"<th>{escape(text)}</th>" if heading else f"<td>{escape(text)}</td>"
+
+    rows = (
+        "".join(cell(text, not (i and j)) for j, text in enumerate(line))
+        for i, line in enumerate(lines)
     )
+    return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"

@@ -1,3 +1,4 @@
+import io
 import shlex
 import subprocess
 import sys
@@ -7,16 +8,6 @@ from torch.testing import assert_close
 
 import mechattr as ma
 from mechattr.cli.main import main
-from tests import tiny
-
-
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    root = tmp_path_factory.mktemp("models")
-    for family in ("llama", "bert"):
-        tiny.pair(family)[0].save_pretrained(root / family)
-        tiny.tokenizer_of(family).save_pretrained(root / family)
-    return root
 
 
 @pytest.fixture
@@ -134,3 +125,10 @@ def test_help_lists_a_methods_settings(explain, capsys):
     with pytest.raises(SystemExit):
         explain("--method integrated-gradients --help")
     assert "--integrated-gradients.steps" in capsys.readouterr().out
+
+
+def test_a_pipe_that_takes_only_ascii_gets_escapes(explain, monkeypatch):
+    pipe = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
+    monkeypatch.setattr(sys, "stdout", pipe)
+    assert explain("Grüße --target ' B' --metrics deletion")[0] == 0
+    assert rb"Gr\xfc\xdfe" in pipe.buffer.getvalue()

@@ -28,6 +28,15 @@ def test_python_examples(page, tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out or list(tmp_path.iterdir())
 
 
+def test_the_run_and_its_report(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("reviews.csv").write_text("review\na dull film\nwarm and funny\n")
+    commands = re.findall(r"^mechattr (.*)", TEXTS["runs.md"], re.MULTILINE)
+    assert [main(shlex.split(command)) for command in commands] == [0, 0]
+    assert "Failed" not in capsys.readouterr().out
+    assert Path("report.html").exists()
+
+
 @pytest.mark.filterwarnings("default::mechattr.core.errors.MechattrWarning")
 @pytest.mark.parametrize("command", COMMANDS)
 def test_commands(command, tmp_path, monkeypatch, capsys):

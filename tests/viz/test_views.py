@@ -125,3 +125,29 @@ def test_what_cannot_be_drawn_says_why(llama, marked_up, tmp_path):
     ]:
         with pytest.raises(ma.MechattrError, match=message):
             attempt()
+
+
+@pytest.mark.browser
+def test_a_runs_report_shows_its_figures_and_markup_literally(open_page, gpt2, tmp_path):
+    rows = [MARKUP, "a dull film", {"id": "<img src=x>", "text": ""}]
+    metrics = [ma.PiSoftNC.small(), ma.PiSoftNC.small(ma.fixed), ma.Deletion(), ma.Sufficiency()]
+    task = ma.Task(max_tokens=1)
+    run = ma.run(
+        gpt2,
+        rows,
+        methods={"<u>mine": ma.Saliency()},
+        metrics=metrics,
+        task=task,
+        out=tmp_path / "run",
+    )
+    page, first = open_page(run.report()), run.summary().iloc[0]
+    cells = page.locator("td").all_text_contents()
+    assert cells[0] == f"{first['mean']:.3f} [{first['low']:.3f}, {first['high']:.3f}]"
+    assert "<img src=x>" in cells
+    assert page.locator(".legendtext").all_text_contents() == [
+        "<u>mine",
+        "<u>mine, shuffled",
+        "<u>mine",
+    ]
+    page.locator("summary").first.click()
+    assert page.locator(".text").first.inner_text().startswith(MARKUP)

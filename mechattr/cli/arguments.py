@@ -1,0 +1,111 @@
+"""The arguments that the commands which run a model have in common."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import mechattr as ma
+from mechattr.cli import catalog
+from mechattr.core.errors import MechattrError
+from mechattr.core.files import check_writable
+
+DEFAULT_MODEL = "openai-community/gpt2"
+_DEFAULT_METRICS = ["pi-soft-nc.small", "pi-soft-ns.small"]
+_EPILOG = f"""Methods: {", ".join(catalog.METHODS)}. Metrics: {", ".join(catalog.METRICS)}.
+NAME.PRESET takes a preset (grad-ellm.published, saliency.inseq, pi-soft-nc.small), and module:Name
+is your own. Each setting is a flag: --steps 16 sets it wherever it exists, and
+--integrated-gradients.steps 16 in one method. To list them: --method NAME --help."""
+
+
+def parser(command: str, summary: str, metavar: str, about: str) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(
+        prog=f"mechattr {command}",
+        description=summary,
+        epilog=_EPILOG,
+        add_help=False,
+        allow_abbrev=False,
+    )
+    add = made.add_argument
+    add("input", nargs="?", metavar=metavar, help=about)
+    add("-h", "--help", action="store_true", help="show this message")
+    add("--model", default=DEFAULT_MODEL, help="hub name or folder (default: %(default)s)")
+    add(
+        "--method",
+        "--methods",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="default: grad-ellm",
+    )
+    add(
+        "--metrics",
+        "--metric",
+        nargs="*",
+        metavar="NAME",
+        help=f"default: {' '.join(_DEFAULT_METRICS)}; give none to skip scoring",
+    )
+    add("--readout", choices=["logit", "log_prob", "probability"], help="default: logit")
+    add("--chat", action="store_true", help="send the prompt as a user's message")
+    add("--max-tokens", type=int, default=4, metavar="N", help="to generate (default: %(default)s)")
+    add(
+        "--temperature",
+        type=float,
+        default=0.0,
+        help="above 0, sample instead of taking the top token",
+    )
+    add("--seed", type=int, help="for sampling, methods and metrics (default: 0)")
+    add("--device", help="default: cuda where there is one")
+    add("--dtype", default="float32", help="default: %(default)s")
+    add("--trust-remote-code", action="store_true", help="run the code that comes with the model")
+    return made
+
+
+def parse(
+    parser: argparse.ArgumentParser,
+    argv: Sequence[str],
+    check: Callable[[argparse.Namespace], None],
+) -> tuple[argparse.Namespace, dict[str, Any], dict[str, Any]]:
+    """Refuse what can be refused before importing torch, then add the chosen names' flags."""
+    own, settings = catalog.split_settings(parser, argv)
+    options = parser.parse_args(own)
+    for names in (options.method, options.metrics):
+        # A list of names takes in the input that follows it.
+        if options.input is None and not options.help and len(names or ()) > 1:
+            options.input = names.pop()
+    methods = options.method or ["grad-ellm"]
+    metrics = _DEFAULT_METRICS if options.metrics is None else options.metrics
+    for name in methods:
+        catalog.check_name("method", name, catalog.METHODS)
+    for name in metrics:
+        catalog.check_name("metric", name, catalog.METRICS)
+    if not options.help:
+        check(options)
+    chosen = {}
+    if not options.help or options.method or options.metrics:
+        chosen = {name: catalog.find(name) for name in (*methods, *metrics)}
+    catalog.add_flags(parser, chosen)
+    if options.help:
+        parser.print_help()
+        parser.exit()
+    flags = vars(parser.parse_args(settings)) | {"seed": options.seed}
+    built = {name: catalog.configured(name, thing, flags) for name, thing in chosen.items()}
+    return options, {n: built[n] for n in methods}, {n: built[n] for n in metrics}
+
+
+def check_outputs(paths: Sequence[Path], *suffixes: str) -> None:
+    for path in paths:
+        if path.suffix.lower() not in suffixes:
+            raise MechattrError(
+                f"Cannot tell what to write to {path}. End it in {' or '.join(suffixes)}."
+            )
+        check_writable(path)
+
+
+def load_model(options: argparse.Namespace) -> Any:
+    return ma.load(
+        options.model,
+        device=options.device,
+        dtype=options.dtype,
+        trust_remote_code=options.trust_remote_code,
+    )

@@ -1,0 +1,49 @@
+"""`mechattr report`: what a run found."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import mechattr as ma
+from mechattr.cli import arguments
+
+SUMMARY = "print the table of a run, and write it as a page or as CSV"
+
+
+def run(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="mechattr report", description=SUMMARY)
+    parser.add_argument("folder", metavar="DIR")
+    parser.add_argument(
+        "--out",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="a .html page or a .csv table",
+    )
+    options = parser.parse_args(argv)
+    arguments.check_outputs(options.out, ".html", ".csv")
+    results = ma.Run(options.folder)
+    show(results)
+    for path in options.out:
+        write = results.write_csv if path.suffix.lower() == ".csv" else results.report().write_html
+        write(path)
+        print(f"Wrote {path}")
+
+
+def show(results: Any) -> None:
+    from mechattr.cli import terminal
+    from mechattr.runs.summary import as_text
+
+    for heading, lines in as_text(results.summary()).items():
+        terminal.lines(lines, heading)
+    failures = results.failures()
+    for reason, rows in list(failures.groupby("reason", sort=False)["row"])[:5]:
+        print(
+            terminal.inert(
+                f"Failed in {rows.nunique()} of the rows, first in row {rows.iloc[0]}: {reason}"
+            )
+        )
+    if (more := failures["reason"].nunique() - 5) > 0:
+        print(f"... and {more} more reasons, which ma.Run(DIR).failures() lists.")

@@ -1,0 +1,57 @@
+"""`mechattr run`: methods by metrics over a data set."""
+
+import argparse
+from collections.abc import Sequence
+
+import mechattr as ma
+from mechattr.cli import arguments, report
+from mechattr.core.errors import MechattrError
+
+SUMMARY = "score methods over a data set; the same command resumes, or adds what is missing"
+
+
+def run(argv: Sequence[str]) -> None:
+    parser = arguments.parser(
+        "run",
+        SUMMARY,
+        "DATA",
+        "a .csv, .tsv, .json, .jsonl, .parquet or .txt file, or hf:NAME:SPLIT",
+    )
+    add = parser.add_argument
+    add("--out", metavar="DIR", help="the run folder")
+    add("--text-column", metavar="C", help="default: text, prompt, sentence or review")
+    add("--template", help="a prompt over the columns: 'Review: {text:explain} Sentiment:'")
+    add("--target", metavar="TEMPLATE", help="as in ' {answer}' (default: the model's own answer)")
+    add("--foil", metavar="TEMPLATE", help="explain the target as against this")
+    add("--gold-column", metavar="C", help="the human rationale")
+    add("--limit", type=int, metavar="N", help="only the first N rows")
+    options, methods, metrics = arguments.parse(parser, argv, _check)
+    task = ma.Task(
+        text_column=options.text_column,
+        template=options.template,
+        target=options.target,
+        foil=options.foil,
+        gold_column=options.gold_column,
+        chat=options.chat,
+        max_tokens=options.max_tokens,
+        temperature=options.temperature,
+        readout=options.readout or "logit",
+        seed=options.seed or 0,
+    )
+    results = ma.run(
+        lambda: arguments.load_model(options),
+        options.input,
+        methods=list(methods.values()),
+        metrics=list(metrics.values()),
+        out=options.out,
+        task=task,
+        limit=options.limit,
+    )
+    report.show(results)
+
+
+def _check(options: argparse.Namespace) -> None:
+    if not (options.input and options.out):
+        raise MechattrError(
+            "Give the data and a folder, as in: mechattr run data.csv --out results"
+        )

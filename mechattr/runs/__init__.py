@@ -1,0 +1,1 @@
+"""Data set runs that resume, and their report."""

@@ -1,0 +1,172 @@
+"""The work on one row: whatever its record lacks."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import math
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from mechattr.core import annotations, prompts, storage
+from mechattr.core.attribution import Attribution
+from mechattr.core.errors import MechattrError, MechattrWarning
+from mechattr.core.example import Example
+from mechattr.core.model import Model
+from mechattr.core.score import Score
+from mechattr.core.seeds import stream
+from mechattr.core.settings import has_setting
+from mechattr.metrics.evaluate import Scorer, judges_a_method
+from mechattr.runs.folder import Explanation, Record, Result
+from mechattr.runs.task import Request, Task
+
+
+def digest(request: Request | Example) -> str:
+    content = storage.example_content(request) if isinstance(request, Example) else vars(request)
+    return hashlib.sha256(json.dumps(content, sort_keys=True, default=repr).encode()).hexdigest()[
+        :32
+    ]
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Model
+    task: Task
+    methods: Mapping[str, Any]
+    metrics: Mapping[str, Any]
+
+    def complete(self, record: Record, request: Request | Example) -> bool:
+        """Fill in the record, trying again what failed before. False if nothing was missing."""
+        if not any(self._missing(record.methods.get(name)) is not None for name in self.methods):
+            return False
+        record.error, scorer = None, Scorer(self.model)
+        with _recording(record):
+            record.example = record.example or storage.example_content(self._example(request))
+            example = storage.example_from(record.example)
+            for name, method in self.methods.items():
+                explanation = record.methods.setdefault(name, Explanation())
+                with _recording(explanation):
+                    self._explain(explanation, name, method, example, scorer)
+        return True
+
+    def _missing(self, explanation: Explanation | None) -> list[tuple[str, bool]] | None:
+        """The (metric, shuffled) pairs still to compute, or None if the method is done."""
+        done = (
+            {(r.metric, r.shuffled) for r in explanation.results if not r.error}
+            if explanation
+            else ()
+        )
+        missing = [
+            (name, shuffled)
+            for name, metric in self.metrics.items()
+            for shuffled in ([False] if judges_a_method(metric) else [False, True])
+            if (name, shuffled) not in done
+        ]
+        return missing if missing or not (explanation and explanation.attribution) else None
+
+    def _explain(
+        self, explanation: Explanation, name: str, method: Any, example: Example, scorer: Scorer
+    ) -> None:
+        key = self.task.seed, example.tokens.tolist()
+        if not explanation.attribution:
+            with _seeded(method, key) as seeded:
+                start = time.perf_counter()
+                made = seeded(self.model, example)
+                explanation.seconds = time.perf_counter() - start
+            if not isinstance(made, Attribution):
+                raise MechattrError(f"{name} must return ma.Attribution(example, scores).")
+            explanation.attribution = storage.content(vars(made) | {"method": name})
+            explanation.error = None
+        attribution = _opened(explanation.attribution)
+        # The live example, so that methods are seen to share its clean and zero passes.
+        attribution.example = example.reading(attribution.example.readout)
+        missing = self._missing(explanation) or []
+        results = [r for r in explanation.results if (r.metric, r.shuffled) not in missing]
+        for metric_name, shuffled in missing:
+            results.append(result := Result(metric=metric_name, shuffled=shuffled))
+            with _recording(result), _seeded(self.metrics[metric_name], key) as metric:
+                if judges_a_method(metric):
+                    score = metric(self.model, method, example)
+                else:
+                    score = scorer(
+                        metric, attribution.shuffled(self.task.seed) if shuffled else attribution
+                    )
+                results[-1] = Result(metric=metric_name, shuffled=shuffled, **_stored(score))
+        explanation.results = sorted(results, key=lambda result: (result.metric, result.shuffled))
+
+    def _example(self, request: Request | Example) -> Example:
+        if isinstance(request, Example):
+            return request
+        task, backend, text = self.task, self.model.engine.backend, request.prompt
+        chat = task.chat and isinstance(text, str)
+        prompt = prompts.encode(backend, [{"role": "user", "content": text}] if chat else text)
+        shift = 0
+        if chat:  # A template may trim the message.
+            typed_at = prompt.offsets[int(prompt.user_text.nonzero()[0])][0]
+            shift = prompt.text.find(text.strip(), typed_at) - (len(text) - len(text.lstrip()))
+
+        def moved(piece: Any) -> Any:
+            return (
+                piece
+                if isinstance(piece, str)
+                else (max(0, piece[0] + shift), min(piece[1] + shift, len(prompt.text)))
+            )
+
+        if request.explained:
+            explained = annotations.with_gold(prompt, [*map(moved, request.explained)]).gold
+            template = ~torch.isin(torch.arange(prompt.n_prompt), torch.tensor(explained))
+            prompt = dataclasses.replace(prompt, special=prompt.special | template)
+        prompt = annotations.with_gold(prompt, [*map(moved if chat else lambda p: p, request.gold)])
+        prompt = dataclasses.replace(prompt, id=request.id, readout=task.readout)
+        if request.target is not None or backend.is_classifier:
+            return self.model.example(prompt, request.target, foil=request.foil)
+        seed = stream(task.seed, prompt.tokens.tolist()).initial_seed()
+        return self.model.generate(
+            prompt, task.max_tokens, temperature=task.temperature, seed=seed, foil=request.foil
+        )
+
+
+def _opened(content: dict[str, Any]) -> Attribution:
+    return storage.from_content(content, Attribution)
+
+
+@contextlib.contextmanager
+def _seeded(thing: Any, key: Any) -> Iterator[Any]:
+    """Its own seed, and torch's for a user's function, come from the example and nothing else."""
+    seed = stream(getattr(thing, "seed", 0), key).initial_seed()
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield dataclasses.replace(thing, seed=seed) if has_setting(thing, "seed") else thing
+
+
+@contextlib.contextmanager
+def _recording(entry: Record | Explanation | Result) -> Iterator[None]:
+    """A failure becomes the entry's reason. Warnings are not repeated: they are stored as flags."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", MechattrWarning)
+            yield
+    except Exception as error:
+        entry.error = (
+            str(error) if isinstance(error, MechattrError) else f"{type(error).__name__}: {error}"
+        )
+
+
+def _stored(score: Any) -> dict[str, Any]:
+    """A user's metric may return a plain number."""
+    if not isinstance(score, Score):
+        score = Score(metric="", method="", value=float(score), higher_is_better=None)
+    return {
+        "value": score.value if math.isfinite(score.value) else None,
+        "grid": None if score.grid is None else score.grid.tolist(),
+        "curve": None if score.curve is None else score.curve.tolist(),
+        **{
+            name: getattr(score, name)
+            for name in ("higher_is_better", "steps", "undefined", "details", "flags")
+        },
+    }

@@ -1,0 +1,92 @@
+"""Means over examples, with bootstrap intervals."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+_RESAMPLES = 1000
+_COLUMNS = """method metric higher_is_better n mean low high median gain gain_low gain_high retained
+    seconds undefined failed""".split()
+
+
+def interval(values: Any) -> tuple[float, float, float]:
+    """The mean and its 95% percentile interval, resampling examples. One value has no interval."""
+    sample, rng = np.asarray(values, dtype=float), np.random.default_rng(0)
+    if len(sample) < 2:
+        return float(sample[0]) if len(sample) else math.nan, math.nan, math.nan
+    means = [rng.choice(sample, len(sample)).mean() for _ in range(_RESAMPLES)]
+    low, high = np.quantile(means, [0.025, 0.975])
+    return float(sample.mean()), float(low), float(high)
+
+
+def summarise(
+    frame: pd.DataFrame, failures: pd.DataFrame, methods: Sequence[str], metrics: Sequence[str]
+) -> pd.DataFrame:
+    """`gain` is the paired difference from the shuffled control; above 0 is always better."""
+    lines = []
+    for method, metric in itertools.product(methods, metrics):
+        cell = frame[(frame["method"] == method) & (frame["metric"] == metric)].set_index("row")
+        own, control = cell[~cell["shuffled"]], cell[cell["shuffled"]]
+        values, better = own["value"].dropna(), next(iter(own["higher_is_better"]), None)
+        gains = (values - control["value"]).dropna() * (-1 if better is False else 1)
+        failed = failures[
+            failures["method"].isin(["", method]) & failures["metric"].isin(["", metric])
+        ]
+        retained = [
+            np.mean(details["retained"]) for details in own["details"] if "retained" in details
+        ]
+        lines.append(
+            (
+                method,
+                metric,
+                better,
+                len(values),
+                *interval(values),
+                values.median(),
+                *interval(gains),
+                np.mean(retained) if retained else math.nan,
+                own["seconds"].median(),
+                len(own) - len(values),
+                failed["row"].nunique(),
+            )
+        )
+    return pd.DataFrame(lines, columns=_COLUMNS)
+
+
+def as_text(summary: pd.DataFrame) -> dict[str, list[list[str]]]:
+    """For each metric's heading, a table of text whose first line is the header."""
+
+    def figure(mean: float, low: float = math.nan, high: float = math.nan) -> str:
+        bounds = "" if math.isnan(low) else f" [{low:.3f}, {high:.3f}]"
+        return "–" if math.isnan(mean) else f"{mean:.3f}{bounds}"
+
+    tables = {}
+    for metric, lines in summary.groupby("metric", sort=False):
+        better = next(iter(lines["higher_is_better"].dropna()), None)
+        heading = f"{metric}{ {True: ' ↑', False: ' ↓', None: ''}[better] }"
+        header = [
+            "method",
+            "mean [95%]",
+            "gain over shuffled",
+            "retained",
+            "seconds",
+            "n",
+            "undefined",
+            "failed",
+        ]
+        tables[heading] = [header] + [
+            [
+                line["method"],
+                figure(line["mean"], line["low"], line["high"]),
+                figure(line["gain"], line["gain_low"], line["gain_high"]),
+                figure(line["retained"]),
+                figure(line["seconds"]),
+                *(str(line[count]) for count in ("n", "undefined", "failed")),
+            ]
+            for line in lines.to_dict("records")
+        ]
+    return tables

@@ -1,0 +1,85 @@
+"""A file as people save it gives the clean file's rows, or a message that names the cause."""
+
+import json
+
+import pandas as pd
+import pytest
+
+import mechattr as ma
+from mechattr.runs import readers
+
+TEXTS = ["a dull film, truly", "NA", "null", "007", 'she said "no"; Grüße']
+CLEAN = 'text,label\n"a dull film, truly",0\nNA,1\nnull,0\n007,1\n"she said ""no""; Grüße",0\n'
+
+
+def prompts(source, **settings):
+    task = ma.Task(**settings)
+    return [task.request(row).prompt for row in readers.read(source, task.is_header, task.wanted)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("clean.csv", CLEAN),
+        ("bom.CSV", "\ufeff" + CLEAN.replace("\n", "\r\n")),
+        ("case.csv", CLEAN.replace("text,label", " Text , LABEL,,")),
+        ("empty.csv", "\n" + CLEAN.replace("\nNA", "\n\n,\n , \nNA") + ",\n"),
+        ("title.csv", "Film reviews, 2026\nText\n\n" + CLEAN),
+        ("joined.csv", CLEAN.replace("null", "text,label\nnull")),
+        (
+            "semicolons.csv",
+            'label;text\n0;a dull film, truly\n1;NA\n0;null\n1;007\n0;"she said ""no""; Grüße"',
+        ),
+        ("tabs.tsv", "text\tlabel\n" + "".join(f"{text} \t0\n" for text in TEXTS)),
+        ("lines.txt", "\ufeff" + "\n\n".join(TEXTS)),
+        ("rows.jsonl", "\n\n".join(json.dumps({"Sentence": text}) for text in TEXTS)),
+        ("rows.json", json.dumps([{"prompt": text} for text in TEXTS])),
+    ],
+)
+def test_every_way_of_saving_gives_the_same_rows(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    assert prompts(tmp_path / name) == TEXTS
+
+
+def test_parquet_and_hugging_face_data_sets(tmp_path):
+    pd.DataFrame({"text": TEXTS}).to_parquet(tmp_path / "train.parquet")
+    assert prompts(tmp_path / "train.parquet") == prompts(f"hf:{tmp_path}:train") == TEXTS
+
+
+def test_a_tsv_may_be_quoted_or_not(tmp_path):
+    file = tmp_path / "a.tsv"
+    file.write_text('text\tn\n"two\nlines, ""quoted"""\t1\n')
+    assert prompts(file) == ['two\nlines, "quoted"']
+    file.write_text('text\tn\n" as gloria\t1\nshe said " no\t2\n')
+    assert prompts(file) == ['" as gloria', 'she said " no']
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", CLEAN.encode("utf-16"), "not UTF-8"),
+        ("a.csv", CLEAN.encode("cp1252"), "not UTF-8"),
+        ("a.csv", b"words,label\nhi,0", "no header with one of text.*'words,label'"),
+        ("a.csv", b"", "no header"),
+        ("a.csv", b"text,Text\na,b", "two columns named 'text'"),
+        ("a.csv", b"text,review\na,b", "Which column is the text"),
+        ("a.csv", b'text,n\nok,1\n"torn,2\nlost,3', "line 3.*double"),
+        ("a.csv", b"text,n\ndull, truly,1", "Line 2 has 3 cells"),
+        ("a.csv", b"text,n\n,1", "'text' is empty"),
+        ("a.jsonl", b'{"text": "torn', "Line 1 is not JSON"),
+        ("a.json", b'{"text": "a"}', "list of rows"),
+        ("a.json", b"[", "not a valid .json"),
+        ("a.parquet", b"PAR1", "not a valid .parquet"),
+        ("a.xlsx", b"", "Cannot tell the format"),
+    ],
+)
+def test_what_cannot_be_read_names_its_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ma.MechattrError, match=message):
+        prompts(tmp_path / name)
+
+
+@pytest.mark.parametrize("template", ["{text", "{text:>9}", "{}", "no column", "{text!r}"])
+def test_a_bad_template_is_refused_at_once(template):
+    with pytest.raises(ma.MechattrError, match="template"):
+        ma.Task(template=template)
