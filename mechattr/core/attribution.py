@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar, cast, runtime_checkable
+from typing import Any, TypeVar, cast
 
 import torch
 from jaxtyping import Bool, Float
@@ -137,13 +137,6 @@ class Attribution:
 
     def _with(self, scores: Tensor, **changes: Any) -> "Attribution":
         return Attribution(**{**vars(self), "scores": scores, **changes})
-
-
-@runtime_checkable
-class Method(Protocol):
-    """Any callable of this form is a method."""
-
-    def __call__(self, model: Any, example: Example, /) -> Attribution: ...
 
 
 Call = TypeVar("Call", bound=Callable[..., Attribution])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mechattr.core.errors import MechattrError
+from mechattr.core.errors import MechattrError, warn
 from mechattr.runs.task import column_key
 
 Row = Mapping[str, Any] | MechattrError
@@ -130,7 +130,9 @@ def _delimited(path: Path, is_header: IsHeader, wanted: str) -> Iterator[Row]:
                 f"Line {line} has {len(cells)} cells, and the header {len(header)}. Put a cell "
                 f"that holds {separator!r} in quotes."
             )
-        elif any(cells) and list(map(column_key, cells[: len(header)])) != header:
+        elif len(header) > 1 and list(map(column_key, cells[: len(header)])) == header:
+            continue  # The header again, where two files were joined.
+        elif any(cells):
             yield dict(itertools.zip_longest(header, cells[: len(header)]))
 
 
@@ -152,8 +154,13 @@ def _header(path: Path, is_header: IsHeader, wanted: str) -> tuple[int, str, lis
     if not found:
         first = top[0][1].strip()[:200] if top else ""
         raise MechattrError(f"{path} has no header with {wanted}. It begins {first!r}.")
-    # A title that is a single word may be a column's name too: the header has more cells.
-    number, separator, columns = max(found, key=lambda header: sum(map(bool, header[2])))
+    # A one-word title just above the header may be a column's name too: the header has more cells.
+    numbers = [number for number, _ in top]
+    near = numbers[numbers.index(found[0][0]) :][:2]
+    candidates = [header for header in found if header[0] in near]
+    number, separator, columns = max(candidates, key=lambda header: sum(map(bool, header[2])))
+    if any(line.strip(f"{_SEPARATORS} \n") for at, line in top if at < number):
+        warn(f"{path}: the header is on line {number}, so the lines above it are not rows.")
     while not columns[-1]:
         columns.pop()
     for name in {name for name in columns if name and columns.count(name) > 1}:

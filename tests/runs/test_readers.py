@@ -24,7 +24,6 @@ def prompts(source, **settings):
         ("bom.CSV", "\ufeff" + CLEAN.replace("\n", "\r\n")),
         ("case.csv", CLEAN.replace("text,label", " Text , LABEL,,")),
         ("empty.csv", "\n" + CLEAN.replace("\nNA", "\n\n,\n , \nNA") + ",\n"),
-        ("title.csv", "Film reviews, 2026\nText\n\n" + CLEAN),
         ("joined.csv", CLEAN.replace("null", "text,label\nnull")),
         (
             "semicolons.csv",
@@ -39,6 +38,15 @@ def prompts(source, **settings):
 def test_every_way_of_saving_gives_the_same_rows(tmp_path, name, content):
     (tmp_path / name).write_bytes(content.encode())
     assert prompts(tmp_path / name) == TEXTS
+
+
+def test_a_title_is_passed_over_aloud_and_a_row_is_never_taken_for_the_header(tmp_path):
+    file = tmp_path / "a.csv"
+    file.write_bytes(("Film reviews, 2026\nText\n\n" + CLEAN).encode())
+    with pytest.warns(ma.MechattrWarning, match="header is on line 4"):
+        assert prompts(file) == TEXTS
+    file.write_text('text\nfirst\ntext\n"review"\n"prompt, and more"\n')
+    assert prompts(file) == ["first", "text", "review", "prompt, and more"]
 
 
 def test_parquet_and_hugging_face_data_sets(tmp_path):
