@@ -150,4 +150,4 @@ def test_a_runs_report_shows_its_figures_and_markup_literally(open_page, gpt2, t
         "<u>mine",
     ]
     page.locator("summary").first.click()
-    assert page.locator(".text").first.inner_text().startswith(MARKUP)
+    assert page.locator(".method .text").first.inner_text().startswith(MARKUP)
