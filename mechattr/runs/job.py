@@ -42,7 +42,8 @@ class Job:
 
     def complete(self, record: Record, request: Request | Example) -> bool:
         """Fill in the record, trying again what failed before. False if nothing was missing."""
-        if not any(self._missing(record.methods.get(name)) is not None for name in self.methods):
+        found = [record.methods.get(name) for name in self.methods]
+        if all(one and one.attribution and not self._missing(one) for one in found):
             return False
         record.error, scorer = None, Scorer(self.model)
         with _recording(record):
@@ -54,20 +55,15 @@ class Job:
                     self._explain(explanation, name, method, example, scorer)
         return True
 
-    def _missing(self, explanation: Explanation | None) -> list[tuple[str, bool]] | None:
-        """The (metric, shuffled) pairs still to compute, or None if the method is done."""
-        done = (
-            {(r.metric, r.shuffled) for r in explanation.results if not r.error}
-            if explanation
-            else ()
-        )
-        missing = [
+    def _missing(self, explanation: Explanation) -> list[tuple[str, bool]]:
+        """The (metric, shuffled) pairs still to compute."""
+        done = {(r.metric, r.shuffled) for r in explanation.results if not r.error}
+        return [
             (name, shuffled)
             for name, metric in self.metrics.items()
             for shuffled in ([False] if judges_a_method(metric) else [False, True])
             if (name, shuffled) not in done
         ]
-        return missing if missing or not (explanation and explanation.attribution) else None
 
     def _explain(
         self, explanation: Explanation, name: str, method: Any, example: Example, scorer: Scorer
@@ -82,10 +78,10 @@ class Job:
                 raise MechattrError(f"{name} must return ma.Attribution(example, scores).")
             explanation.attribution = storage.content(vars(made) | {"method": name})
             explanation.error = None
-        attribution = _opened(explanation.attribution)
+        attribution = storage.from_content(explanation.attribution, Attribution)
         # The live example, so that methods are seen to share its clean and zero passes.
         attribution.example = example.reading(attribution.example.readout)
-        missing = self._missing(explanation) or []
+        missing = self._missing(explanation)
         results = [r for r in explanation.results if (r.metric, r.shuffled) not in missing]
         for metric_name, shuffled in missing:
             results.append(result := Result(metric=metric_name, shuffled=shuffled))
@@ -129,10 +125,6 @@ class Job:
         return self.model.generate(
             prompt, task.max_tokens, temperature=task.temperature, seed=seed, foil=request.foil
         )
-
-
-def _opened(content: dict[str, Any]) -> Attribution:
-    return storage.from_content(content, Attribution)
 
 
 @contextlib.contextmanager

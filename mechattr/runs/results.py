@@ -12,7 +12,7 @@ from mechattr.core.attribution import Attribution
 from mechattr.core.errors import MechattrError, unknown
 from mechattr.core.files import PathLike, write_text
 from mechattr.runs import report, summary
-from mechattr.runs.folder import Folder, Result
+from mechattr.runs.folder import Folder, Record, Result
 from mechattr.viz.page import View
 
 _SCORE_COLUMNS = ["row", "id", "method", "seconds", *Result.model_fields]
@@ -72,8 +72,7 @@ class Run:
     def attributions(self, row: int) -> dict[str, Attribution]:
         if not (record := self._folder.record(row)):
             raise unknown("row", row, [f"0 to {sum(1 for _ in self._folder.records()) - 1}"])
-        stored = {name: found.attribution for name, found in record.methods.items()}
-        return {name: storage.from_content(one, Attribution) for name, one in stored.items() if one}
+        return _attributions(record)
 
     def report(self, examples: int = 20) -> View:
         """One page: the summary, curves, cost, failures, and the first rows to browse."""
@@ -81,9 +80,11 @@ class Run:
         for record in self._folder.records():
             if len(shown) == examples:
                 break
-            if record.methods and (found := self.attributions(record.row)):
+            if found := _attributions(record):
                 shown[record.row] = list(found.values())
-        return report.page(self._header, self.frame(), self.summary(), self.failures(), shown)
+        header, frame, failures = self._header, self.frame(), self.failures()
+        table = summary.summarise(frame, failures, header.methods, header.metrics)
+        return report.page(header, frame, table, failures, shown)
 
     def write_csv(self, path: PathLike) -> None:
         """The summary, with a BOM for spreadsheets, and no name that reads as a formula."""
@@ -94,3 +95,8 @@ class Run:
             )
         table.to_csv(text, index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
         write_text(path, "\ufeff" + text.getvalue())
+
+
+def _attributions(record: Record) -> dict[str, Attribution]:
+    stored = {name: found.attribution for name, found in record.methods.items()}
+    return {name: storage.from_content(one, Attribution) for name, one in stored.items() if one}

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mechattr.viz.readable import arrow
+
 _RESAMPLES = 1000
 _COLUMNS = """method metric higher_is_better n mean low high median gain gain_low gain_high retained
     seconds undefined failed""".split()
@@ -67,7 +69,7 @@ def as_text(summary: pd.DataFrame) -> dict[str, list[list[str]]]:
     tables = {}
     for metric, lines in summary.groupby("metric", sort=False):
         better = next(iter(lines["higher_is_better"].dropna()), None)
-        heading = f"{metric}{ {True: ' ↑', False: ' ↓', None: ''}[better] }"
+        heading = f"{metric}{arrow(better)}"
         header = [
             "method",
             "mean [95%]",

@@ -4,11 +4,12 @@ import json
 import string
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import pydantic
 
 from mechattr.core.errors import MechattrError, unknown
+from mechattr.core.example import Readout
 from mechattr.core.settings import Count, Settings
 
 _TEXT_COLUMNS = ("text", "prompt", "sentence", "review")
@@ -50,7 +51,7 @@ class Task(Settings):
     chat: bool = False
     max_tokens: Count = 4
     temperature: Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)] = 0.0
-    readout: Literal["logit", "log_prob", "probability"] = "logit"
+    readout: Readout = "logit"
     seed: int = 0
 
     def __post_init__(self) -> None:

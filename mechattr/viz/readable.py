@@ -36,9 +36,12 @@ def metric_names(scores: Sequence[Score]) -> list[str]:
     return [names[s.metric] if short.count(names[s.metric]) == 1 else s.metric for s in scores]
 
 
-def arrow(score: Score) -> str:
-    return {True: " ↑", False: " ↓", None: ""}[score.higher_is_better]
+def arrow(higher_is_better: bool | None) -> str:
+    return {True: " ↑", False: " ↓", None: ""}[higher_is_better]
 
 
 def headings(scores: Sequence[Score]) -> list[str]:
-    return [name + arrow(score) for name, score in zip(metric_names(scores), scores, strict=True)]
+    return [
+        name + arrow(score.higher_is_better)
+        for name, score in zip(metric_names(scores), scores, strict=True)
+    ]
