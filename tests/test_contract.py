@@ -15,6 +15,8 @@ from tests import tiny
 
 # Between batch sizes, in float32, as a share of the largest score.
 TOLERANCE = 1e-4
+# Few enough to be exact: trees can split differently on values that differ by rounding.
+SPANS = {"subject": "sky", "colour": "blue"}
 METHODS = [
     ma.GradELLM(),
     ma.Attention(),
@@ -36,6 +38,7 @@ METHODS = [
     ma.Infill(units=None, filler=lambda before, text, after: " cat"),
     ma.AttentionXIG(steps=2),
     ma.ContextCite(units=None, ablations=12),
+    ma.ProxySPEX(units=SPANS),
     ma.CAGE(ma.CLP(), units=None),
     ma.Random(),
     ma.Uniform(),
@@ -76,7 +79,10 @@ pytestmark = pytest.mark.filterwarnings(
 def test_the_contract_and_the_command_line_cover_every_export():
     classes = {getattr(ma, name) for name in ma.__all__}
     settings = {c for c in classes if isinstance(c, type) and "Settings" in str(c.__mro__)} - {
+        ma.FBII,
+        ma.LASSO,
         ma.MaskedLM,
+        ma.SPEX,
         ma.Task,
     }
     assert {type(thing) for thing in METHODS + METRICS + JUDGES} == settings
@@ -86,7 +92,8 @@ def test_the_contract_and_the_command_line_cover_every_export():
 def outcome(thing, model, example):
     """Every number that the method or metric gives, after checking its form."""
     if thing in METHODS:
-        scores = thing(model, example).scores
+        found = thing(model, example)
+        scores = found.by_token() if isinstance(thing, ma.ProxySPEX) else found.scores
         scores = scores.float() if isinstance(thing, ma.CAGE) else scores
         assert (scores.shape, scores.dtype) == (
             (len(example.targets), len(example.tokens)),

@@ -37,7 +37,6 @@ def parser(
     add = made.add_argument
     add("input", nargs="?", metavar=metavar, help=about)
     add("-h", "--help", action="store_true", help="show this message")
-    add("--model", default=DEFAULT_MODEL, help="hub name or folder (default: %(default)s)")
     add(
         "--method",
         "--methods",
@@ -53,7 +52,25 @@ def parser(
         metavar="NAME",
         help=f"default: {' '.join(metrics)}; give none to skip scoring",
     )
-    add("--readout", choices=["logit", "log_prob", "probability"], help="default: logit")
+    add_answer(made, max_tokens)
+    add_model(made)
+    return made
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", default=DEFAULT_MODEL, help="hub name or folder (default: %(default)s)")
+    add("--device", help="default: cuda where there is one")
+    add("--device-map", metavar="MAP", help="such as auto: split the model over the GPUs")
+    add("--dtype", default="float32", help="default: %(default)s")
+    add("--trust-remote-code", action="store_true", help="run the code that comes with the model")
+
+
+def add_answer(parser: argparse.ArgumentParser, max_tokens: int, readout: str = "logit") -> None:
+    """How the model is asked, and unless `readout` is empty, what is read from it."""
+    add = parser.add_argument
+    if readout:
+        add("--readout", choices=["logit", "log_prob", "probability"], help=f"default: {readout}")
     add("--chat", action="store_true", help="send the prompt as a user's message")
     add(
         "--max-tokens",
@@ -69,11 +86,6 @@ def parser(
         help="above 0, sample instead of taking the top token",
     )
     add("--seed", type=int, help="for sampling, methods and metrics (default: 0)")
-    add("--device", help="default: cuda where there is one")
-    add("--device-map", metavar="MAP", help="such as auto: split the model over the GPUs")
-    add("--dtype", default="float32", help="default: %(default)s")
-    add("--trust-remote-code", action="store_true", help="run the code that comes with the model")
-    return made
 
 
 def parse(

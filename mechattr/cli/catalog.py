@@ -15,7 +15,7 @@ from mechattr.core.errors import MechattrError, unknown
 
 METHODS = """grad-ellm attention rollout saliency input-x-gradient integrated-gradients deep-lift
     attn-lrp value-zeroing reagent occlusion kernel-shap partition-shap perturbation clp infill
-    attention-x-ig context-cite cage random uniform""".split()
+    attention-x-ig context-cite proxy-spex cage random uniform""".split()
 METRICS = """soft-nc soft-ns pi-soft-nc pi-soft-ns deletion insertion comprehensiveness
     sufficiency auprc token-f1 token-class-mass seed-stability baseline-stability
     input-stability cost coverage rise mas top-k-drop lds""".split()
@@ -112,7 +112,7 @@ def configured(name: str, thing: Any, flags: Mapping[str, Any]) -> Any:
         for flag in (field, f"{name.partition('.')[0]}.{field}", f"{name}.{field}"):
             if (text := flags.get(flag.replace("-", "_"))) is not None:
                 ours = type(thing).__module__.startswith("mechattr.")
-                changes[field] = _own_value(field, str(text)) if ours else _value(str(text))
+                changes[field] = _own_value(field, str(text)) if ours else value(str(text))
     return dataclasses.replace(thing, **changes) if changes else thing
 
 
@@ -123,10 +123,10 @@ def _own_value(field: str, text: str) -> Any:
         return find(text)
     if field == "context" or (field == "of" and not re.fullmatch(r"[-\d\s,()\[\]]+", text)):
         return text
-    return _value(text)
+    return value(text)
 
 
-def _value(text: str) -> Any:
+def value(text: str) -> Any:
     """A Python literal, one of our functions, a plug-in, or the text itself."""
     try:
         return ast.literal_eval(text)

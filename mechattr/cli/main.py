@@ -9,10 +9,16 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
-from mechattr.cli import explain, graph, report, run
+from mechattr.cli import explain, graph, interactions, report, run
 from mechattr.core.errors import MechattrError, MechattrWarning
 
-_COMMANDS: dict[str, Any] = {"explain": explain, "graph": graph, "run": run, "report": report}
+_COMMANDS: dict[str, Any] = {
+    "explain": explain,
+    "graph": graph,
+    "interactions": interactions,
+    "run": run,
+    "report": report,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -12,31 +12,27 @@ def parser(command: str, summary: str, saved: str, *defaults: Any) -> argparse.A
     made = arguments.parser(
         command, summary, "PROMPT", "the text that the model is given", *defaults
     )
-    add = made.add_argument
-    add("--target", help="the text or class to explain (default: the model's own answer)")
-    add("--foil", help="explain the target as against this text or class")
-    add(
-        "--gold", action="append", default=[], metavar="TEXT", help="a piece of the human rationale"
-    )
-    add(
-        "--out",
-        action="append",
-        default=[],
-        type=Path,
-        metavar="FILE",
-        help=f"a .html page or a .json {saved}",
-    )
+    add_target(made, f"a .html page or a .json {saved}")
+    about = "a piece of the human rationale"
+    made.add_argument("--gold", action="append", default=[], metavar="TEXT", help=about)
     return made
 
 
-def check(options: argparse.Namespace) -> None:
+def add_target(parser: argparse.ArgumentParser, written: str) -> None:
+    add = parser.add_argument
+    add("--target", help="the text or class to explain (default: the model's own answer)")
+    add("--foil", help="explain the target as against this text or class")
+    add("--out", action="append", default=[], type=Path, metavar="FILE", help=written)
+
+
+def check(options: argparse.Namespace, *suffixes: str) -> None:
     if not options.input:
         raise MechattrError(
             f'The prompt is empty or missing. Try: mechattr {options.command} "The sky is"'
         )
     if options.max_tokens < 1:
         raise MechattrError("--max-tokens must be at least 1.")
-    arguments.check_outputs(options.out, ".html", ".json")
+    arguments.check_outputs(options.out, *(suffixes or (".html", ".json")))
 
 
 def example(model: Any, options: argparse.Namespace) -> Any:

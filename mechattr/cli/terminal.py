@@ -14,8 +14,9 @@ from mechattr.core.rows import chosen_rows
 from mechattr.core.score import Score
 from mechattr.core.units import text_of
 from mechattr.graphs.graph import Graph
+from mechattr.interactions.spectrum import Spectrum
 from mechattr.viz.page import NEGATIVE, POSITIVE
-from mechattr.viz.readable import headings, node_name, one_line, readable
+from mechattr.viz.readable import fit_of, headings, node_name, one_line, readable
 
 
 def _console() -> Console:
@@ -68,6 +69,20 @@ def graph(graph: Graph, of: Any, top: int) -> None:
         print(f"{weight:9.3g}  {' → '.join(node_name(node, n) for node in nodes)}")
     for node in sorted({node for path in paths for node in path.nodes[1:-1]}):
         print(inert(f"{node_name(node, n):>9}: {one_line(graph.labels[node], 80)}"))
+
+
+def interactions(spectrum: Spectrum, order: int, top: int) -> None:
+    print(f"{fit_of(spectrum)}, on {len(spectrum.players)} players")
+    singles = [[one_line(x.names[0], 80), f"{x.score:+.3g}"] for x in spectrum.strongest(1, top)]
+    lines([["alone", "Shapley value"], *singles])
+    sets = [
+        [" + ".join(map(one_line, one.names)), f"{one.score:+.3g}", one.kind, str(one.players)]
+        for one in spectrum.strongest(order, top)
+    ]
+    if sets:
+        lines([["together", "interaction", "kind", "players"], *sets])
+    else:
+        print(f"No interaction of {order} players was found.")
 
 
 def table(scores: Sequence[Sequence[Score]]) -> None:

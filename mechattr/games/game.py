@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechattr.core.errors import MechattrError
@@ -28,14 +28,8 @@ class Game:
         return f"Game({len(self.players)} players, {self.calls} calls)"
 
     def __call__(self, masks: Any) -> Float[Tensor, "batch target"]:
-        masks = torch.as_tensor(masks).cpu()
-        if masks.shape[1:] != (len(self.players),) or not len(masks):
-            raise MechattrError(
-                f"Masks are {list(masks.shape)}; this game takes [batch, {len(self.players)}]."
-            )
-        if not ((masks == 0) | (masks == 1)).all():
-            raise MechattrError("Masks hold 1 or True for a kept player, and otherwise 0 or False.")
-        values = widen(torch.as_tensor(self.fn(masks.bool())).detach().cpu() * 1.0)
+        masks = as_masks(masks, len(self.players))
+        values = widen(torch.as_tensor(self.fn(masks)).detach().cpu() * 1.0)
         if values.ndim not in (1, 2) or len(values) != len(masks):
             raise MechattrError(
                 f"The game gave shape {list(values.shape)} for {len(masks)} masks. It must give "
@@ -48,6 +42,35 @@ class Game:
             )
         self.calls += len(masks)
         return values.reshape(len(masks), -1)
+
+    def scalar(self, masks: Any, target: int | None = None) -> Float[Tensor, "batch"]:
+        """One number for each mask: that of `target`, or the mean over the targets."""
+        values = self(masks).double()
+        count = values.shape[1]
+        if target is not None and not -count <= target < count:
+            raise MechattrError(f"There is no target {target}; the game has 0 to {count - 1}.")
+        return self._mean(values) if target is None else values[:, target]
+
+    def _mean(self, values: Float[Tensor, "batch target"]) -> Float[Tensor, "batch"]:
+        return values.mean(dim=1)
+
+
+def require_game(game: Any) -> Game:
+    if not isinstance(game, Game):
+        raise MechattrError(
+            f"Expected a game, not a {type(game).__name__}. Make one with ma.token_game, "
+            "ma.head_game, ma.data_game or ma.Game(fn, players)."
+        )
+    return game
+
+
+def as_masks(masks: Any, n: int) -> Bool[Tensor, "batch player"]:
+    masks = torch.as_tensor(masks).cpu()
+    if masks.shape[1:] != (n,) or not len(masks):
+        raise MechattrError(f"Masks are {list(masks.shape)}; this game takes [batch, {n}].")
+    if masks.dtype != torch.bool and not ((masks == 0) | (masks == 1)).all():
+        raise MechattrError("Masks hold 1 or True for a kept player, and otherwise 0 or False.")
+    return masks.bool()
 
 
 def leave_one_out(game: Game) -> Float[Tensor, "player target"]:

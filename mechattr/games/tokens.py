@@ -101,6 +101,9 @@ class TokenGame(Game):
             example, len(kept), vary, lambda logits, _: read(logits), targets=targets, start=start
         )
 
+    def _mean(self, values: Float[Tensor, "batch target"]) -> Float[Tensor, "batch"]:
+        return self.example.total(values) / self.example.total(torch.ones_like(values))
+
     def _with_deletions(
         self, kept: Bool[Tensor, "batch pos"], targets: slice, read: Callable[[Tensor], Tensor]
     ) -> Tensor:

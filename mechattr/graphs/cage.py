@@ -12,9 +12,9 @@ from mechattr.core.example import Example
 from mechattr.core.model import Model
 from mechattr.core.settings import Settings, describe, has_setting
 from mechattr.core.units import group, output_units, sentences
+from mechattr.games.method import Players
 from mechattr.graphs.graph import Credit, Graph, Mode, check_graph
 from mechattr.methods.gradient import GradientMethod
-from mechattr.methods.perturbation import Players
 from mechattr.methods.span_ablation import Perturbation
 
 _DEFAULT = Perturbation()

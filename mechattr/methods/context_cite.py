@@ -21,7 +21,7 @@ from mechattr.core.settings import Settings, describe
 from mechattr.core.units import Units, group, output_units, sentences
 from mechattr.games.baselines import Removal
 from mechattr.games.likelihood import Likelihood, source_units
-from mechattr.methods.perturbation import Players
+from mechattr.games.method import Players
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,43 +1,22 @@
 """Methods that are a game over pieces of the text, and an estimator."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from mechattr.core.attribution import Attribution, method
-from mechattr.core.example import Example, Readout
+from mechattr.core.example import Example
 from mechattr.core.model import Model
 from mechattr.core.progress import progress
 from mechattr.core.seeds import stream
-from mechattr.core.settings import Count, Settings
+from mechattr.core.settings import Count
 from mechattr.core.units import group, words
-from mechattr.games.baselines import Removal
-from mechattr.games.game import Game, leave_one_out
+from mechattr.games.game import Game, leave_one_out, require_game
+from mechattr.games.index import Index
 from mechattr.games.kernel import kernel_shap
+from mechattr.games.method import GameMethod
 from mechattr.games.partition import partition_shap
-from mechattr.games.tokens import TokenGame, token_game
-
-Players = Callable[..., Any] | dict[str, str | tuple[int, int]] | tuple[str, ...] | None
-
-
-@dataclass(frozen=True, kw_only=True)
-class GameMethod(Settings):
-    """Players are tokens, or `units`: `ma.words`, `ma.sentences` or named spans.
-
-    An absent one becomes `baseline`: by default [MASK] in a classifier and the mean embedding in a
-    decoder. "delete" closes the gap instead, which shifts positions.
-    """
-
-    units: Players = None
-    baseline: Removal | None = None
-    readout: Readout | None = None
-
-    def game(self, model: Model, example: Example) -> TokenGame:
-        example = example.reading(self.readout)
-        return token_game(model, example, self.units, baseline=self.baseline, output=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,10 +43,18 @@ class KernelSHAP(GameMethod):
     @method
     def __call__(self, model: Model, example: Example) -> Attribution:
         game = self.game(model, example)
-        n = len(game.players)
-        budget = self.budget or 2 * n + 2048
+        budget = self._budget(game)
         values = kernel_shap(game, budget, stream("kernel", self.seed), game.seen)
-        return game.attribution(values.float(), exact=2**n <= budget)
+        return game.attribution(values.float(), exact=2 ** len(game.players) <= budget)
+
+    def shapley(self, game: Game) -> Index:
+        """The Shapley values of any game, for the mean over its targets."""
+        mean = Game(require_game(game).scalar, game.players)
+        (values,) = kernel_shap(mean, self._budget(game), stream("kernel", self.seed)).tolist()
+        return Index("shapley", game.players, {(i,): value for i, value in enumerate(values)})
+
+    def _budget(self, game: Game) -> int:
+        return self.budget or 2 * len(game.players) + 2048
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,8 +17,8 @@ from mechattr.core.progress import progress
 from mechattr.core.seeds import stream
 from mechattr.core.settings import Count, Settings, Share
 from mechattr.core.site import EMBED
+from mechattr.games.method import Players
 from mechattr.games.tokens import TokenGame, token_game
-from mechattr.methods.perturbation import Players
 from mechattr.methods.samplers import uniform_tokens
 
 

@@ -20,9 +20,9 @@ from mechattr.core.units import group, sentences
 from mechattr.games import baselines
 from mechattr.games.baselines import Baseline
 from mechattr.games.game import leave_one_out
+from mechattr.games.method import Players
 from mechattr.games.tokens import TokenGame
 from mechattr.methods.fillers import masked_lm_fill
-from mechattr.methods.perturbation import Players
 
 
 @dataclass(frozen=True, kw_only=True)

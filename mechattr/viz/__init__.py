@@ -2,6 +2,7 @@
 
 from mechattr.viz.figures import curves, grid, heatmap
 from mechattr.viz.graphs import graph
+from mechattr.viz.interactions import arcs, fits, heads
 from mechattr.viz.text import compare, tokens
 
-__all__ = ["compare", "curves", "graph", "grid", "heatmap", "tokens"]
+__all__ = ["arcs", "compare", "curves", "fits", "graph", "grid", "heads", "heatmap", "tokens"]

@@ -1,24 +1,18 @@
 """Heat maps and curves."""
 
-import html
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import plotly.graph_objects as go
 import torch
-from jaxtyping import Float
-from plotly.subplots import make_subplots
-from torch import Tensor
 
 from mechattr.core.errors import MechattrError, unknown
 from mechattr.core.grid import Grid
 from mechattr.core.score import Score
 from mechattr.core.units import characters
-from mechattr.viz.page import NEGATIVE, POSITIVE, View
-from mechattr.viz.readable import headings, one_line, readable
-
-_LINES = ("#E67800", "#0072B2", "#009E73", "#CC79A7", "#56B4E9", "#000000", "#D55E00", "#999999")
-_MOST_TICKS = 60
+from mechattr.viz.page import View
+from mechattr.viz.plots import LINES, heatmap_view, literal, panels_figure
+from mechattr.viz.readable import headings, readable
 
 
 def heatmap(attribution: Any, *, special: bool = True) -> View:
@@ -27,7 +21,7 @@ def heatmap(attribution: Any, *, special: bool = True) -> View:
     kept = shown.visible.any(dim=0) & (shown.columns.any(~shown.example.special) | special)
     scores = shown.scores.where(shown.visible, torch.nan)[:, kept]
     labels = [label for label, keep in zip(shown.labels, kept, strict=True) if keep]
-    return _heatmap(shown.method, scores, ("target", shown.target_labels), ("input", labels))
+    return heatmap_view(shown.method, scores, ("target", shown.target_labels), ("input", labels))
 
 
 def grid(scores: Any, *, columns: str | None = None, special: bool = True) -> View:
@@ -59,7 +53,7 @@ def grid(scores: Any, *, columns: str | None = None, special: bool = True) -> Vi
         + f", summed over {' and '.join(summed)}" * bool(summed)
     )
     row_labels = [str(index) for index in flat.axes.get(rows, ["all"])]
-    return _heatmap(
+    return heatmap_view(
         title, values, (rows, row_labels), ("input" if columns == "pos" else columns, labels)
     )
 
@@ -77,7 +71,7 @@ def curves(scores: Any) -> View:
     titles = headings([score for score, _, _ in drawn])
     panels = list(dict.fromkeys(titles))
     methods = list(dict.fromkeys(score.method.removesuffix(", shuffled") for score, _, _ in drawn))
-    figure = _panels(panels, legend=len({score.method for score, _, _ in drawn}))
+    figure = panels_figure(panels, legend=len({score.method for score, _, _ in drawn}))
     in_legend = set()
     for title, (score, x, y) in zip(titles, drawn, strict=True):
         row, column = (index + 1 for index in divmod(panels.index(title), 2))
@@ -85,13 +79,13 @@ def curves(scores: Any) -> View:
         line = go.Scatter(
             x=x.tolist(),
             y=y.tolist(),
-            name=_literal(score.method),
+            name=literal(score.method),
             legendgroup=score.method,
             showlegend=score.method not in in_legend,
             mode="lines+markers",
-            marker={"symbol": methods.index(base) // len(_LINES), "size": 7},
+            marker={"symbol": methods.index(base) // len(LINES), "size": 7},
             line={
-                "color": _LINES[methods.index(base) % len(_LINES)],
+                "color": LINES[methods.index(base) % len(LINES)],
                 "dash": "solid" if base == score.method else "dash",
             },
         )
@@ -108,7 +102,7 @@ def cost_against_score(lines: Sequence[Mapping[str, Any]]) -> View:
     metrics, methods = (
         list(dict.fromkeys(line[key] for line in lines)) for key in ("metric", "method")
     )
-    figure, in_legend = _panels(metrics, legend=len(methods)), set()
+    figure, in_legend = panels_figure(metrics, legend=len(methods)), set()
     for line in lines:
         row, column = (index + 1 for index in divmod(metrics.index(line["metric"]), 2))
         index = methods.index(line["method"])
@@ -119,14 +113,14 @@ def cost_against_score(lines: Sequence[Mapping[str, Any]]) -> View:
                 "array": [line["high"] - line["mean"]],
                 "arrayminus": [line["mean"] - line["low"]],
             },
-            name=_literal(line["method"]),
+            name=literal(line["method"]),
             legendgroup=line["method"],
             showlegend=index not in in_legend,
             mode="markers",
             marker={
-                "color": _LINES[index % len(_LINES)],
+                "color": LINES[index % len(LINES)],
                 "size": 10,
-                "symbol": index // len(_LINES),
+                "symbol": index // len(LINES),
             },
         )
         in_legend.add(index)
@@ -135,69 +129,3 @@ def cost_against_score(lines: Sequence[Mapping[str, Any]]) -> View:
         title="median seconds for an example", type="log", dtick=1, exponentformat="none"
     )
     return View("Cost against score", (figure,))
-
-
-def _panels(titles: Sequence[str], legend: int) -> Any:
-    """Two across, and tall enough for the legend's entries."""
-    rows = (len(titles) + 1) // 2
-    # A title's settings go on a second line, where they do not run into the next panel's.
-    split = (title.partition("(") for title in titles)
-    shown = [
-        f"{_literal(name)}<br><sub>{_literal(bracket + rest)}</sub>" if rest else _literal(name)
-        for name, bracket, rest in split
-    ]
-    figure = make_subplots(
-        rows, min(2, len(titles)), subplot_titles=shown, vertical_spacing=0.4 / rows
-    )
-    height = 80 + max(320 * rows, 32 * legend)
-    return figure.update_layout(template="plotly_white", height=height, margin={"t": 60})
-
-
-def _literal(text: str) -> str:
-    """plotly reads tags and entities in every label."""
-    return html.escape(text, quote=False)
-
-
-def _heatmap(
-    title: str,
-    scores: Float[Tensor, "row column"],
-    rows: tuple[str, Sequence[str]],
-    columns: tuple[str, Sequence[str]],
-) -> View:
-    def axis(name: str, labels: Sequence[str]) -> dict[str, Any]:
-        # Numbered ticks, since labels repeat. A long axis names every few; hovering names all.
-        ticks = list(range(0, len(labels), -(-len(labels) // _MOST_TICKS) or 1))
-        names = [_literal(one_line(labels[tick], 24)) for tick in ticks]
-        return {
-            "title": name,
-            "tickvals": ticks,
-            "ticktext": names,
-            "showgrid": False,
-            "zeroline": False,
-        }
-
-    limit = float(scores.nan_to_num(0).abs().max()) if scores.numel() else 0
-    x, y = (
-        [f"{name} {_literal(one_line(label, 80))}" for label in labels]
-        for name, labels in (columns, rows)
-    )
-    cells = go.Heatmap(
-        z=scores.numpy(),
-        text=[[f"{row}<br>{column}" for column in x] for row in y],
-        hovertemplate="%{text}<br>score %{z:.3g}<extra></extra>",
-        hoverongaps=False,
-        zmin=-limit or -1,
-        zmax=limit or 1,
-        colorscale=[(0, f"rgb{NEGATIVE}"), (0.5, "white"), (1, f"rgb{POSITIVE}")],
-        colorbar={"title": "score", "thickness": 14, "exponentformat": "e"},
-    )
-    layout = go.Layout(
-        template="plotly_white",
-        title={"text": _literal(title), "font": {"size": 16}},
-        xaxis=axis(*columns),
-        yaxis=axis(*rows) | {"autorange": "reversed"},
-        plot_bgcolor="#e4e4e4",
-        height=max(280, 170 + 24 * min(len(scores), _MOST_TICKS)),
-        margin={"t": 50},
-    )
-    return View(title, (go.Figure(cells, layout),))

@@ -4,8 +4,6 @@ for (const view of document.querySelectorAll(".graph")) {
   const lines = [...view.querySelectorAll(".node:not(.head)")];
   const svg = view.querySelector("svg");
   const first = lines.length - direct.length;
-  const largest = (xs) => xs.reduce((most, x) => Math.max(most, Math.abs(x)), 0);
-  const colour = (x, alpha) => `rgb(var(--${x < 0 ? "negative" : "positive"}) / ${alpha})`;
   let row = start;
 
   const drawBars = () => {

@@ -53,7 +53,8 @@ class View:
             f"<style>:root {{ --negative: {negative}; --positive: {positive} }}"
             f"{_asset('page.css')}</style>"
             f"{library}</head><body>{body}"
-            f"<script>{_asset('page.js')}{_asset('graph.js')}</script></body></html>"
+            f"<script>{_asset('page.js')}{_asset('graph.js')}{_asset('arcs.js')}</script>"
+            "</body></html>"
         )
 
     def write_html(self, path: PathLike) -> None:

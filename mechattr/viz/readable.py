@@ -7,6 +7,7 @@ from mechattr.core.attribution import Attribution
 from mechattr.core.errors import MechattrError
 from mechattr.core.score import Score
 from mechattr.core.units import characters
+from mechattr.interactions.spectrum import Spectrum
 
 
 def readable(attribution: Any) -> Attribution:
@@ -26,6 +27,11 @@ def one_line(label: str, limit: int = 40) -> str:
     """A label with its white space made visible, shortened with an ellipsis where it is long."""
     shown = label.replace("\n", "↵").replace("\t", "⇥").strip() or "␣"
     return shown if len(shown) <= limit else shown[: limit - 1] + "…"
+
+
+def fit_of(spectrum: Spectrum) -> str:
+    fit = "Exact" if spectrum.exact else f"Held-out R² {spectrum.r2:.3f}"
+    return f"{fit}, from {spectrum.calls} calls" if spectrum.samples else spectrum.method
 
 
 def node_name(node: int, n_prompt: int) -> str:

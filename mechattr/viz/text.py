@@ -15,6 +15,8 @@ from mechattr.core.units import group, text_of, words
 from mechattr.viz.page import View
 from mechattr.viz.readable import headings, one_line, readable
 
+LEGEND = '<span class="legend"><span class="low"></span><i></i><span class="high"></span></span>'
+
 
 def tokens(attribution: Any, *, target: int = 0, special: bool = True) -> View:
     """The text, coloured for a target that the reader can change; `target` is shown first.
@@ -81,8 +83,7 @@ def _method(attribution: Attribution, special: bool, brief: bool) -> str:
     return (
         f'<div class="method" data-rows="{escape(json.dumps(rows))}">'
         f"<header><b>{escape(attribution.method)}</b>"
-        '<span class="legend"><span class="low"></span><i></i><span class="high"></span></span>'
-        f'</header><div class="text" dir="auto">{"".join(spans)}</div>{notes}</div>'
+        f'{LEGEND}</header><div class="text" dir="auto">{"".join(spans)}</div>{notes}</div>'
     )
 
 

@@ -175,3 +175,32 @@ def test_a_graph_shows_what_the_chosen_sentence_rests_on(open_page, gpt2):
         assert page.locator("svg path").count() == edges
         page.get_by_role("button", name="Yes.").click()
     assert open_page(ma.viz.graph(graph, prune=1)).locator("svg path").count() == 1
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize("repeats", [1, 20])
+def test_arcs_join_the_players_of_each_interaction(open_page, repeats):
+    names = [word * repeats for word in MARKUP.split()]
+    page = open_page(ma.viz.arcs(ma.Spectrum(names, {(1,): 1.0, (1, 5): -1.0, (0, 2): 0.5})))
+    spans = page.locator(".players span")
+    assert spans.all_text_contents() == names
+    assert spans.nth(1).get_attribute("title") == f"{names[1]}: -2"
+    assert page.locator("td").all_text_contents() == ["-4", "mixed", "+2", "synergy"]
+    arc = page.locator("svg path").last.bounding_box()
+    ends = [spans.nth(player).bounding_box() for player in (1, 5)]
+    axis, size = ("x", "width") if repeats == 1 else ("y", "height")
+    middles = [end[axis] + end[size] / 2 for end in ends]
+    assert arc[axis] + arc[size] / 2 == pytest.approx(sum(middles) / 2, abs=8)
+
+
+@pytest.mark.browser
+def test_heads_are_linked_on_their_map(open_page, llama):
+    game = ma.head_game(llama, tiny.example(llama), layers=[0, 2])
+    spectrum = ma.ProxySPEX(budget=256)(game)
+    view = ma.viz.heads(spectrum, k=1)
+    cells, _, link = view.figures[0].data
+    assert_close(torch.tensor(cells.z).flatten(), spectrum.shapley().scores.float())
+    ends = [int(4 * y + x) for x, y in zip(link.x[::2], link.y[::2], strict=True)]
+    assert tuple(ends) == spectrum.strongest()[0].players
+    page = open_page(view + ma.viz.fits({"<b>mine": [spectrum, (10, 0.5)]}))
+    assert page.locator(".legendtext").all_text_contents() == ["<b>mine"]

@@ -1,0 +1,116 @@
+"""The game whose players are attention heads."""
+
+import dataclasses
+import re
+from collections.abc import Iterable
+from typing import Any, Literal, get_args
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from mechattr.core.backend import Hook
+from mechattr.core.checks import check
+from mechattr.core.errors import MechattrError, unknown
+from mechattr.core.example import Example, widen
+from mechattr.core.intervention import Intervention
+from mechattr.core.model import Model
+from mechattr.core.site import Site, hook_name
+from mechattr.games.game import Game, as_masks
+from mechattr.games.index import resolve
+
+Value = Literal["score", "margin", "accuracy"]
+
+
+def head_game(
+    model: Model,
+    examples: Example | Iterable[Example],
+    layers: Any = None,
+    *,
+    value: Value = "score",
+    rescale: bool = True,
+) -> "HeadGame":
+    """The mean value of some examples when only some heads of `layers` are present.
+
+    A head that is absent has its `z` zeroed. With `rescale`, as in ProxySPEX (arXiv 2505.17495),
+    the rest of its layer is multiplied by heads / kept heads. `value` is `model.score`, the
+    targets' least logit "margin" over every other token or class, or "accuracy": a margin above 0.
+    """
+    listed = list(examples) if isinstance(examples, Iterable) else [examples]
+    if not listed:
+        raise MechattrError("A head game needs an example, or a list of them.")
+    for example in listed:
+        check(model, example)
+    if value not in get_args(Value):
+        raise unknown("value", value, get_args(Value))
+    chosen = sorted(Site("z", layers).names(model.engine.backend))
+    return HeadGame(model, listed, chosen, value, rescale)
+
+
+def head_of(name: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d+)\.(\d+)", name)):
+        raise MechattrError(f"{name!r} is not a head. Use the spectrum of an ma.head_game.")
+    return int(match[1]), int(match[2])
+
+
+class HeadGame(Game):
+    """Players are named "layer.head"."""
+
+    def __init__(
+        self, model: Model, examples: list[Example], layers: list[int], value: Value, rescale: bool
+    ) -> None:
+        self.engine, self.examples, self.layers = model.engine, examples, layers
+        self.value, self.rescale = value, rescale
+        heads = range(model.hooked.cfg.n_heads)
+        super().__init__(self._values, [f"{layer}.{head}" for layer in layers for head in heads])
+
+    @property
+    def player_layers(self) -> list[int]:
+        """The groups for `Spectrum.energy`."""
+        return [head_of(name)[0] for name in self.players]
+
+    def sites(self, heads: Any) -> list[Site]:
+        """For `ma.ablate`: an interaction, a selection, or players by name or index."""
+        chosen = resolve(self.players, getattr(heads, "players", heads))
+        return [Site("z", *head_of(self.players[player])) for player in chosen]
+
+    def prune(self, keep: Any) -> Intervention:
+        """The edit that a mask or a selection stands for, rescaling included, for `model.under`."""
+        mask = torch.as_tensor(getattr(keep, "mask", keep))
+        scales = self._scales(as_masks(mask[None], len(self.players)))[0]
+
+        def edit(layer: int, scale: Tensor) -> Intervention:
+            return Site("z", layer).edit(lambda z: z * scale[:, None].to(z), pointwise=True)
+
+        return sum(map(edit, self.layers, scales), Intervention())
+
+    def _scales(self, masks: Bool[Tensor, "batch player"]) -> Float[Tensor, "batch layer head"]:
+        kept = masks.unflatten(1, (len(self.layers), -1)).double()
+        share = kept.mean(dim=-1, keepdim=True)
+        return kept / share.masked_fill(share == 0, 1) if self.rescale else kept
+
+    def _values(self, masks: Bool[Tensor, "batch player"]) -> Float[Tensor, "batch"]:
+        scales = self._scales(masks)
+
+        def vary(rows: slice, _: slice) -> list[Hook]:
+            def hook(layer: int, scale: Tensor) -> Hook:
+                return Hook(hook_name("z", layer), lambda z: z * scale[:, None, :, None].to(z))
+
+            return list(map(hook, self.layers, scales[rows].unbind(1)))
+
+        def of(example: Example) -> Tensor:
+            return self.engine.sweep(
+                example, len(masks), vary, lambda logits, _: self._read(example, logits)
+            )
+
+        return torch.stack([of(example) for example in self.examples]).double().mean(dim=0)
+
+    def _read(
+        self, example: Example, logits: Float[Tensor, "batch target vocab"]
+    ) -> Float[Tensor, "batch"]:
+        if self.value == "score":
+            return example.total(example.read(logits))
+        own = dataclasses.replace(example.without_foil(), readout="logit").read(logits)
+        best = widen(logits).topk(2).values
+        margin = (own - best[..., 0].where(own < best[..., 0], best[..., 1])).amin(dim=-1)
+        return margin if self.value == "margin" else (margin > 0).float()

@@ -1,0 +1,30 @@
+"""The settings of a method that plays the token game."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from mechattr.core.example import Example, Readout
+from mechattr.core.model import Model
+from mechattr.core.settings import Settings
+from mechattr.games.baselines import Removal
+from mechattr.games.tokens import TokenGame, token_game
+
+Players = Callable[..., Any] | dict[str, str | tuple[int, int]] | tuple[str, ...] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GameMethod(Settings):
+    """Players are tokens, or `units`: `ma.words`, `ma.sentences` or named spans.
+
+    An absent one becomes `baseline`: by default [MASK] in a classifier and the mean embedding in a
+    decoder. "delete" closes the gap instead, which shifts positions.
+    """
+
+    units: Players = None
+    baseline: Removal | None = None
+    readout: Readout | None = None
+
+    def game(self, model: Model, example: Example) -> TokenGame:
+        example = example.reading(self.readout)
+        return token_game(model, example, self.units, baseline=self.baseline, output=True)

@@ -1,0 +1,1 @@
+"""Interactions among the players of a game, from its Fourier spectrum."""

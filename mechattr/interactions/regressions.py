@@ -1,0 +1,58 @@
+"""Comparators that fit every term up to some order."""
+
+import itertools
+from dataclasses import dataclass
+from math import comb
+
+import numpy as np
+from sklearn.linear_model import LassoCV
+from sklearn.model_selection import PredefinedSplit
+
+from mechattr.core.errors import MechattrError
+from mechattr.core.settings import Count
+from mechattr.interactions import fourier
+from mechattr.interactions.fourier import Terms
+from mechattr.interactions.surrogate import MOST_CELLS, Masks, Surrogate, Values, folds, ridge
+
+
+def _up_to(order: int, masks: Masks, values: Values) -> Terms:
+    """On all 2^n masks the basis is orthogonal, so least squares only drops the higher terms."""
+    whole = fourier.walsh_hadamard(masks, values)
+    return {players: value for players, value in whole.items() if len(players) <= order}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LASSO(Surrogate):
+    """Linear in the mask, with the best of 100 L1 penalties over five folds (Tibshirani 1996)."""
+
+    def terms_of(self, masks: Masks, values: Values) -> Terms:
+        fitted = LassoCV(cv=PredefinedSplit(folds(masks))).fit(1.0 - 2 * masks, values)
+        weights = {(int(i),): float(fitted.coef_[i]) for i in np.flatnonzero(fitted.coef_)}
+        return {(): float(fitted.intercept_), **weights}
+
+    def terms_of_all(self, masks: Masks, values: Values) -> Terms:
+        return _up_to(1, masks, values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FBII(Surrogate):
+    """Faith-Banzhaf by ridge regression on all terms up to `order` (arXiv 2203.00870)."""
+
+    order: Count = 2
+
+    def check_size(self, n: int, count: int) -> None:
+        super().check_size(n, count)
+        columns = sum(comb(n, size) for size in range(1, min(self.order, n) + 1))
+        if count < 2**n and columns * count > MOST_CELLS:
+            raise MechattrError(
+                f"FBII of order {self.order} on {n} players has {columns} terms, too many to fit "
+                f"to {count} masks. Lower the order, or use ProxySPEX."
+            )
+
+    def terms_of(self, masks: Masks, values: Values) -> Terms:
+        n = masks.shape[1]
+        sizes = range(1, min(self.order, n) + 1)
+        return ridge(masks, values, [t for k in sizes for t in itertools.combinations(range(n), k)])
+
+    def terms_of_all(self, masks: Masks, values: Values) -> Terms:
+        return _up_to(self.order, masks, values)

@@ -1,0 +1,108 @@
+"""SPEX (Kang et al., arXiv 2502.13870), through its authors' package."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+import numpy as np
+import pydantic
+import torch
+
+from mechattr.core.errors import MechattrError, warn
+from mechattr.core.settings import Count, Settings, describe
+from mechattr.games.game import Game, require_game
+from mechattr.interactions.samples import Samples, draw_masks
+from mechattr.interactions.spectrum import Spectrum
+from mechattr.interactions.surrogate import doubt_about
+
+_GROUPS = {"num_subsample": 3, "num_repeat": 1}
+_LEAST_BITS = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class SPEX(Settings):
+    """Masks from a BCH code, and a decoder that peels off terms of up to about `degree` players.
+
+    It finds terms with no lower-order part, which trees miss, but cannot reuse random masks. Its
+    cost doubles in steps, so it takes the last step within `budget`: see the spectrum's `calls`.
+    Of those, `held_out` random masks go to measuring R².
+    """
+
+    budget: Count = 4096
+    degree: Count = 5
+    held_out: Annotated[int, pydantic.Field(ge=8)] = 100
+    target: int | None = None
+    seed: Annotated[int, pydantic.Field(ge=0, lt=2**32)] = 0
+
+    def __call__(self, game: Game) -> Spectrum:
+        try:
+            from sparse_transform.qsft import qsft
+            from sparse_transform.qsft.signals.input_signal_subsampled import SubsampledSignal
+            from sparse_transform.qsft.utils.query import get_bch_decoder
+        except ImportError as error:
+            raise MechattrError('SPEX needs an extra: pip install "mechattr[spex]".') from error
+        n = len(require_game(game).players)
+        if n <= 2 * self.degree:
+            raise MechattrError(
+                f"A code of degree {self.degree} needs more than {2 * self.degree} players. For "
+                f"{n}, ProxySPEX(budget={2**n}) is exact."
+            )
+        query = _GROUPS | {
+            "query_method": "complex",
+            "subsampling_method": "qsft",
+            "delays_method_source": "joint-coded",
+            "delays_method_channel": "identity-siso",
+            "t": self.degree,
+        }
+        cost = functools.partial(SubsampledSignal.get_number_of_samples, n, t=self.degree, q=2)
+        step = cost(b=0, query_args=query)
+        bits = min(n - 1, (max(0, self.budget - self.held_out - 2) // step).bit_length() - 1)
+        if bits < _LEAST_BITS:
+            least = (step << _LEAST_BITS) + self.held_out + 2
+            raise MechattrError(f"On {n} players SPEX needs a budget of at least {least}.")
+        known: dict[bytes, float] = {}
+
+        def values(queries: Any) -> np.ndarray:
+            keys = [bytes(mask) for mask in np.ascontiguousarray(queries, dtype=bool)]
+            if new := [key for key in dict.fromkeys(keys) if key not in known]:
+                known.update(zip(new, game.scalar(_masks(new), self.target).tolist(), strict=True))
+            return np.array([known[key] for key in keys])
+
+        with _numpy_seeded(self.seed):
+            found = qsft.transform(
+                SubsampledSignal(func=values, n=n, q=2, query_args=query | {"b": bits}),
+                b=bits,
+                reconstruct_method_source="coded",
+                reconstruct_method_channel="identity-siso",
+                source_decoder=get_bch_decoder(n, self.degree, "soft"),
+                regress="lasso",
+                **_GROUPS,
+            )
+        terms = {tuple(np.flatnonzero(t).tolist()): float(np.real(x)) for t, x in found.items()}
+        masks = draw_masks(n, self.held_out + 2, self.seed)
+        test = Samples(game.players, masks, values(masks))
+        samples = Samples(
+            game.players, _masks(list(known)), list(known.values()), target=self.target
+        )
+        spectrum = Spectrum(game.players, terms, samples=samples, method=describe(self))
+        spectrum = replace(spectrum, r2=spectrum.r2_on(test))
+        if doubt := doubt_about(spectrum):
+            warn(f"{spectrum.method}: {doubt}.")
+        return spectrum
+
+
+def _masks(keys: list[bytes]) -> torch.Tensor:
+    return torch.tensor(np.frombuffer(b"".join(keys), bool).reshape(len(keys), -1))
+
+
+@contextlib.contextmanager
+def _numpy_seeded(seed: int) -> Iterator[None]:
+    """The package draws from NumPy's global state, which is put back afterwards."""
+    state = np.random.get_state()
+    np.random.seed(seed)
+    try:
+        yield
+    finally:
+        np.random.set_state(state)
