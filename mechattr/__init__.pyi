@@ -1,3 +1,4 @@
+from . import bias as bias
 from . import viz as viz
 from .core.attribution import Attribution as Attribution
 from .core.errors import MechattrError as MechattrError
@@ -31,6 +32,15 @@ from .interventions.patching import patch as patch
 from .interventions.routing import dynamic as dynamic
 from .interventions.routing import fixed as fixed
 from .interventions.steering import steer as steer
+from .lenses.decoding import BALOR as BALOR
+from .lenses.decoding import Decoding as Decoding
+from .lenses.evaluation import linear_probe as linear_probe
+from .lenses.evaluation import next_token_agreement as next_token_agreement
+from .lenses.lens import logit_lens as logit_lens
+from .lenses.mapping import AffineMap as AffineMap
+from .lenses.patchscope import patchscope as patchscope
+from .lenses.patchscope import patchscope_sweep as patchscope_sweep
+from .lenses.scope import Scope as Scope
 from .methods.attention import Attention as Attention
 from .methods.attention import Rollout as Rollout
 from .methods.attention_ig import AttentionXIG as AttentionXIG

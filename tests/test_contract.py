@@ -79,7 +79,10 @@ pytestmark = pytest.mark.filterwarnings(
 def test_the_contract_and_the_command_line_cover_every_export():
     classes = {getattr(ma, name) for name in ma.__all__}
     settings = {c for c in classes if isinstance(c, type) and "Settings" in str(c.__mro__)} - {
+        ma.BALOR,
+        ma.Decoding,
         ma.FBII,
+        ma.Scope,
         ma.LASSO,
         ma.MaskedLM,
         ma.SPEX,

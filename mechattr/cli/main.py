@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
-from mechattr.cli import explain, graph, interactions, report, run
+from mechattr.cli import explain, graph, interactions, patchscope, report, run
 from mechattr.core.errors import MechattrError, MechattrWarning
 
 _COMMANDS: dict[str, Any] = {
     "explain": explain,
     "graph": graph,
     "interactions": interactions,
+    "patchscope": patchscope,
     "run": run,
     "report": report,
 }

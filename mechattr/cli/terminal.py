@@ -15,6 +15,7 @@ from mechattr.core.score import Score
 from mechattr.core.units import text_of
 from mechattr.graphs.graph import Graph
 from mechattr.interactions.spectrum import Spectrum
+from mechattr.lenses.readings import Readings
 from mechattr.viz.page import NEGATIVE, POSITIVE
 from mechattr.viz.readable import fit_of, headings, node_name, one_line, readable
 
@@ -83,6 +84,17 @@ def interactions(spectrum: Spectrum, order: int, top: int) -> None:
         lines([["together", "interaction", "kind", "players"], *sets])
     else:
         print(f"No interaction of {order} players was found.")
+
+
+def readings(patched: Readings, contrasted: Readings) -> None:
+    rows = [
+        [
+            str(one.layer) + f" → {one.into_layer}" * (one.layer != one.into_layer),
+            *(one_line(text, 200) for text in (one.unpatched, one.text, other.text)),
+        ]
+        for one, other in zip(patched, contrasted, strict=True)
+    ]
+    lines([["layer", "unpatched", "patched", "BALOR"], *rows], patched.title)
 
 
 def table(scores: Sequence[Sequence[Score]]) -> None:

@@ -166,7 +166,7 @@ class Backend:
 
     def forward(
         self, tokens: Int[Tensor, "batch pos"], lengths: Sequence[int], cache: Any
-    ) -> Float[Tensor, "batch read vocab"]:
+    ) -> Float[Tensor, "_batch read vocab"]:
         """Padding is on the right, where a causal model cannot see it and no position moves."""
         tokens = tokens.to(self.embedding.device)
         if self.is_classifier:

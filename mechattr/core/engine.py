@@ -61,7 +61,7 @@ class Engine:
         hooks: Sequence[Hook] = (),
         cache: Any = None,
         offset: int = 0,
-    ) -> Float[Tensor, "batch _read vocab"]:
+    ) -> Float[Tensor, "_batch _read vocab"]:
         """One pass over positions `offset` onwards, giving the logits at positions `read`."""
         frame = Frame(self.backend, examples, offset, tokens.shape[1])
         hooks = [*self.intervention.bind(frame), *hooks]

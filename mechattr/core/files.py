@@ -16,23 +16,27 @@ def check_writable(path: PathLike) -> None:
         raise MechattrError(f"Cannot write {file}: it is a folder. Give a file name.")
     if not file.parent.is_dir():
         raise MechattrError(f"Cannot write {file}: there is no folder {file.parent}. Create it.")
-    _write(file, "", keep=False)
+    _write(file, b"", keep=False)
 
 
 def write_text(path: PathLike, text: str) -> None:
-    """Replace `path` with `text`. A failed write leaves the old file as it was."""
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: PathLike, data: bytes) -> None:
+    """Replace `path` with `data`. A failed write leaves the old file as it was."""
     check_writable(path)
-    _write(Path(path), text, keep=True)
+    _write(Path(path), data, keep=True)
 
 
-def _write(file: Path, text: str, keep: bool) -> None:
+def _write(file: Path, data: bytes, keep: bool) -> None:
     real = file.resolve()
     draft = real.with_name(DRAFTS.replace("*", str(os.getpid())))
     if real.exists() and not (real.is_file() and os.access(real, os.W_OK)):
         raise MechattrError(f"Cannot write {file}: it is read-only or not a regular file.")
     try:
         try:
-            draft.write_text(text, encoding="utf-8")
+            draft.write_bytes(data)
             if keep:
                 draft.replace(real)
         finally:

@@ -1,35 +1,110 @@
 """Greedy and seeded decoding, under the model's edits."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechattr.core import prompts
+from mechattr.core.backend import Hook
 from mechattr.core.engine import Engine, finite, in_batches
 from mechattr.core.example import Example, widen
 from mechattr.core.progress import progress
 from mechattr.core.seeds import stream
 
 
+class Stream:
+    """Prompts of one length that grow a token at a time, with a key-value cache where that is safe.
+
+    `hooks(offset)` gives the hooks of a pass that is fed the positions from `offset` on. The rows
+    must be alike before position `shared`, which is then run only once.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        batch: Sequence[Example],
+        max_tokens: int,
+        hooks: Callable[[int], Sequence[Hook]] = lambda _: (),
+        shared: int = 0,
+    ) -> None:
+        self.engine, self.hooks = engine, hooks
+        self.tokens = torch.stack([prompt.tokens for prompt in batch])
+        # Sites resolve against the longest that an example can become.
+        self.drafts = [
+            prompts.with_target(engine.backend, prompt, [0] * max_tokens)
+            for prompt in (batch if len(set(batch)) > 1 else batch[:1])
+        ]
+        self.offset, self.cache = 0, None
+        if engine.shortcuts:
+            self.offset = min(shared, batch[0].n_prompt - 1) if len(batch) > 1 else 0
+            prefix = engine.prefix(self.drafts[0], self.offset) if self.offset else None
+            self.cache = engine.backend.new_cache(len(batch), prefix)
+
+    @torch.no_grad()
+    def logits(self) -> Float[Tensor, "batch vocab"]:
+        """For the next token. Call it once between two calls of `append`."""
+        offset, length = self.offset, self.tokens.shape[1]
+        fed, read = self.tokens[:, offset:], torch.tensor([[length - 1]])
+        self.offset = 0 if self.cache is None else length
+        found = self.engine.run(self.drafts, fed, read, self.hooks(offset), self.cache, offset)
+        return finite(found[:, 0]).cpu()
+
+    def append(self, ids: Int[Tensor, "batch"]) -> None:
+        self.tokens = torch.cat([self.tokens, ids[:, None]], dim=1)
+
+    def finish(self, max_tokens: int, choose: Callable[[Tensor], Tensor]) -> list[list[int]]:
+        """Each row's new ids, up to and including EOS. `choose` takes logits to ids."""
+        n_prompt = self.tokens.shape[1]
+        for _ in progress("generating", range(max_tokens)):
+            self.append(choose(self.logits()))
+            ended = is_stop(self.engine, self.tokens[:, n_prompt:])
+            if ended.any(dim=1).all():
+                break
+        kept = ended.cumsum(dim=1) - ended.long() == 0
+        return [
+            row[keep].tolist() for row, keep in zip(self.tokens[:, n_prompt:], kept, strict=True)
+        ]
+
+
+def is_stop(engine: Engine, ids: Int[Tensor, "*shape"]) -> Tensor:
+    return torch.isin(ids, torch.tensor(sorted(engine.backend.stop_ids), dtype=torch.long))
+
+
+def streams_per_batch(engine: Engine, example: Example, max_tokens: int) -> int:
+    """How many continuations of this prompt fit the budget. Raises if it would get too long."""
+    what = f"The prompt ({example.n_prompt} tokens) with {max_tokens} to generate"
+    engine.backend.check_fits(example.n_prompt + max_tokens, what)
+    return (
+        engine.rows_per_batch(example.n_prompt + max_tokens, 1, start=1) if engine.shortcuts else 1
+    )
+
+
+def by_length(examples: dict[int, Example]) -> Iterator[list[int]]:
+    """The keys, in groups whose prompts are equally long."""
+    order = sorted(examples, key=lambda key: examples[key].n_prompt)
+    return (
+        list(group) for _, group in itertools.groupby(order, lambda key: examples[key].n_prompt)
+    )
+
+
 def generate(
     engine: Engine, examples: Sequence[Example], max_tokens: int, temperature: float, seed: int
 ) -> list[list[int]]:
     """Each prompt's new ids, up to and including EOS. Prompts of equal length share a batch."""
-    for example in examples:
-        what = f"The prompt ({example.n_prompt} tokens) with {max_tokens} to generate"
-        engine.backend.check_fits(example.n_prompt + max_tokens, what)
+    groups = list(by_length(dict(enumerate(examples))))
+    sizes = [streams_per_batch(engine, examples[group[0]], max_tokens) for group in groups]
     outputs: dict[int, list[int]] = {}
-    order = sorted(range(len(examples)), key=lambda index: examples[index].n_prompt)
-    for length, group in itertools.groupby(order, key=lambda index: examples[index].n_prompt):
-        indices = list(group)
-        size = engine.rows_per_batch(length + max_tokens, 1, start=1) if engine.shortcuts else 1
+    for indices, size in zip(groups, sizes, strict=True):
 
         def run(rows: slice, indices: list[int] = indices) -> dict[int, list[int]]:
             batch = [examples[index] for index in indices[rows]]
-            decoded = _decode(engine, batch, max_tokens, temperature, seed)
+            rngs = [stream("sample", seed) for _ in batch]
+            decoded = Stream(engine, batch, max_tokens).finish(
+                max_tokens, lambda logits: sample(logits, temperature, rngs)
+            )
             return dict(zip(indices[rows], decoded, strict=True))
 
         for done in in_batches(len(indices), size, run, "prompts"):
@@ -37,36 +112,11 @@ def generate(
     return [outputs[index] for index in range(len(examples))]
 
 
-@torch.no_grad()
-def _decode(
-    engine: Engine, batch: list[Example], max_tokens: int, temperature: float, seed: int
-) -> list[list[int]]:
-    # Sites resolve against the longest that the example can become.
-    drafts = [prompts.with_target(engine.backend, prompt, [0] * max_tokens) for prompt in batch]
-    streams = [stream("sample", seed) for _ in batch]
-    stop_ids = torch.tensor(sorted(engine.backend.stop_ids), dtype=torch.long)
-    cache = engine.backend.new_cache(len(batch)) if engine.shortcuts else None
-    tokens, offset, n_prompt = (
-        torch.stack([prompt.tokens for prompt in batch]),
-        0,
-        batch[0].n_prompt,
-    )
-    for _ in progress("generating", range(max_tokens)):
-        length = tokens.shape[1]
-        read = torch.tensor([[length - 1]])
-        logits = finite(engine.run(drafts, tokens[:, offset:], read, (), cache, offset))[:, 0].cpu()
-        chosen = [_choose(row, temperature, rng) for row, rng in zip(logits, streams, strict=True)]
-        tokens = torch.cat([tokens, torch.tensor(chosen)[:, None]], dim=1)
-        offset = 0 if cache is None else length
-        ended = torch.isin(tokens[:, n_prompt:], stop_ids)
-        if ended.any(dim=1).all():
-            break
-    kept = ended.cumsum(dim=1) - ended.long() == 0
-    return [row[keep].tolist() for row, keep in zip(tokens[:, n_prompt:], kept, strict=True)]
-
-
-def _choose(logits: Float[Tensor, "vocab"], temperature: float, rng: torch.Generator) -> int:
+def sample(
+    logits: Float[Tensor, "batch vocab"], temperature: float, rngs: Sequence[torch.Generator]
+) -> Int[Tensor, "batch"]:
     if temperature == 0:
-        return int(logits.argmax())
-    weights = ((widen(logits) - logits.max()) / temperature).softmax(-1)
-    return int(torch.multinomial(weights, 1, generator=rng))
+        return logits.argmax(dim=1)
+    weights = ((widen(logits) - logits.amax(dim=1, keepdim=True)) / temperature).softmax(-1)
+    drawn = zip(weights, rngs, strict=True)
+    return torch.cat([torch.multinomial(row, 1, generator=rng) for row, rng in drawn])

@@ -1,8 +1,9 @@
 """Versioned JSON, and the format of an attribution. `docs/formats.md` describes it."""
 
+import contextlib
 import itertools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -84,25 +85,44 @@ def save(path: PathLike, data: Mapping[str, Any]) -> None:
 
 def load(path: PathLike, kind: str, newest: int, build: Callable[[Any], T]) -> T:
     """`build(data)` for a file of the format `kind`, up to version `newest`."""
-    try:
-        data = json.loads(Path(path).read_bytes())
+    with require_readable(path, kind, newest) as check:
+        check(data := json.loads(Path(path).read_bytes()))
+        return build(data)
+
+
+class _NewerError(MechattrError):
+    pass
+
+
+@contextlib.contextmanager
+def require_readable(
+    path: PathLike, kind: str, newest: int, *faults: type[Exception]
+) -> Iterator[Callable[[Any], None]]:
+    """Gives a check for the file's header, and says what is wrong if reading it fails."""
+
+    def check(data: Any) -> None:
         header = _Header.model_validate(data)
         if header.format != kind:
             raise MechattrError(f"its format is {header.format}")
-        if header.version <= newest:
-            return build(data)
+        if header.version > newest:
+            raise _NewerError(
+                f"{path} has format version {header.version}, newer than the {newest} that this "
+                "mechattr reads. Upgrade mechattr to open it."
+            )
+
+    try:
+        yield check
+    except _NewerError:
+        raise
     except OSError as error:
-        raise MechattrError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except (ValueError, RecursionError, MechattrError) as error:
+        reason = error.strerror or error
+        raise MechattrError(f"Cannot read {path}: {reason}. Check the path.") from None
+    except (ValueError, RecursionError, MechattrError, *faults) as error:
         fault = _first_fault(error) if isinstance(error, pydantic.ValidationError) else error
         what = kind.removeprefix("mechattr.")
         raise MechattrError(
             f"{path} is damaged or is not a saved {what} ({fault}). Save it again."
         ) from None
-    raise MechattrError(
-        f"{path} has format version {header.version}, newer than the {newest} that this mechattr "
-        "reads. Upgrade mechattr to open it."
-    )
 
 
 def _first_fault(error: pydantic.ValidationError) -> str:

@@ -2,29 +2,16 @@
 
 import itertools
 import math
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from mechattr.core.intervals import interval
 from mechattr.runs.folder import Header
 from mechattr.viz.readable import arrow
 
-_RESAMPLES = 1000
 _COLUMNS = """method metric higher_is_better n mean low high median gain gain_low gain_high retained
     seconds undefined failed""".split()
-
-
-def interval(values: Any, weights: Any = 1) -> tuple[float, float, float]:
-    """The mean and its 95% percentile interval, resampling examples. One value has no interval."""
-    sample, rng = np.asarray(values, dtype=float), np.random.default_rng(0)
-    if len(sample) < 2:
-        return float(sample[0]) if len(sample) else math.nan, math.nan, math.nan
-    weights = np.broadcast_to(weights, len(sample))
-    draws = (rng.choice(len(sample), len(sample)) for _ in range(_RESAMPLES))
-    means = [np.average(sample[drawn], weights=weights[drawn]) for drawn in draws]
-    low, high = np.quantile(means, [0.025, 0.975])
-    return float(np.average(sample, weights=weights)), float(low), float(high)
 
 
 def weights_of(lines: pd.DataFrame, pooled: bool) -> pd.Series:

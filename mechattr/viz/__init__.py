@@ -3,6 +3,20 @@
 from mechattr.viz.figures import curves, grid, heatmap
 from mechattr.viz.graphs import graph
 from mechattr.viz.interactions import arcs, fits, heads
+from mechattr.viz.lenses import layer_choice, lens, readings
 from mechattr.viz.text import compare, tokens
 
-__all__ = ["arcs", "compare", "curves", "fits", "graph", "grid", "heads", "heatmap", "tokens"]
+__all__ = [
+    "arcs",
+    "compare",
+    "curves",
+    "fits",
+    "graph",
+    "grid",
+    "heads",
+    "heatmap",
+    "layer_choice",
+    "lens",
+    "readings",
+    "tokens",
+]

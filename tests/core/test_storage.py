@@ -96,12 +96,12 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
         ma.Attribution.load(file)
     file.write_text("old")
 
-    def disk_full(path, text, encoding):
-        path.write_bytes(text[:5].encode())
-        if text:
+    def disk_full(path, data):
+        path.write_text(data[:5].decode())
+        if data:
             raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_text", disk_full)
+    monkeypatch.setattr(Path, "write_bytes", disk_full)
     with pytest.raises(ma.MechattrError, match="No space left"):
         attribution.save(file)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

@@ -87,16 +87,16 @@ ma.run(tiny.model("llama"), rows(), out={str(tmp_path)!r}, **SETTINGS)
 
 
 def test_a_full_disk_stops_the_run_and_loses_nothing(llama, unbroken, tmp_path, monkeypatch):
-    write = Path.write_text
+    write = Path.write_bytes
 
-    def until_row_2(path, text, encoding):
-        if '"row":2' in text:
+    def until_row_2(path, text):
+        if b'"row":2' in text:
             write(path, text[:50])
             raise OSError(28, "No space left on device")
-        return write(path, text, encoding)
+        return write(path, text)
 
     with monkeypatch.context() as patched:
-        patched.setattr(Path, "write_text", until_row_2)
+        patched.setattr(Path, "write_bytes", until_row_2)
         with pytest.raises(ma.MechattrError, match="No space left"):
             ma.run(llama, TEXTS, out=tmp_path, **SETTINGS)
     assert stored(tmp_path) == stored(unbroken)[:2]

@@ -8,6 +8,9 @@ import torch
 from torch.testing import assert_close
 
 import mechattr as ma
+from mechattr.bias.layers import LayerChoice
+from mechattr.lenses.readings import Reading, Readings
+from mechattr.viz.readable import one_line
 from tests import tiny
 
 MARKUP = "a <b> & <!-- c </script> &amp; %{x} 你好"
@@ -204,3 +207,21 @@ def test_heads_are_linked_on_their_map(open_page, llama):
     assert tuple(ends) == spectrum.strongest()[0].players
     page = open_page(view + ma.viz.fits({"<b>mine": [spectrum, (10, 0.5)]}))
     assert page.locator(".legendtext").all_text_contents() == ["<b>mine"]
+
+
+@pytest.mark.browser
+def test_lenses_and_readings_are_grids_of_literal_text(open_page, gpt2):
+    lens = ma.logit_lens(gpt2, "<b> &", layers=[0, 2])
+    page = open_page(ma.viz.lens(lens))
+    assert "".join(page.locator("tr").first.locator("th").all_text_contents()) == "layer<b>␣&"
+    assert page.locator("td").last.get_attribute("title").split("\n")[0] == (
+        f"{one_line(lens.words[1][-1][0])} {lens.probabilities[1, -1, 0]:.3f}"
+    )
+    texts = {(a, b): f"{MARKUP} {a}{b}" for a in (0, 2) for b in (0, 1)}
+    sweep = Readings({at: Reading(t, "", *at, ()) for at, t in texts.items()}, MARKUP, MARKUP)
+    choice = LayerChoice(1, *torch.tensor([[0.0, 1]] * 3))
+    page = open_page(ma.viz.readings(sweep, answer="21") + ma.viz.layer_choice(choice))
+    assert page.locator("td").all_text_contents() == list(texts.values())
+    assert page.locator("h2, .note b").all_text_contents()[:2] == [MARKUP, MARKUP]
+    assert page.locator("td:not([style*='0.00'])").all_text_contents() == [texts[2, 1]]
+    assert "chosen: 1" in page.locator(".annotation-text").all_text_contents()

@@ -1,0 +1,94 @@
+"""Choosing the layer to read, by logit difference (LD) and gradient alignment (GSA)."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechattr.bias.task import Noun, Task, last_states
+from mechattr.core import prompts
+from mechattr.core.engine import finite, in_batches
+from mechattr.core.errors import MechattrError
+from mechattr.core.example import widen
+from mechattr.core.gradients import differentiable, pull_back
+from mechattr.core.model import Model
+from mechattr.core.progress import progress
+from mechattr.lenses.reader import Patch, Reader
+from mechattr.lenses.states import as_example, layers_of, unembed
+
+
+@dataclass(frozen=True, eq=False)
+class LayerChoice:
+    """The curves are means over the nouns, for every block but the last."""
+
+    layer: int
+    ld: Float[Tensor, "layer"] = field(repr=False)
+    gsa: Float[Tensor, "layer"] = field(repr=False)
+    score: Float[Tensor, "layer"] = field(repr=False)
+
+
+def choose_layer(model: Model, task: Task, nouns: Any, *, weight: float = 0.5) -> LayerChoice:
+    """The best of weight · LD + (1 - weight) · GSA, each min-max scaled over the layers.
+
+    LD is the logit lens's lead of the contextual attribute over the usual one, in the noun's state.
+    GSA is the cosine of that lead's gradient in the patched run with what the context changed in
+    the state. Choose on other nouns than those that are tested.
+    """
+    listed, layers = task.checked(nouns), layers_of(model, None)[:-1]
+    if not 0 <= weight <= 1 or not layers:
+        raise MechattrError("`weight` must be from 0 to 1, and the model have two blocks or more.")
+    reader = Reader(model, task.target, None, 1)
+    pairs = [first_tokens(reader, noun) for noun in listed]
+    curves = []
+    for noun, pair in zip(progress("nouns", listed), pairs, strict=True):
+        sources = [
+            task.context(noun.noun, attribute) for attribute in (noun.contextual, noun.usual)
+        ]
+        states, usual = widen(last_states(model, sources, layers))
+        example = as_example(model, sources[0])
+        last = torch.tensor([example.n_prompt - 1])
+        ld = _lead(unembed(model.engine, example, states[:, None], last), pair).cpu()
+        gsa = torch.cosine_similarity(
+            lead_gradients(reader, states, pair), states - usual, eps=1e-30
+        )
+        curves.append(torch.stack([ld, gsa]))
+    ld, gsa = finite(torch.stack(curves)).mean(dim=0)
+    score = weight * _min_max(ld) + (1 - weight) * _min_max(gsa)
+    return LayerChoice(int(score.argmax()), ld, gsa, score)
+
+
+def first_tokens(reader: Reader, noun: Noun) -> list[int]:
+    backend, both = reader.engine.backend, (noun.contextual, noun.usual)
+    ids = [prompts.continuation(backend, reader.prompt, f" {a}", "attribute")[0] for a in both]
+    if ids[0] == ids[1]:
+        raise MechattrError(f"The attributes of {noun} begin with the same token. Leave it out.")
+    return ids
+
+
+def lead_gradients(
+    reader: Reader, states: Float[Tensor, "layer d_model"], pair: list[int]
+) -> Float[Tensor, "layer d_model"]:
+    """Row l is patched after block l, so one backward pass serves every layer."""
+    engine, prompt = reader.engine, reader.prompt
+
+    def run(layers: slice) -> Tensor:
+        with differentiable():
+            live = states[layers].clone().requires_grad_()
+            patches = [Patch(layers.start + row, state[None]) for row, state in enumerate(live)]
+            tokens, read = prompt.tokens.repeat(len(live), 1), torch.tensor([[prompt.n_prompt - 1]])
+            leads = _lead(engine.run([prompt], tokens, read, reader.hooks(patches)), pair)
+            return pull_back(leads, [live], torch.ones_like(leads))[0]
+
+    size = engine.rows_per_batch(prompt.n_prompt, 1, backward=True)
+    return torch.cat(list(in_batches(len(states), size, run, "layers")))
+
+
+def _lead(logits: Float[Tensor, "batch 1 vocab"], pair: list[int]) -> Float[Tensor, "batch"]:
+    contextual, usual = widen(logits[:, 0, pair]).T
+    return contextual - usual
+
+
+def _min_max(x: Float[Tensor, "layer"]) -> Float[Tensor, "layer"]:
+    return (x - x.min()) / (x.max() - x.min() or 1)

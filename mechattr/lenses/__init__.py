@@ -1,0 +1,1 @@
+"""Reading a hidden state in words: lenses, Patchscopes and BALOR."""

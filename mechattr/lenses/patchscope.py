@@ -1,0 +1,124 @@
+"""Patchscopes (Ghandeharioun et al., arXiv 2401.06102): let a model say what a state holds."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mechattr.core.errors import MechattrError
+from mechattr.core.model import Model
+from mechattr.core.settings import describe
+from mechattr.core.units import group, words
+from mechattr.lenses.decoding import Decoding
+from mechattr.lenses.mapping import mapped, matching_layer
+from mechattr.lenses.reader import Patch, Reader
+from mechattr.lenses.readings import Reading, Readings
+from mechattr.lenses.states import as_example, layers_of, positions_of, states_at
+
+
+def patchscope(
+    model: Model,
+    source: Any,
+    word: str | None = None,
+    prompt: Any = None,
+    *,
+    layer: int,
+    into_layer: int | None = None,
+    position: int | Sequence[int] | None = None,
+    into: Model | None = None,
+    mapping: Any = None,
+    max_tokens: int | None = None,
+    decode: Any = None,
+    plain: str | None = None,
+) -> Reading:
+    """Take the state after block `layer` from `source`, patch it into `prompt`, and generate.
+
+    `source` is any prompt, read at the last token of `word` or at `position` (by default its last
+    token), or it is a vector. `prompt` has `{x}` where the state goes, or is an `ma.Scope`; by
+    default it asks for a description. It runs on `into`, by default the same model, and is patched
+    after block `into_layer`, by default at the same depth, with `mapping(state)`. `decode` is
+    `ma.BALOR(...)` or `ma.Decoding(...)`; BALOR contrasts with the source's word, or with `plain`.
+    """
+    reader, chosen = Reader(into or model, prompt, decode, max_tokens), layers_of(model, [layer])
+    pairs = _pairs(model, into or model, chosen, "same" if into_layer is None else [into_layer])
+    states, own_word = _source(model, source, word, position, chosen)
+    (reading,) = _read(reader, into or model, states, pairs, mapping, plain or own_word, [])
+    return reading
+
+
+def patchscope_sweep(
+    model: Model,
+    source: Any,
+    word: str | None = None,
+    prompt: Any = None,
+    *,
+    layers: Any = None,
+    into_layers: Any = None,
+    position: int | Sequence[int] | None = None,
+    into: Model | None = None,
+    mapping: Any = None,
+    max_tokens: int | None = None,
+    decode: Any = None,
+    plain: str | None = None,
+) -> Readings:
+    """`patchscope` from each of `layers` into each of `into_layers`, in batches.
+
+    Both default to all, less a last block that could change nothing. `into_layers="same"` reads
+    each layer at its own depth only.
+    """
+    reader, chosen = Reader(into or model, prompt, decode, max_tokens), layers_of(model, layers)
+    pairs = _pairs(model, into or model, chosen, into_layers)
+    if into_layers is None or (layers is None and isinstance(into_layers, str)):
+        pairs = [pair for pair in pairs if pair[1] <= reader.last_useful_layer] or pairs
+    states, own_word = _source(model, source, word, position, chosen)
+    return _read(reader, into or model, states, pairs, mapping, plain or own_word, None)
+
+
+def _pairs(model: Model, into: Model, layers: list[int], ends: Any) -> list[tuple[int, int]]:
+    if isinstance(ends, str) and ends == "same":
+        return [(layer, matching_layer(model, into, layer)) for layer in layers]
+    return [(layer, end) for layer in layers for end in layers_of(into, ends)]
+
+
+def _source(
+    model: Model, source: Any, word: str | None, position: Any, layers: list[int]
+) -> tuple[dict[int, Tensor], str | None]:
+    """Each layer's [slot, d_model] states, and the word that they are of, if that is known."""
+    if isinstance(source, Tensor | np.ndarray) and torch.as_tensor(source).is_floating_point():
+        if source.ndim not in (1, 2) or position is not None:
+            raise MechattrError(
+                "A recorded state is [d_model], or [placeholder, d_model], and has no position. "
+                "Pick it first, as in cache['resid_post', layer][0, position]."
+            )
+        return dict.fromkeys(layers, torch.atleast_2d(torch.as_tensor(source).detach())), word
+    example = as_example(model, source)
+    positions = positions_of(example, word, position)
+    if not isinstance(word, str):
+        units = group(example, words)
+        word = units.labels[units.owners[positions[0]]] if len(positions) == 1 else None
+    (states,) = states_at(model, [example], [positions], layers)
+    return dict(zip(layers, states, strict=True)), word
+
+
+def _read(
+    reader: Reader,
+    into: Model,
+    states: dict[int, Tensor],
+    pairs: list[tuple[int, int]],
+    mapping: Any,
+    word: str | None,
+    logits: list[Tensor] | None,
+) -> Readings:
+    patches = [Patch(b, mapped(mapping, states[a], a, b, into), word) for a, b in pairs]
+    *outputs, unpatched = reader.read([*patches, None], logits)
+    cells = {
+        pair: Reading(
+            one.output, unpatched.output, *pair, one.targets, logits[0] if logits else None
+        )
+        for pair, one in zip(pairs, outputs, strict=True)
+    }
+    title = f"{repr(word) if word else 'The state'} read through {reader.prompt.text!r}"
+    title += f", with {describe(reader.decode)}" * (reader.decode != Decoding())
+    return Readings(cells, unpatched.output, title)

@@ -1,0 +1,76 @@
+"""What a state was read as, and how readings are scored."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import regex
+from jaxtyping import Float
+from torch import Tensor
+
+from mechattr.core.errors import MechattrError
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    text: str
+    unpatched: str
+    """What the prompt gives with no patch, and no BALOR."""
+    layer: int
+    into_layer: int
+    tokens: tuple[int, ...] = field(repr=False)
+    logits: Float[Tensor, "vocab"] | None = field(default=None, repr=False)
+    """Those that the first token was chosen from. A sweep does not keep them."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Readings:
+    """`readings[layer, into_layer]` is a `Reading`. Scores are dicts with the same keys."""
+
+    cells: Mapping[tuple[int, int], Reading]
+    unpatched: str
+    title: str
+
+    def __repr__(self) -> str:
+        return f"Readings({self.title}, {len(self.cells)} cells)"
+
+    def __getitem__(self, pair: tuple[int, int]) -> Reading:
+        if pair not in self.cells:
+            raise MechattrError(f"No reading is at {pair}. Index by (layer, into_layer), from 0.")
+        return self.cells[pair]
+
+    def __iter__(self) -> Iterator[Reading]:
+        return iter(self.cells.values())
+
+    def hits(self, answer: str) -> dict[tuple[int, int], bool]:
+        """Whether each text holds `answer`, spaces and letter case aside."""
+        if not (wanted := _squeezed(answer)):
+            raise MechattrError("The answer is empty, so every reading would hold it.")
+        return {pair: wanted in _squeezed(cell.text) for pair, cell in self.cells.items()}
+
+    def any_hit(self, answer: str) -> dict[int, bool]:
+        """By source layer, whether any target layer hits: the paper's measure, and an oracle."""
+        found = {layer for (layer, _), hit in self.hits(answer).items() if hit}
+        return {layer: layer in found for layer, _ in self.cells}
+
+    def rouge_l(self, reference: str) -> dict[tuple[int, int], float]:
+        """F1 of the longest common subsequence of lower-cased words (Lin 2004)."""
+        if not (theirs := _words(reference)):
+            raise MechattrError("The reference description has no words.")
+        return {pair: _f1(_words(cell.text), theirs) for pair, cell in self.cells.items()}
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.casefold().split())
+
+
+def _words(text: str) -> list[str]:
+    return regex.findall(r"\w+", text.casefold())
+
+
+def _f1(ours: list[str], theirs: list[str]) -> float:
+    longest = [0] * (len(theirs) + 1)
+    for word in ours:
+        above = longest[:]
+        for j, other in enumerate(theirs):
+            longest[j + 1] = above[j] + 1 if word == other else max(above[j + 1], longest[j])
+    return 2 * longest[-1] / (len(ours) + len(theirs))

@@ -1,0 +1,92 @@
+"""The residual stream after each block: finding a state, recording it and unembedding it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import regex
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechattr.core import prompts
+from mechattr.core.backend import Hook
+from mechattr.core.batches import record_each
+from mechattr.core.checks import require_model
+from mechattr.core.engine import Engine, finite
+from mechattr.core.errors import MechattrError
+from mechattr.core.example import Example
+from mechattr.core.model import Model
+from mechattr.core.site import Site, hook_name
+
+
+def decoder(model: Any) -> Engine:
+    require_model(model)
+    if model.engine.backend.is_classifier:
+        raise MechattrError("A classifier cannot put a state into words. Use a language model.")
+    return model.engine
+
+
+def layers_of(model: Model, layers: Any) -> list[int]:
+    """All of them for None. Raises, saying what exists, if one is out of range."""
+    return list(Site("resid_post", layers).names(decoder(model).backend))
+
+
+def as_example(model: Model, text: Any) -> Example:
+    """An example keeps its target, so that the states of an output can be read too."""
+    return text if isinstance(text, Example) else prompts.encode(decoder(model).backend, text)
+
+
+def as_examples(model: Model, texts: Any) -> list[Example]:
+    listed = [] if isinstance(texts, str | Example) else [as_example(model, text) for text in texts]
+    if not listed:
+        raise MechattrError("Give a list of texts, with at least one in it.")
+    return listed
+
+
+def positions_of(example: Example, word: str | None, position: Any) -> list[int]:
+    """The last token of `word`, or `position`, one or several; by default the prompt's last."""
+    if word is not None and position is not None:
+        raise MechattrError("Give a word or a position, not both.")
+    if word is None:
+        listed = Site("resid_post", positions=-1 if position is None else position).positions or ()
+        return [int(Site("resid_post", positions=p).position_indices(example)) for p in listed]
+    # "cat" is not meant where it is only a part of "category".
+    pattern = rf"(?<!\w){regex.escape(word)}(?!\w)" if isinstance(word, str) and word else "(?!)"
+    whole = [match.span() for match in regex.finditer(pattern, example.text)]
+    return [example.locate(whole[0] if len(whole) == 1 else word)[1] - 1]
+
+
+def states_at(
+    model: Model, examples: Sequence[Example], positions: Sequence[Any], layers: Sequence[int]
+) -> list[Float[Tensor, "layer _pos d_model"]]:
+    """After every edit, and before the final norm even in the last layer."""
+    recorded = record_each(decoder(model), examples, Site("resid_post", layers))
+    found = {index: finite(states[:, positions[index]]) for index, states in recorded}
+    return [found[index] for index in range(len(examples))]
+
+
+def unembed(
+    engine: Engine,
+    example: Example,
+    states: Float[Tensor, "batch pos d_model"],
+    positions: Int[Tensor, "pos"],
+) -> Float[Tensor, "batch pos vocab"]:
+    """The logits with each row of `states` in place of the last block's output.
+
+    The blocks run once, whatever the batch, and the model's own code norms, unembeds and caps.
+    """
+
+    def replace(x: Tensor) -> Tensor:
+        x = x.repeat(len(states), 1, 1)
+        x[:, positions] = states.to(x)
+        return x
+
+    last = Hook(hook_name("resid_post", engine.backend.cfg.n_layers - 1), replace)
+    with torch.no_grad():
+        return finite(engine.run([example], example.tokens[None], positions[None], [last]))
+
+
+def spell(model: Model, id_: int) -> str:
+    """One token as text, with its leading space, or by its name if it is special."""
+    before = prompts.bare([id_])
+    return prompts.with_target(model.engine.backend, before, [id_]).labels[-1]

@@ -1,0 +1,47 @@
+import shlex
+
+import pytest
+
+import mechattr as ma
+from mechattr.cli.main import main
+from mechattr.cli.terminal import inert
+from mechattr.viz.readable import one_line
+
+
+@pytest.fixture
+def mechattr(tmp_path, monkeypatch, capsys, folders):
+    monkeypatch.chdir(tmp_path)
+    start = f"patchscope --model {folders / 'llama'} "
+    return lambda arguments: (main(shlex.split(start + arguments)), *capsys.readouterr())
+
+
+def test_it_prints_each_layer_unpatched_patched_and_with_balor(mechattr, llama, tmp_path):
+    status, out, _ = mechattr(
+        "'a blue cat !' --word cat --prompt 'The {x} is' --alpha 3 --out a.html"
+    )
+    rows = {line.split()[0]: line for line in out.splitlines() if line.strip()}
+    assert (status, "2" in rows, (tmp_path / "a.html").exists()) == (0, False, True)
+    for layer in (0, 1):
+        plain, balor = (
+            ma.patchscope(
+                llama, "a blue cat", None, "The {x} is", layer=layer, max_tokens=8, decode=d
+            )
+            for d in (None, ma.BALOR(3))
+        )
+        texts = [inert(one_line(text, 200)) for text in (plain.unpatched, plain.text, balor.text)]
+        assert rows[str(layer)].split()[1:] == " ".join(texts).split()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("''", "Try: mechattr patchscope"),
+        ("Hi --prompt 'x is'", "no placeholder"),
+        ("Hi --prompt '{x} is' --word cat", "not in the text"),
+        ("Hi --prompt '{x} is' --layer 9", "no layer 9"),
+    ],
+)
+def test_errors_name_the_cause(mechattr, arguments, message):
+    status, _, err = mechattr(arguments)
+    assert status == 1
+    assert message in err
