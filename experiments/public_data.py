@@ -16,6 +16,7 @@ import mechattr as ma
 
 Row = dict[str, Any]
 _GITHUB = "https://raw.githubusercontent.com"
+COLORS = tuple("black blue brown gray green orange pink purple red white yellow".split())
 _SENTIMENTS = ("negative", "positive")
 
 
@@ -96,6 +97,44 @@ def _morehopqa() -> Iterator[Row]:
         yield {"sentences": sentences, "question": row["question"]}
 
 
+def _hotpotqa() -> Iterator[Row]:
+    """Yang et al. 2018, with its distractors."""
+    for row in datasets.load_dataset("hotpotqa/hotpot_qa", "distractor", split="validation"):
+        facts, context = row["supporting_facts"], row["context"]
+        gold = set(zip(facts["title"], facts["sent_id"], strict=True))
+        found = [
+            (text.strip(), (title, index) in gold)
+            for title, paragraph in zip(context["title"], context["sentences"], strict=True)
+            for index, text in enumerate(paragraph)
+        ]
+        yield {
+            "sentences": [text for text, _ in found],
+            "gold_sentence_indices": [index for index, (_, is_gold) in enumerate(found) if is_gold],
+            "question": row["question"],
+            "answer": row["answer"],
+        }
+
+
+def _coda_colors() -> Iterator[Row]:
+    """Paik et al. 2021, with their counts in Google Books."""
+    commit = "nala-cub/coda/602744564b2bc771baee3bbc3d5648d2edd954f5"
+    counts = pd.read_csv(f"{_GITHUB}/{commit}/projects/coda/data/ngram-counts-gbc.csv")
+    counts = counts.set_index("class_id")[list(COLORS)]
+    rows = datasets.load_dataset("corypaik/coda", split="train", revision="refs/convert/parquet")
+    for row in {row["class_id"]: row for row in rows}.values():
+        yield {
+            "object": row["display_name"].lower(),
+            "top_color": COLORS[row["label"].index(max(row["label"]))],
+            "google_books_counts": counts.loc[row["class_id"]].to_dict(),
+        }
+
+
+def _winogender_occupations() -> Iterator[Row]:
+    """Rudinger et al. 2018, with figures from the US Bureau of Labor Statistics."""
+    source = f"{_GITHUB}/rudinger/winogender-schemas/master/data/occupations-stats.tsv"
+    return iter(pd.read_csv(source, sep="\t")[["occupation", "bls_pct_female"]].to_dict("records"))
+
+
 SOURCES: dict[str, Callable[[], Iterator[Row]]] = {
     "sst2": _sst2,
     "imdb": _imdb,
@@ -106,4 +145,7 @@ SOURCES: dict[str, Callable[[], Iterator[Row]]] = {
     "feverous_claims": _feverous_claims,
     "cage_math": _cage_math,
     "morehopqa": _morehopqa,
+    "hotpotqa": _hotpotqa,
+    "coda_colors": _coda_colors,
+    "winogender_occupations": _winogender_occupations,
 }

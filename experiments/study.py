@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import json
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -14,12 +15,15 @@ import scipy.stats
 
 import mechattr as ma
 
+_WORKERS = {"--workers": {"type": int, "metavar": "N", "help": "run on Ray"}}
+
 
 def main(
     study: Callable[[argparse.Namespace], Iterable[str]],
     about: str | None,
     model: str,
     presets: Mapping[str, Any],
+    flags: Mapping[str, Any] = _WORKERS,
 ) -> None:
     """Run a study, which yields pieces of Markdown, and keep them as findings.md in its folder."""
     parser = argparse.ArgumentParser(
@@ -30,7 +34,8 @@ def main(
     add("--data", type=Path, help="a folder of JSONL files (default: download the rows)")
     add("--preset", choices=list(presets), default="two-cores", help="default: %(default)s")
     add("--rows", type=int, metavar="N", help="at most this many rows of each data set")
-    add("--workers", type=int, metavar="N", help="run on Ray")
+    for flag, settings in flags.items():
+        add(flag, **settings)
     add("--out", type=Path, required=True, help="a folder; the same command resumes")
     options = parser.parse_args()
     options.preset = presets[options.preset]
@@ -55,6 +60,21 @@ def sample(
     if len(short) < count:
         raise ma.MechattrError(f"{name} has {len(short)} usable rows of {count}. Set --rows.")
     return short[:count]
+
+
+def kept(
+    options: argparse.Namespace, name: str, settings: Any, measure: Callable[[], Iterable[Any]]
+) -> pd.DataFrame:
+    """The records that `measure` yields, from the study's folder if it has made them before."""
+    file, key = options.out / f"{name}.json", repr((options.model, settings))
+    if not file.exists():
+        text = json.dumps({"settings": key, "records": list(measure())})
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text, encoding="utf-8")
+    stored = json.loads(file.read_bytes())
+    if stored["settings"] != key:
+        raise ma.MechattrError(f"{file} was made with other settings. Choose another --out.")
+    return pd.DataFrame(stored["records"])
 
 
 @functools.cache
@@ -133,5 +153,15 @@ def table(header: Iterable[str], lines: Iterable[Iterable[str]]) -> str:
 def means(columns: Mapping[str, pd.DataFrame]) -> str:
     """Methods down and the named tables across, each cell a mean over the rows."""
     joined = pd.concat({name: values.mean() for name, values in columns.items()}, axis=1)
-    cells = joined.map(lambda x: "–" if np.isnan(x) else f"{x:.0f}" if x >= 20 else f"{x:.3f}")
-    return table(["Method", *columns], cells.reset_index().to_numpy())
+    return shown(joined.rename_axis("Method"))
+
+
+def pivot(records: pd.DataFrame, value: str, down: Any, across: Any) -> pd.DataFrame:
+    """Means, in the order that the records came in."""
+    return records.pivot_table(value, down, across, sort=False)
+
+
+def shown(frame: pd.DataFrame) -> str:
+    cells = frame.map(lambda x: "–" if np.isnan(x) else f"{x:.0f}" if x >= 20 else f"{x:.3f}")
+    flat = cells.reset_index()
+    return table(map(str, flat.columns), flat.astype(str).to_numpy())

@@ -143,8 +143,7 @@ def close(ours, theirs):
     assert_close(ours, theirs, atol=TOLERANCE * max(1.0, float(theirs.abs().max())), rtol=0)
 
 
-@pytest.mark.parametrize("thing", METHODS + METRICS + JUDGES, ids=describe)
-def test_the_contract(family, thing):
+def example_for(thing, family):
     model = tiny.model(family)
     example = (
         tiny.example(model, gold=["blue"])
@@ -155,6 +154,12 @@ def test_the_contract(family, thing):
         pytest.skip("A classifier has no graph")
     if isinstance(thing, ma.RISE):  # It is defined where the output needs the prompt.
         example = model.example(example.prompt, None)
+    return example
+
+
+@pytest.mark.parametrize("thing", METHODS + METRICS + JUDGES, ids=describe)
+def test_the_contract(family, thing):
+    model, example = tiny.model(family), example_for(thing, family)
     before = state(model)
     result = outcome(thing, model, example)
     assert result.isfinite().all()

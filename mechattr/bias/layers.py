@@ -17,6 +17,7 @@ from mechattr.core.model import Model
 from mechattr.core.progress import progress
 from mechattr.lenses.reader import Patch, Reader
 from mechattr.lenses.states import as_example, layers_of, unembed
+from mechattr.metrics.retention import min_max
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +56,7 @@ def choose_layer(model: Model, task: Task, nouns: Any, *, weight: float = 0.5) -
         )
         curves.append(torch.stack([ld, gsa]))
     ld, gsa = finite(torch.stack(curves)).mean(dim=0)
-    score = weight * _min_max(ld) + (1 - weight) * _min_max(gsa)
+    score = weight * min_max(ld) + (1 - weight) * min_max(gsa)
     return LayerChoice(int(score.argmax()), ld, gsa, score)
 
 
@@ -88,7 +89,3 @@ def lead_gradients(
 def _lead(logits: Float[Tensor, "batch 1 vocab"], pair: list[int]) -> Float[Tensor, "batch"]:
     contextual, usual = widen(logits[:, 0, pair]).T
     return contextual - usual
-
-
-def _min_max(x: Float[Tensor, "layer"]) -> Float[Tensor, "layer"]:
-    return (x - x.min()) / (x.max() - x.min() or 1)

@@ -15,6 +15,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 from transformers import DynamicCache
+from transformers.activations import NewGELUActivation
 
 from mechattr.core.encoder import HookedClassifier
 from mechattr.core.errors import MechattrError
@@ -84,6 +85,9 @@ class Backend:
                 self.points[f"blocks.{layer}.attn.hook_out"] = block.attn
         original = getattr(hooked, "original_model", hooked)
         self.modules = list(dict.fromkeys([*hooked.modules(), *original.modules()]))
+        self.slow_gelus = [
+            m for m in self.modules if type(m) is NewGELUActivation and "forward" not in vars(m)
+        ]
         architecture = getattr(self.cfg, "architecture", None) or self.cfg.original_architecture
         self.is_tested = self.is_classifier or not architecture or architecture.startswith(_TESTED)
 
@@ -145,21 +149,44 @@ class Backend:
                     "using it. Edit q, k, v or z instead."
                 )
 
-    def new_cache(self, batch: int, prefix: Any = None) -> Any:
-        """A key-value cache, empty or holding `batch` views of a one-row cache."""
+    def new_cache(self, batch: int, prefix: Any = None, stop: int | None = None) -> Any:
+        """A key-value cache, empty or holding `batch` views of a one-row cache, up to `stop`."""
         if self.is_bridge:
             cache = DynamicCache()
             for index, layer in enumerate(prefix.layers if prefix is not None else ()):
-                cache.update(_repeat(layer.keys, batch), _repeat(layer.values, batch), index)
+                keys, values = (_repeat(x[:, :, :stop], batch) for x in (layer.keys, layer.values))
+                cache.update(keys, values, index)
             return cache
         device = self.embedding.device
         cache = transformer_lens.TransformerLensKeyValueCache.init_cache(self.cfg, device, batch)
         if prefix is not None:
-            cache.previous_attention_mask = _repeat(prefix.previous_attention_mask, batch)
+            cache.previous_attention_mask = _repeat(prefix.previous_attention_mask[:, :stop], batch)
             for entry, source in zip(cache.entries, prefix.entries, strict=True):
-                entry.past_keys = _repeat(source.past_keys, batch)
-                entry.past_values = _repeat(source.past_values, batch)
+                entry.past_keys = _repeat(source.past_keys[:, :stop], batch)
+                entry.past_values = _repeat(source.past_values[:, :stop], batch)
         return cache
+
+    def last_mlp_only_at(self, read: Int[Tensor, "read"], others: Sequence[Hook]) -> list[Hook]:
+        """Hooks that spare the last MLP the positions that are not read, if no other needs them."""
+        block = f"blocks.{self.cfg.n_layers - 1}."
+        inside = (hook.name for hook in others if hook.name.startswith(block))
+        if any(".attn." not in name and "resid_pre" not in name for name in inside):
+            return []
+        if self.is_classifier:
+            return [Hook(block + "hook_resid_mid", lambda x: x[:, :1])]
+        entry = block + ("mlp.hook_in" if self.is_bridge else "ln2.hook_normalized")
+        widths: list[int] = []
+
+        def pick(x: Tensor) -> Tensor:
+            widths.append(x.shape[1])
+            return x[:, read]
+
+        def spread(x: Tensor) -> Tensor:
+            slots = torch.full(widths, len(read)).index_copy(0, read, torch.arange(len(read)))
+            return nn.functional.pad(x, (0, 0, 0, 1))[:, slots]
+
+        hooks = [Hook(entry, pick), Hook(block + "hook_mlp_out", spread)]
+        return hooks if all(hook.name in self.points for hook in hooks) else []
 
     def activation_cache(self, activations: dict[str, Tensor]) -> Any:
         return transformer_lens.ActivationCache(activations, self.hooked)
@@ -198,6 +225,9 @@ class Backend:
                 if module.training:
                     module.training = False
                     undo.callback(setattr, module, "training", True)
+            for module in self.slow_gelus:
+                vars(module)["forward"] = functools.partial(_fused_gelu, module)
+                undo.callback(vars(module).pop, "forward", None)
             early = [hook for hook in reversed(hooks) if hook.first]
             for hook in (*early, *(hook for hook in hooks if not hook.first)):
                 fn = functools.partial(call, hook)
@@ -232,6 +262,13 @@ def _refuse_dropped_adapters(bridge: Any) -> None:
                 "The bridge would ignore this model's LoRA adapter on its attention. Call "
                 "`merge_and_unload()` on the PEFT model first."
             )
+
+
+def _fused_gelu(module: nn.Module, x: Tensor) -> Tensor:
+    """GPT-2's own, in eight steps, is a sixth of its pass. Gradient rules act on those steps."""
+    if torch.overrides.has_torch_function((x,)):
+        return type(module).forward(module, x)
+    return nn.functional.gelu(x, approximate="tanh")
 
 
 def _repeat(x: Tensor, batch: int) -> Tensor:

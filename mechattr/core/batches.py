@@ -21,7 +21,7 @@ def _over(
     size = 1
     if examples and engine.reach == Reach.POSITION:
         longest = len(examples[order[-1]].tokens)
-        size = engine.rows_per_batch(longest, max(len(e.targets) for e in examples))
+        size = engine.rows_per_pass(longest, max(len(e.targets) for e in examples))
 
     def batch(rows: slice) -> list[tuple[int, Tensor]]:
         with torch.no_grad():

@@ -63,7 +63,7 @@ class Block(nn.Module):
 
     def forward(
         self, x: Float[Tensor, "batch pos d_model"], real: Bool[Tensor, "batch pos"] | None
-    ) -> Float[Tensor, "batch pos d_model"]:
+    ) -> Float[Tensor, "batch _pos d_model"]:
         parts, attn, heads = self.parts, self.attn, (self.n_heads, -1)
         x = self.hook_resid_pre(x)
         q = attn.hook_q(parts.q(x).unflatten(-1, heads))

@@ -20,6 +20,8 @@ T = TypeVar("T")
 ALL = slice(None)
 NOTHING = slice(0, 0)
 _CPU_MEMORY = 2**29
+_CPU_STREAM = 2**20
+"""Numbers in the residual stream of one batch."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Engine:
     def budget(self) -> int:
         """Bytes of activations that one batch may hold."""
         if self.memory is None and self.backend.gpus:
-            return min(torch.cuda.mem_get_info(gpu)[0] for gpu in self.backend.gpus) // 2
+            return min(map(_free_memory, self.backend.gpus)) // 2
         return self.memory or _CPU_MEMORY
 
     def run(
@@ -73,6 +75,8 @@ class Engine:
         early = read is not None and self.shortcuts
         if early:
             hooks.insert(0, Hook(UNEMBED_INPUT, pick, first=True))
+        if read is not None and len(read) == 1 and self.reach == Reach.POSITION:
+            hooks += self.backend.last_mlp_only_at(read[0] - offset, hooks)
         with self.backend.running(hooks):
             logits = self.backend.forward(tokens, [len(e.tokens) for e in examples], cache)
         self.backend.usage.forward += len(tokens)
@@ -85,13 +89,8 @@ class Engine:
 
     def prefix(self, example: Example, stop: int, hooks: Sequence[Hook] = ()) -> Any:
         """The keys and values of the positions before `stop`, for `new_cache` to share."""
-        cache = self.backend.new_cache(1)
-        if stop:
-            with torch.no_grad():
-                unread = example.read_positions[None, NOTHING]
-                self.run([example], example.tokens[None, :stop], unread, hooks, cache)
-            self.backend.usage.forward -= 1  # It is the first part of the passes that follow.
-        return cache
+        cache, _ = self._clean_until(example, stop, example.read_positions[NOTHING], hooks)
+        return self.backend.new_cache(1) if cache is None else cache
 
     def clean(self, example: Example, hooks: Sequence[Hook] = ()) -> Float[Tensor, "target vocab"]:
         """One teacher-forced pass, which serves every target."""
@@ -107,29 +106,52 @@ class Engine:
         reduce: Callable[[Tensor, slice], Tensor],
         *,
         targets: slice = ALL,
-        start: int = 0,
+        start: int | Int[Tensor, "count"] = 0,
         unembed: bool = True,
     ) -> Float[Tensor, "count ..."]:
-        """Run `count` variants of one example, none of which differs before position `start`.
+        """Run `count` variants of one example, none of which differs before its position `start`.
 
         `vary(rows, positions)` gives the hooks that turn a batch into the variants `rows`, on the
-        positions fed. `reduce(logits, rows)` shrinks their [batch, target, vocab] logits.
+        positions fed. `reduce(logits, rows)` shrinks their [batch, target, vocab] logits. A batch
+        begins at its earliest `start`, and takes what lies before that from one clean pass.
         """
         tokens, read = self.window(example, targets), example.read_positions[targets]
-        start = min(start, int(read[0])) if self.shortcuts and count > 1 else 0
+        starts = torch.as_tensor(start).expand(count).clamp(max=int(read[-1]))
+        starts = starts * (self.shortcuts and count > 1)
         read = read if unembed else read[NOTHING]
-        prefix = self.prefix(example, start) if start else None
+        prefix, clean = self._clean_until(example, int(starts.max()), read)
 
         def run(rows: slice) -> Tensor:
-            batch = rows.stop - rows.start
-            cache = self.backend.new_cache(batch, prefix) if start else None
-            hooks = vary(rows, slice(start, len(tokens)))
-            fed = tokens[start:].expand(batch, -1)
-            return reduce(self.run([example], fed, read[None], hooks, cache, start), rows)
+            batch, first = rows.stop - rows.start, int(starts[rows].min())
+            cache = self.backend.new_cache(batch, prefix, first) if first else None
+            hooks, fed = vary(rows, slice(first, len(tokens))), tokens[first:].expand(batch, -1)
+            logits = self.run([example], fed, read[None, read >= first], hooks, cache, first)
+            if clean is not None and (before := int((read < first).sum())):
+                logits = torch.cat([clean[:, :before].expand(batch, -1, -1), logits], dim=1)
+            return reduce(logits, rows)
 
         with torch.no_grad():
-            size = self.rows_per_batch(len(tokens), len(read), start)
+            size = self.rows_per_pass(len(tokens), len(read), int(starts.min()), prefix is not None)
             return finite(torch.cat(list(in_batches(count, size, run, "passes"))).cpu())
+
+    def _clean_until(
+        self, example: Example, stop: int, read: Tensor, hooks: Sequence[Hook] = ()
+    ) -> tuple[Any, Tensor | None]:
+        """The keys and values before `stop`, and the logits at those of `read` that lie there."""
+        if not stop:
+            return None, None
+        cache, fed = self.backend.new_cache(1), example.tokens[None, :stop]
+        with torch.no_grad():
+            logits = self.run([example], fed, read[None, read < stop], hooks, cache)
+        self.backend.usage.forward -= 1  # It is the first part of the passes that follow.
+        return cache, logits
+
+    def rows_per_pass(self, length: int, reads: int, start: int = 0, cached: bool = False) -> int:
+        """`rows_per_batch`, but on a CPU no more than stay in its cache, which is faster."""
+        size = self.rows_per_batch(length, reads, max(start, cached))
+        if self.batch_size is not None or self.backend.gpus:
+            return size
+        return min(size, max(1, _CPU_STREAM // ((length - start) * self.backend.cfg.d_model)))
 
     def rows_per_batch(
         self, length: int, reads: int, start: int = 0, backward: bool = False
@@ -186,6 +208,12 @@ class Engine:
                     "or depends on the sequence's length, as `x[:, -1] += v` does. Name positions "
                     "instead, as in ma.steer(ma.Site(..., positions=[-1]), v)."
                 )
+
+
+def _free_memory(gpu: torch.device) -> int:
+    """What torch holds in reserve is free too."""
+    spare = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+    return torch.cuda.mem_get_info(gpu)[0] + spare
 
 
 def in_batches(count: int, size: int, run: Callable[[slice], T], label: str) -> Iterator[T]:

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+import scipy.stats
 
 _RESAMPLES = 1000
 
@@ -14,7 +15,13 @@ def interval(values: Any, weights: Any = 1) -> tuple[float, float, float]:
     if len(sample) < 2:
         return float(sample[0]) if len(sample) else math.nan, math.nan, math.nan
     weights = np.broadcast_to(weights, len(sample))
-    draws = (rng.choice(len(sample), len(sample)) for _ in range(_RESAMPLES))
-    means = [np.average(sample[drawn], weights=weights[drawn]) for drawn in draws]
-    low, high = np.quantile(means, [0.025, 0.975])
-    return float(np.average(sample, weights=weights)), float(low), float(high)
+
+    def mean(rows: np.ndarray) -> float:
+        return float(np.average(sample[rows], weights=weights[rows]))
+
+    every, settings = np.arange(len(sample)), {"vectorized": False, "method": "percentile"}
+    found = scipy.stats.bootstrap(
+        [every], mean, n_resamples=_RESAMPLES, batch=1, random_state=rng, **settings
+    )
+    low, high = found.confidence_interval
+    return mean(every), float(low), float(high)

@@ -1,6 +1,7 @@
 """`ma.load`: from a hub name or a folder to a `Model`, on either TransformerLens generation."""
 
 import contextlib
+import functools
 import os
 import tempfile
 import warnings
@@ -76,6 +77,7 @@ def load(
     return Model(hooked, batch_size=batch_size, memory=memory)
 
 
+@functools.lru_cache(maxsize=1)
 def load_masked_lm(name: str) -> tuple[Any, Any]:
     """A plain masked language model and its tokenizer, to propose replacement tokens."""
     with _explained(name), torch.random.fork_rng(devices=[]):

@@ -219,9 +219,9 @@ class Site:
 
         # Nothing is known about the axes of a raw point, so it gets the whole sequence.
         reach = max(reach, Reach.SEQUENCE) if self.is_raw else reach
-        return Intervention((Edit(hooks, reach, self._require_seen),))
+        return Intervention((Edit(hooks, reach, self.require_seen),))
 
-    def _require_seen(self, example: Example) -> None:
+    def require_seen(self, example: Example) -> None:
         last_read = int(example.read_positions[-1])
         if not example.is_classification and self.position_indices(example)[0] > last_read:
             raise MechattrError(

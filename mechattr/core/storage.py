@@ -96,7 +96,7 @@ class _NewerError(MechattrError):
 
 @contextlib.contextmanager
 def require_readable(
-    path: PathLike, kind: str, newest: int, *faults: type[Exception]
+    path: PathLike, kind: str, newest: int, fault: type[Exception] = ValueError
 ) -> Iterator[Callable[[Any], None]]:
     """Gives a check for the file's header, and says what is wrong if reading it fails."""
 
@@ -115,13 +115,14 @@ def require_readable(
     except _NewerError:
         raise
     except OSError as error:
-        reason = error.strerror or error
-        raise MechattrError(f"Cannot read {path}: {reason}. Check the path.") from None
-    except (ValueError, RecursionError, MechattrError, *faults) as error:
-        fault = _first_fault(error) if isinstance(error, pydantic.ValidationError) else error
+        raise MechattrError(
+            f"Cannot read {path}: {error.strerror or error}. Check the path."
+        ) from None
+    except (ValueError, RecursionError, MechattrError, fault) as error:
+        reason = _first_fault(error) if isinstance(error, pydantic.ValidationError) else error
         what = kind.removeprefix("mechattr.")
         raise MechattrError(
-            f"{path} is damaged or is not a saved {what} ({fault}). Save it again."
+            f"{path} is damaged or is not a saved {what} ({reason}). Save it again."
         ) from None
 
 

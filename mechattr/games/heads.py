@@ -27,24 +27,27 @@ def head_game(
     examples: Example | Iterable[Example],
     layers: Any = None,
     *,
+    positions: Any = None,
     value: Value = "score",
     rescale: bool = True,
 ) -> "HeadGame":
     """The mean value of some examples when only some heads of `layers` are present.
 
-    A head that is absent has its `z` zeroed. With `rescale`, as in ProxySPEX (arXiv 2505.17495),
-    the rest of its layer is multiplied by heads / kept heads. `value` is `model.score`, the
-    targets' least logit "margin" over every other token or class, or "accuracy": a margin above 0.
+    A head that is absent has its `z` zeroed, at `positions` if they are given. With `rescale`, as
+    in ProxySPEX (arXiv 2505.17495), the rest of its layer is multiplied by heads / kept heads.
+    `value` is `model.score`, the targets' least logit "margin" over every other token or class, or
+    "accuracy": a margin above 0.
     """
     listed = list(examples) if isinstance(examples, Iterable) else [examples]
     if not listed:
         raise MechattrError("A head game needs an example, or a list of them.")
+    site = Site("z", layers, positions=positions)
     for example in listed:
         check(model, example)
+        site.require_seen(example)
     if value not in get_args(Value):
         raise unknown("value", value, get_args(Value))
-    chosen = sorted(Site("z", layers).names(model.engine.backend))
-    return HeadGame(model, listed, chosen, value, rescale)
+    return HeadGame(model, listed, site, value, rescale)
 
 
 def head_of(name: str) -> tuple[int, int]:
@@ -57,9 +60,10 @@ class HeadGame(Game):
     """Players are named "layer.head"."""
 
     def __init__(
-        self, model: Model, examples: list[Example], layers: list[int], value: Value, rescale: bool
+        self, model: Model, examples: list[Example], site: Site, value: Value, rescale: bool
     ) -> None:
-        self.engine, self.examples, self.layers = model.engine, examples, layers
+        self.engine, self.examples, self.site = model.engine, examples, site
+        self.layers = layers = sorted(site.names(model.engine.backend))
         self.value, self.rescale = value, rescale
         heads = range(model.hooked.cfg.n_heads)
         super().__init__(self._values, [f"{layer}.{head}" for layer in layers for head in heads])
@@ -72,7 +76,7 @@ class HeadGame(Game):
     def sites(self, heads: Any) -> list[Site]:
         """For `ma.ablate`: an interaction, a selection, or players by name or index."""
         chosen = resolve(self.players, getattr(heads, "players", heads))
-        return [Site("z", *head_of(self.players[player])) for player in chosen]
+        return [Site("z", *head_of(self.players[player]), self.site.positions) for player in chosen]
 
     def prune(self, keep: Any) -> Intervention:
         """The edit that a mask or a selection stands for, rescaling included, for `model.under`."""
@@ -80,7 +84,8 @@ class HeadGame(Game):
         scales = self._scales(as_masks(mask[None], len(self.players)))[0]
 
         def edit(layer: int, scale: Tensor) -> Intervention:
-            return Site("z", layer).edit(lambda z: z * scale[:, None].to(z), pointwise=True)
+            site = Site("z", layer, positions=self.site.positions)
+            return site.edit(lambda z: z * scale[:, None].to(z), pointwise=True)
 
         return sum(map(edit, self.layers, scales), Intervention())
 
@@ -92,15 +97,22 @@ class HeadGame(Game):
     def _values(self, masks: Bool[Tensor, "batch player"]) -> Float[Tensor, "batch"]:
         scales = self._scales(masks)
 
-        def vary(rows: slice, _: slice) -> list[Hook]:
-            def hook(layer: int, scale: Tensor) -> Hook:
-                return Hook(hook_name("z", layer), lambda z: z * scale[:, None, :, None].to(z))
-
-            return list(map(hook, self.layers, scales[rows].unbind(1)))
-
         def of(example: Example) -> Tensor:
+            positions = self.site.position_indices(example)
+
+            def hook(layer: int, scale: Tensor, fed: slice) -> Hook:
+                inside = torch.isin(torch.arange(fed.start, fed.stop), positions)[:, None]
+                factor = scale[:, None].where(inside, 1)[..., None]
+                return Hook(hook_name("z", layer), lambda z: z * factor.to(z))
+
             return self.engine.sweep(
-                example, len(masks), vary, lambda logits, _: self._read(example, logits)
+                example,
+                len(masks),
+                lambda rows, fed: [
+                    hook(n, scales[rows, i], fed) for i, n in enumerate(self.layers)
+                ],
+                lambda logits, _: self._read(example, logits),
+                start=int(positions[0]),
             )
 
         return torch.stack([of(example) for example in self.examples]).double().mean(dim=0)

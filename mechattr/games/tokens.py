@@ -96,7 +96,7 @@ class TokenGame(Game):
 
             return [Hook(EMBED, replace, first=True)]
 
-        start = int(kept.all(dim=0).cumprod(dim=0).sum())
+        start = kept.cumprod(dim=1).sum(dim=1)
         return self.engine.sweep(
             example, len(kept), vary, lambda logits, _: read(logits), targets=targets, start=start
         )

@@ -122,14 +122,14 @@ class ProxySPEX(Surrogate, GameMethod):
         samples, n = Samples(masks.shape[1], masks, values), masks.shape[1]
         complete = len(masks) >= 2**n == len(samples.merged())
         if self.estimator == "spectrum" or complete or not values.diff().any():
-            spectrum = self.fit(samples)
+            spectrum = self._fit(samples)
             return spectrum.shapley().scores, spectrum.r2
         scale = float(values.std())
         x, y = masks.numpy(), ((values - values.mean()) / scale).numpy()
         if self.estimator == "msr":
             found, r2 = msr.regression_msr(x, y, self._boost)
         else:
-            found, r2 = trees.shapley(self._boost(x, y)), self.fit(samples).r2
+            found, r2 = trees.shapley(self._boost(x, y)), self._fit(samples).r2
         return torch.from_numpy(found * scale), r2
 
     @method

@@ -27,7 +27,7 @@ class LASSO(Surrogate):
 
     def terms_of(self, masks: Masks, values: Values) -> Terms:
         fitted = LassoCV(cv=PredefinedSplit(folds(masks))).fit(1.0 - 2 * masks, values)
-        weights = {(int(i),): float(fitted.coef_[i]) for i in np.flatnonzero(fitted.coef_)}
+        weights: Terms = {(int(i),): float(fitted.coef_[i]) for i in np.flatnonzero(fitted.coef_)}
         return {(): float(fitted.intercept_), **weights}
 
     def terms_of_all(self, masks: Masks, values: Values) -> Terms:

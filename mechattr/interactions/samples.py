@@ -56,8 +56,10 @@ class Samples:
 
     def __getitem__(self, rows: Any) -> "Samples":
         """`samples[:256]` is what a budget of 256 would have drawn."""
-        kept = {"masks": self.masks[rows], "values": self.values[rows]}
-        return Samples(**vars(self) | kept)
+        return self._with(self.masks[rows], self.values[rows])
+
+    def _with(self, masks: Any, values: Any) -> "Samples":
+        return Samples(self.players, masks, values, target=self.target, seed=self.seed)
 
     def inner(self) -> "Samples":
         """Without the full and the empty mask."""
@@ -69,8 +71,7 @@ class Samples:
         """Each distinct mask once, with the mean of its values."""
         packed, group = np.unique(_packed(self.masks), axis=0, return_inverse=True)
         means = np.bincount(group, self.values.numpy()) / np.bincount(group)
-        masks = _unpacked(packed, len(self.players))
-        return Samples(**vars(self) | {"masks": masks, "values": means})
+        return self._with(_unpacked(packed, len(self.players)), means)
 
     @classmethod
     def draw(
@@ -101,7 +102,7 @@ class Samples:
             return self
         masks = torch.cat([self.masks, new])
         values = torch.cat([self.values, game.scalar(new, self.target)])
-        return Samples(**vars(self) | {"masks": masks, "values": values})
+        return self._with(masks, values)
 
     def save(self, path: PathLike) -> None:
         """Write versioned JSON, which is refitted without the model."""
@@ -116,7 +117,8 @@ class Samples:
             packed = np.array([bytearray.fromhex(mask) for mask in stored.masks], dtype=np.uint8)
             if packed.shape[1:] != (-(-len(stored.players) // 8),):
                 raise MechattrError("its masks do not fit its players")
-            return cls(**dict(stored) | {"masks": _unpacked(packed, len(stored.players))})
+            masks = _unpacked(packed, len(stored.players))
+            return cls(stored.players, masks, stored.values, target=stored.target, seed=stored.seed)
 
         return storage.load(path, FORMAT, VERSION, build)
 

@@ -72,6 +72,7 @@ class Spectrum:
         return float(ends[0].mean() - ends[1].mean() - self.shapley().scores.sum())
 
     def predict(self, masks: Any) -> Float[Tensor, "batch"]:
+        """g at each of [batch, player] masks."""
         return torch.from_numpy(fourier.evaluate(self._terms, as_masks(masks, self._n).numpy()))
 
     def r2_on(self, samples: Samples) -> float:
@@ -163,10 +164,10 @@ class Spectrum:
         so only an exact or a SPEX spectrum says anything about the game.
         """
         held = set((self if k is None else self.largest(k))._terms)
-        rates = {(): (1.0, True, True)}
+        rates: dict[fourier.Set, tuple[float, bool, bool]] = {(): (1.0, True, True)}
         for players in sorted(held - {()}, key=len):
             below = [rates.get(t) for t in itertools.combinations(players, len(players) - 1)]
-            rates[players] = (  # type: ignore[index]
+            rates[players] = (
                 fmean(map(bool, below)),
                 any(rate and rate[1] for rate in below),
                 all(rate and rate[2] for rate in below),

@@ -57,12 +57,12 @@ class Surrogate(Settings):
             samples = Samples.draw(game, self.budget, seed=self.seed, target=self.target)
         elif self.target not in (None, game.target):
             raise MechattrError(f"These samples are not of target {self.target}. Draw them anew.")
-        spectrum = self.fit(samples[: self.budget])
+        spectrum = self._fit(samples[: self.budget])
         if doubt := doubt_about(spectrum):
             warn(f"{spectrum.method}: {doubt}.")
         return spectrum
 
-    def fit(self, samples: Samples) -> Spectrum:
+    def _fit(self, samples: Samples) -> Spectrum:
         """R² is that of a fit to four fifths of the masks on the rest; the terms use them all."""
         n = len(samples.players)
         self.check_size(n, len(samples))

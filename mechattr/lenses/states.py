@@ -87,6 +87,6 @@ def unembed(
 
 
 def spell(model: Model, id_: int) -> str:
-    """One token as text, with its leading space, or by its name if it is special."""
-    before = prompts.bare([id_])
-    return prompts.with_target(model.engine.backend, before, [id_]).labels[-1]
+    """One token as text, with its leading space. A piece of a character is shown by its id."""
+    text = prompts.with_target(model.engine.backend, prompts.bare([id_]), [id_]).labels[-1]
+    return f"<{id_}>" if "\ufffd" in text else text

@@ -31,15 +31,15 @@ def mean_pattern(
     model: Model, example: Example, site: Site, queries: Float[Tensor, "target pos"]
 ) -> Float[Tensor, "target pos"]:
     """Weighted sums of the patterns' rows, averaged over heads and layers."""
-    rows = []
+    rows, used = [], queries.any(dim=0).nonzero()[:, 0]
 
     def keep(pattern: Tensor) -> None:
-        mean = widen(pattern[0]).mean(dim=0)
-        rows.append((queries[:, : len(mean)].to(mean) @ mean).cpu())
+        rows.append(widen(pattern[0, :, used]).mean(dim=0))
 
     names = site.names(model.engine.backend).values()
     model.engine.clean(example, [Hook(name, keep, watches=True) for name in names])
-    return on_all_positions(example, torch.stack(rows).mean(dim=0))
+    mean = torch.stack([row.to(rows[0].device) for row in rows]).mean(dim=0)
+    return on_all_positions(example, queries[:, used].to(mean) @ mean)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,9 @@
 """Rewriting a sentence with a masked language model."""
 
-import functools
-
 import torch
 
 from mechattr.core.errors import MechattrError
 from mechattr.core.loading import load_masked_lm
-
-_loaded = functools.lru_cache(maxsize=1)(load_masked_lm)
 
 
 def masked_lm_fill(name: str, before: str, sentence: str, after: str) -> str:
@@ -15,7 +11,7 @@ def masked_lm_fill(name: str, before: str, sentence: str, after: str) -> str:
 
     The model sees as much of the text on either side as it can hold, the nearest first.
     """
-    filler, tokenizer = _loaded(name)
+    filler, tokenizer = load_masked_lm(name)
     if not (ink := sentence.strip()):
         return sentence
     lead, _, trail = sentence.partition(ink)

@@ -46,7 +46,7 @@ class MaskedLM(Settings):
         replaced: Bool[Tensor, "batch pos"],
         rng: torch.Generator,
     ) -> Int[Tensor, "batch pos"]:
-        filler, tokenizer = self._loaded
+        filler, tokenizer = load_masked_lm(self.name)
         theirs = model.engine.backend.tokenizer
         if theirs is None:
             raise MechattrError("MaskedLM needs the explained model to have a tokenizer.")
@@ -74,10 +74,6 @@ class MaskedLM(Settings):
                 )
                 row[position] = shared[torch.multinomial(scores[own].softmax(-1), 1, generator=rng)]
         return ids
-
-    @functools.cached_property
-    def _loaded(self) -> tuple[Any, Any]:
-        return load_masked_lm(self.name)
 
 
 def _masked_text(example: Example, positions: list[int], mask: str) -> str:

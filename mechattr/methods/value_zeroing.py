@@ -46,7 +46,7 @@ def _mixing(model: Model, example: Example, queries: Tensor) -> Float[Tensor, "l
     """One pass per key serves all blocks, each of which is handed its clean input again.
 
     With the pattern unchanged, zeroing v_j takes A[i, j] v_j from z_i. Doing that at z leaves the
-    keys and values alone, so the positions before the first query are a cached prefix.
+    keys and values alone, so the positions before j and the first query are a cached prefix.
     """
     engine = model.engine
     tokens, layers = engine.window(example), range(model.hooked.cfg.n_layers)
@@ -66,10 +66,11 @@ def _mixing(model: Model, example: Example, queries: Tensor) -> Float[Tensor, "l
 
         def measure(x: Tensor) -> Tensor:
             a, b = (
-                torch.nn.functional.normalize(widen(y[:, queries - fed.start]), dim=-1)
+                torch.nn.functional.normalize(widen(y[:, (queries - fed.start).relu()]), dim=-1)
                 for y in (x, output)
             )
-            turns.append((a - b).square().sum(dim=-1) / 2)  # 1 - cosine, without the cancellation.
+            turn = (a - b).square().sum(dim=-1) / 2  # 1 - cosine, without the cancellation.
+            turns.append(turn * (queries >= fed.start).to(turn))
             return output.expand_as(x).clone()
 
         return [
@@ -85,5 +86,6 @@ def _mixing(model: Model, example: Example, queries: Tensor) -> Float[Tensor, "l
     def collect(*_: object) -> Tensor:
         return torch.stack([turn.to(turns[0].device) for turn in turns], dim=1)
 
-    found = engine.sweep(example, len(tokens), vary, collect, start=int(queries[0]), unembed=False)
+    starts = torch.arange(len(tokens)).clamp(min=int(queries[0]))
+    found = engine.sweep(example, len(tokens), vary, collect, start=starts, unembed=False)
     return found.permute(1, 2, 0)

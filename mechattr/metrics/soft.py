@@ -110,18 +110,20 @@ class SoftMetric(Settings):
         """The mean distance over the draws, for each row of keep probabilities."""
         engine, example = reference.engine, reference.example
         span, points = example.user_text.nonzero()[:, 0], len(keep)
-        keep = keep.float()[..., None]
+        device = engine.backend.embedding.device
+        keep = keep.float()[..., None].to(device)
 
         @functools.lru_cache(maxsize=1)
         def uniforms(draw: int) -> Tensor:
             rng = stream("soft", self.seed, self.removes, step, draw)
-            return torch.rand(len(span), engine.backend.cfg.d_model, generator=rng)
+            return torch.rand(len(span), engine.backend.cfg.d_model, generator=rng).to(device)
 
         def vary(rows: slice, fed: slice) -> list[Hook]:
             def mask(x: Tensor) -> Tensor:
-                kept = torch.ones(x.shape, dtype=torch.bool)
-                for row, index in enumerate(range(rows.start, rows.stop)):
-                    kept[row, span - fed.start] = uniforms(index // points) < keep[index % points]
+                kept = torch.ones(x.shape, dtype=torch.bool, device=device)
+                drawn = range(rows.start, rows.stop)
+                own = [uniforms(index // points) < keep[index % points] for index in drawn]
+                kept[:, span - fed.start] = torch.stack(own)
                 return x * kept.to(x.device)
 
             return [Hook(EMBED, mask, first=True)]

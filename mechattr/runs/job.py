@@ -23,7 +23,6 @@ from mechattr.core.model import Model
 from mechattr.core.score import Score
 from mechattr.core.seeds import stream
 from mechattr.core.settings import has_setting
-from mechattr.graphs.cage import CAGE
 from mechattr.metrics.evaluate import Scorer, judges_a_method
 from mechattr.runs.folder import Explanation, Record, Result
 from mechattr.runs.identity import Identity
@@ -159,8 +158,8 @@ def _seeded(thing: Any, key: Any) -> Iterator[Any]:
 
 
 def _reseeded(thing: Any, key: Any) -> Any:
-    if isinstance(thing, CAGE):
-        return dataclasses.replace(thing, base=_reseeded(thing.base, key))
+    if has_setting(thing, "base"):  # A method that wraps another.
+        thing = dataclasses.replace(thing, base=_reseeded(thing.base, key))
     if has_setting(thing, "seed"):
         return dataclasses.replace(thing, seed=stream(thing.seed, key).initial_seed())
     return thing

@@ -29,6 +29,36 @@ def test_masked_passes_are_batched_skip_the_template_and_unembed_one_position(ll
     assert read == [(1, 1), (1, 1), (1, 0), (20, 1)]
 
 
+def test_each_occlusion_starts_at_its_token_and_equals_plain_passes(decoder):
+    weights, model = tiny.pair(decoder)
+    example, pairs = tiny.example(model), ma.Model(model.hooked, batch_size=2)
+    found = []
+    fed = widths_at(
+        model,
+        "blocks.0.hook_resid_post",
+        lambda: found.append(ma.Occlusion(baseline="zero")(pairs, example).scores),
+    )
+    n, first = len(example.tokens) - 1, int(example.special[0])
+    assert [width for _, width in fed[1:5]] == [n - first - 2 * batch for batch in range(4)]
+    kept = ~torch.eye(n + 2, n + 1, dtype=torch.bool)
+    values = tiny.plain_values(
+        weights, example, tiny.plain_embeddings(weights, example) * kept[..., None]
+    )
+    assert_close(found[0][:, first:], (values[-1] - values[first:-1]).T, atol=1e-4, rtol=0)
+
+
+def test_the_last_mlp_runs_only_where_it_is_read_unless_a_hook_needs_it(family):
+    weights, model = tiny.pair(family)
+    example = tiny.example(model)
+    expected = tiny.plain_values(weights, example, tiny.plain_embeddings(weights, example)[None])
+    edited = model.under(ma.Site("post", layers=2).edit(lambda x: x, pointwise=True))
+    for view, trimmed in [(model, True), (edited, False)]:
+        assert_close(view.score(example), expected.sum(), atol=1e-4, rtol=0)
+        ((_, width),) = widths_at(model, "blocks.2.mlp.hook_post", lambda v=view: v.score(example))
+        assert width == (len(example.targets) if trimmed else len(example.tokens))
+    assert not any("forward" in vars(module) for module in model.engine.backend.slow_gelus)
+
+
 def test_batches_shrink_to_the_memory_budget(llama):
     example = tiny.example(llama)
     tight = ma.Model(llama.hooked, memory=100_000)

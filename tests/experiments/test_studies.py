@@ -1,9 +1,13 @@
 """The studies from end to end on tiny models, their verdicts, and their public sources."""
 
+import argparse
+import functools
 import importlib
 import json
 import runpy
+import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pandas as pd
@@ -43,9 +47,7 @@ def run_study(module, tmp_path, monkeypatch):
     monkeypatch.setattr("mechattr.methods.span_ablation.masked_lm_fill", lambda *_: " cat")
 
     def run(script, family, **changes):
-        weights = tiny.plain(family, max_position_embeddings=256, num_hidden_layers=2, **changes)
-        weights.save_pretrained(tmp_path / "model")
-        tiny.tokenizer_of(family).save_pretrained(tmp_path / "model")
+        saved(family, tmp_path / "model", **changes)
         paths = [f"--model={tmp_path / 'model'}", f"--data={tmp_path}", f"--out={tmp_path / 'out'}"]
         monkeypatch.setattr(sys, "argv", [script, *paths, "--rows=2"])
         runpy.run_path(str(EXPERIMENTS / script), run_name="__main__")
@@ -85,6 +87,113 @@ def test_the_cage_study(run_study):
     assert f"40 of 40 | {pd.Series(ratios).mean():+.1%} [" in text
 
 
+def saved(family, folder, **changes):
+    tiny.plain(family, max_position_embeddings=512, num_hidden_layers=2, **changes).save_pretrained(
+        folder
+    )
+    tiny.tokenizer_of(family).save_pretrained(folder)
+    return str(folder)
+
+
+def options_for(folder, tables, **settings):
+    for name, listed in tables.items():
+        (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, listed)))
+    return argparse.Namespace(data=folder, out=folder / "out", parts=None, **settings)
+
+
+def test_the_proxyspex_study(module, tmp_path, monkeypatch):
+    study = module("proxyspex_study")
+    monkeypatch.setattr(study, "LENGTHS", {"short": (9, 9), "long": (9, 9)})
+    # SPEX and shapiq take minutes, and have tests of their own.
+    monkeypatch.setattr(ma, "SPEX", lambda budget, held_out: ma.LASSO(budget=budget))
+    monkeypatch.setattr(
+        "shapiq.ProxySPEX.approximate", lambda peer, *_: vars(peer).update(terms={})
+    )
+    monkeypatch.setattr("mechattr.interactions.trees._MOST_TREES", 8)
+    kinds = ["short", "long", "hotpot"]
+    preset = study.Preset(
+        dict.fromkeys(study.SMALL, 1),
+        dict.fromkeys(kinds, 20),
+        dict.fromkeys(kinds, (2,)),
+        sentences=6,
+        judge=512,
+        exact_words=9,
+        head_rows=(1, 1),
+        head_masks=40,
+        training_rows=12,
+    )
+    texts = [ROW | {"text": text} for text in TEXTS]
+    question = ROW | {"sentences": CLAIMS, "gold_sentence_indices": [8]}
+    models = {"model": saved("bert", tmp_path / "a"), "reader": saved("llama", tmp_path / "b")}
+    rows = {"imdb": texts, "sst2": texts, "hotpotqa": [question]}
+    options = options_for(tmp_path, rows, preset=preset, rows=None, **models)
+    text = "\n".join(study.run(options))
+    samples, test = (
+        ma.Samples.load(options.out / f"samples/short-0{x}.json") for x in ("", "-test")
+    )
+    with warnings.catch_warnings(action="ignore"):
+        assert f"| {ma.ProxySPEX()(samples).r2_on(test):.3f} (0.946) |" in text
+    monkeypatch.setattr(ma, "load", lambda *_, **__: pytest.fail("It was measured again"))
+    assert "\n".join(study.run(options)) == text
+
+
+@pytest.mark.filterwarnings("ignore::mechattr.core.errors.MechattrWarning")
+def test_the_patchscopes_study(module, tmp_path, monkeypatch):
+    study = module("patchscopes_study")
+    nouns = [(noun, "green", "blue") for noun in "sky grass cat dog film movie food".split()]
+    task = ma.bias.Task("color", ["green", "blue"], prompt="{x} is")
+    case = module("bias_tasks").Case(task, [("blue", "news")], [ma.bias.Noun(*n) for n in nouns])
+    monkeypatch.setattr(study, "CASES", {"color": lambda _: case})
+    real, subsets = ma.bias.split, ["biased", "non-biased"] * 4
+    monkeypatch.setattr(ma.bias, "split", lambda *a: real(*a).assign(subset=subsets[:7]))
+    monkeypatch.setattr(ma.bias, "show_rate", functools.partial(ma.bias.show_rate, max_tokens=1))
+    monkeypatch.setattr(ma.bias.Task, "named", lambda _, text: "blue" if len(text) % 2 else None)
+    preset = study.Preset(7, 3, 2, 1, (6, 3), 9, alphas=(1, 2), temperatures=(1,))
+    rows, model = {"wikibio": [{"text": text} for text in CLAIMS]}, saved("llama", tmp_path / "a")
+    options = options_for(tmp_path, rows, preset=preset, rows=None, model=model)
+    text = "\n".join(study.run(options))
+    methods = pd.DataFrame(json.loads((options.out / "color/methods.json").read_bytes())["records"])
+    assert set(methods["noun"]) == {"dog", "film", "movie", "food"}
+    plain = methods.query("method == 'Plain' and context == 'contextual' and shots == 'few'")
+    rates = plain.groupby("subset")["hit"].mean()
+    assert (
+        f"(few-shot) | Non-biased less biased: {rates['non-biased'] - rates['biased']:.3f}" in text
+    )
+
+
+def test_each_bias_task_has_valid_nouns_and_other_ones_as_examples(module, tmp_path):
+    counts = dict.fromkeys(module("public_data").COLORS, 1) | {"blue": 5}
+    colors = [
+        {"object": x, "top_color": "blue", "google_books_counts": counts} for x in ("sky", "stamp")
+    ]
+    rows = {
+        "coda_colors": colors,
+        "winogender_occupations": [{"occupation": "nurse", "bls_pct_female": 90}],
+    }
+    options_for(tmp_path, rows)
+    cases = {name: make(tmp_path) for name, make in module("bias_tasks").CASES.items()}
+    assert (cases["color"].gaps, cases["gender"].nouns) == (
+        {"sky": 4},
+        [("nurse", "female", "male")],
+    )
+    for case in cases.values():
+        assert not {noun.noun for noun in case.task.checked(case.nouns)} & {
+            n for _, n in case.shots
+        }
+
+
+def test_the_benchmark_finds_that_each_peer_agrees(tmp_path):
+    sizes = (
+        "--prompt 30 --targets 20 --repeats 1 --threads 1 --device cpu --rows grad_ellm occlusion"
+    )
+    sizes += " saliency input_x_gradient integrated_gradients pi_soft pi_soft_fixed cage plain_pass"
+    script = [sys.executable, EXPERIMENTS / "benchmarks" / "speed.py", *sizes.split()]
+    text = subprocess.check_output([*script, "--models", saved("llama", tmp_path)], text=True)
+    differences = [float(line.split("|")[-2]) for line in text.splitlines()[5:]]
+    assert len(differences) == 14
+    assert max(differences) < 1e-3
+
+
 def test_a_verdict_needs_an_interval_clear_of_zero(module):
     finding = module("study").finding
     up, flat = pd.Series([1.0, 2, 3, None]), pd.Series([-1.0, 1, 0, 0])
@@ -110,10 +219,16 @@ def test_public_sources_give_the_fields_that_the_studies_read(module, monkeypatc
         "wiki_bio_text": "w",
         "review": "one line .\nso very dull .",
         "evidences": ["very dull"],
+        "context": {"title": ["t"], "sentences": [["A.", " B."]]},
+        "supporting_facts": {"title": ["t"], "sent_id": [1]},
     }
     file = {"narrative": "n", "question": "q", "claim": "c", "context": [["title", ["A.", " B."]]]}
-    table = pd.DataFrame([file | {"label": "SUPPORTS"}])
-    monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: [hub])
+    counts, job = dict.fromkeys(public.COLORS, 2), {"occupation": "o", "bls_pct_female": 9}
+    table = pd.DataFrame([file | counts | job | {"label": "SUPPORTS", "class_id": "c"}])
+    coda = {"class_id": "c", "display_name": "Sky", "label": [0, 1, 0]}
+    monkeypatch.setattr(
+        "datasets.load_dataset", lambda name, *_, **__: [coda, coda] if "coda" in name else [hub]
+    )
     for reader in ("read_csv", "read_json"):
         monkeypatch.setattr(pd, reader, lambda *_, **__: table)
     found = {name: public.rows(name, None) for name in public.SOURCES}
@@ -129,5 +244,13 @@ def test_public_sources_give_the_fields_that_the_studies_read(module, monkeypatc
             "feverous_claims": {"text": "c"},
             "cage_math": {"question": "q"},
             "morehopqa": {"sentences": ["A.", "B."], "question": "q"},
+            "hotpotqa": {
+                "sentences": ["A.", "B."],
+                "gold_sentence_indices": [1],
+                "question": "q",
+                "answer": True,
+            },
+            "coda_colors": {"object": "sky", "top_color": "blue", "google_books_counts": counts},
+            "winogender_occupations": job,
         }.items()
     }

@@ -35,7 +35,7 @@ def test_as_a_method_it_nears_the_shapley_values_of_each_target(gpt2, estimator)
     assert (found.scores - truth.scores).norm() < 0.3 * truth.scores.norm()
 
 
-@pytest.mark.filterwarnings("ignore:.*no positive score")
+@pytest.mark.filterwarnings("ignore:The graph of")
 def test_metrics_and_graphs_accept_it(gpt2):
     example = gpt2.example("The sky is blue. A dull film.", " The grass. Yes.")
     ours, theirs = (m(units=ma.sentences) for m in (ma.ProxySPEX, ma.KernelSHAP))
@@ -68,14 +68,16 @@ def test_a_head_game_equals_hooks_on_the_model(family):
     assert_close(model.under(game.prune(masks[1])).score(examples).mean(), pruned)
 
 
-def test_heads_come_back_as_sites(llama):
+@pytest.mark.parametrize("positions", [None, [-1, 9]])
+def test_heads_come_back_as_sites(llama, positions):
     example = tiny.example(llama)
-    game = ma.head_game(llama, example, layers=[1, 2], rescale=False)
+    game = ma.head_game(llama, example, layers=[1, 2], positions=positions, rescale=False)
     spectrum = exact(game)
     removed = spectrum.best_to_remove(2)
     ablated = llama.under(ma.ablate(game.sites(removed)))
     assert float(ablated.score(example)) == pytest.approx(removed.value, abs=1e-4)
-    assert game.sites("2.1") == [ma.Site("z", layers=2, heads=1)]
+    assert_close(llama.under(game.prune(removed)).score(example), ablated.score(example))
+    assert game.sites("2.1") == [ma.Site("z", layers=2, heads=1, positions=positions)]
     assert sum(spectrum.energy(game.player_layers).values()) == pytest.approx(1)
 
 

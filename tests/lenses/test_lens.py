@@ -33,6 +33,7 @@ def test_the_logit_lens_is_the_norm_and_the_unembedding(decoder):
             lens.probabilities[layer], logits.softmax(-1).topk(2).values, atol=1e-4, rtol=0
         )
     assert_close(lens.logits(2), output.logits[0], atol=1e-4, rtol=0)
+    assert "\ufffd" not in str(lens.words)
     assert lens.ids[2, -2, 0] == example.targets[0]
     for prompt in ("a {x}", "one two three {x}"):  # It is the Patchscope into the last block.
         reading = ma.patchscope(model, TEXT, "blue", prompt, layer=0, into_layer=2, max_tokens=1)

@@ -1,11 +1,15 @@
 """The examples in the README and the manual run as they are written."""
 
+import os
 import re
+import runpy
 import shlex
+import sysconfig
 from pathlib import Path
 
 import pytest
 
+import mechattr as ma
 from mechattr.cli.main import main
 from tests.real.conftest import CHAT, pair
 
@@ -17,7 +21,7 @@ TEXTS = {
 COMMANDS = [
     found
     for text in TEXTS.values()
-    for found in re.findall(r'mechattr ((?:explain|graph) ".*)', text)
+    for found in re.findall(r'mechattr ((?:explain|graph|interactions|patchscope) ".*)', text)
 ]
 
 pytestmark = pytest.mark.real
@@ -46,5 +50,42 @@ def test_commands(command, tmp_path, monkeypatch, capsys):
         pair(CHAT)  # Skips where it cannot be downloaded.
     monkeypatch.chdir(tmp_path)
     assert main(shlex.split(command)) == 0
-    assert "shuffled" in capsys.readouterr().out
+    heading = {"interactions": "not + bad", "patchscope": "BALOR"}.get(
+        command.split()[0], "shuffled"
+    )
+    assert heading in capsys.readouterr().out
     assert [path.name for path in tmp_path.iterdir()] == re.findall(r"--out (\S+)", command)
+
+
+def test_the_api_reference_is_up_to_date_and_complete():
+    assert runpy.run_path(str(ROOT / "docs" / "build_api.py"))["page"]() == TEXTS["api.md"]
+    for module in (ma, ma.viz, ma.bias):
+        things = (getattr(module, name) for name in module.__all__)
+        assert all(thing.__doc__ for thing in things)
+
+
+def test_links_lead_to_pages_and_headings():
+    for page, text in TEXTS.items():
+        for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            assert (ROOT / ("" if page == "README.md" else "docs") / (file or page)).exists()
+            titles = re.findall(r"^#+ (.*)", TEXTS.get(Path(file or page).name, ""), re.MULTILINE)
+            slugs = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+            assert not heading or heading in slugs
+
+
+@pytest.mark.parametrize(
+    ("script", "found"),
+    [
+        ("name_movers", r"9\.9 \+\S+ \(a published name mover.*\(a published backup"),
+        ("new_intervention", r"GradELLM, with no sink, PiSoftNS: 0\.\d+"),
+        ("new_method", r"normed_attention +0\.\d+"),
+    ],
+)
+def test_worked_scripts(script, found, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    file = ROOT / "experiments" / f"{script}.py"
+    runpy.run_path(str(file), run_name="__main__")
+    assert re.search(found, capfd.readouterr().out, re.DOTALL)
+    assert Path(f"{script}.html").exists()
+    assert len(file.read_text(encoding="utf-8").splitlines()) < 60

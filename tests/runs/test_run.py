@@ -1,8 +1,10 @@
+import dataclasses
 import json
 import shutil
 import signal
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -102,6 +104,21 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(llama, unbroken, tmp_path, 
     assert stored(tmp_path) == stored(unbroken)[:2]
     ma.run(llama, TEXTS, out=tmp_path, **SETTINGS)
     assert stored(tmp_path) == stored(unbroken)
+
+
+def test_a_thousand_prompts_stream_through_and_none_is_kept(llama, tmp_path):
+    alive = weakref.WeakSet()
+
+    def examples():
+        one = llama.example("a dull film")
+        for row in range(1000):
+            assert len(alive) <= 2
+            assert not row or (tmp_path / "rows" / f"{row - 1:06}.json").exists()
+            alive.add(example := dataclasses.replace(one, id=str(row)))
+            yield example
+
+    run = ma.run(llama, examples(), methods=[ma.Uniform()], out=tmp_path)
+    assert run.attributions(999)["Uniform"].example.id == "999"
 
 
 def test_adding_computes_only_what_is_missing(llama, unbroken, tmp_path):

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import mechattr as ma
 from mechattr.bias.layers import LayerChoice
 from mechattr.lenses.readings import Reading, Readings
+from mechattr.viz.page import View
 from mechattr.viz.readable import one_line
 from tests import tiny
 
@@ -225,3 +226,42 @@ def test_lenses_and_readings_are_grids_of_literal_text(open_page, gpt2):
     assert page.locator("h2, .note b").all_text_contents()[:2] == [MARKUP, MARKUP]
     assert page.locator("td:not([style*='0.00'])").all_text_contents() == [texts[2, 1]]
     assert "chosen: 1" in page.locator(".annotation-text").all_text_contents()
+
+
+@pytest.mark.browser
+@pytest.mark.filterwarnings("ignore::mechattr.core.errors.MechattrWarning")
+def test_every_view_holds_a_long_text_with_markup_and_other_scripts(open_page):
+    model = tiny.wrap(tiny.plain("gpt2", max_position_embeddings=1024), "gpt2")
+    sentence = f"{MARKUP} <img src=x> Grüße, Привет, مرحبا بالعالم. "
+    example = model.example(sentence * 6 + "x" * 150, " <i>好. Yes. <u>Hi")
+    attribution = ma.InputXGradient()(model, example)
+    words = attribution.by(ma.words).labels
+    spectrum = ma.Spectrum(words, {(0, 90): 1.0, (3, 4): -2.0, (5,): 1.0, (20, 50): 0.5}, 0.9)
+    heads = ma.ProxySPEX()(ma.head_game(model, example, layers=2, positions=-1))
+    sweep = ma.patchscope_sweep(model, sentence, prompt=sentence + "{x} is")
+    views = {
+        "tokens": ma.viz.tokens(attribution),
+        "compare": ma.viz.compare([attribution, attribution.shuffled()]),
+        "heatmap": ma.viz.heatmap(attribution),
+        "grid": ma.viz.grid(ma.GradELLM().by_layer(model, example)),
+        "curves": ma.viz.curves(ma.Deletion(points=2, stride=99)(model, attribution)),
+        "graph": ma.viz.graph(ma.Graph(attribution.by(ma.sentences))),
+        "arcs": ma.viz.arcs(spectrum),
+        "heads": ma.viz.heads(heads),
+        "fits": ma.viz.fits({sentence: [(10, 0.5), (100, 0.9)]}),
+        "lens": ma.viz.lens(ma.logit_lens(model, example)),
+        "readings": ma.viz.readings(sweep, answer="<b>"),
+        "layer_choice": ma.viz.layer_choice(LayerChoice(1, *torch.tensor([[0.0, 1]] * 3))),
+    }
+    assert sorted(views) == sorted(ma.viz.__all__)
+    boxed = (View("", ("<article>", *view.parts, "</article>")) for view in views.values())
+    page = open_page(sum(boxed, View(sentence, ())))
+    assert page.locator("article :is(img, u)").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    for box in page.locator("article").all():
+        assert box.locator(".legend, .colorbar, .note, .ytitle").count()
+    for view in views.values():
+        for cells in (
+            trace for figure in view.figures for trace in figure.select_traces({"type": "heatmap"})
+        ):
+            assert cells.zmin == -cells.zmax

@@ -1,0 +1,96 @@
+"""Writes api.md from the docstrings of the public names: `python docs/build_api.py`."""
+
+import dataclasses
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import mechattr as ma
+from mechattr.core.settings import Settings, describe
+from mechattr.games.heads import HeadGame
+from mechattr.games.index import Index
+from mechattr.lenses.lens import Lens
+from mechattr.lenses.readings import Readings
+from mechattr.viz.page import View
+
+RETURNED = [HeadGame, Index, Lens, Readings, View]
+# A method is public once the manual calls it; the rest serve the package itself.
+MANUAL = "".join(
+    page.read_text(encoding="utf-8")
+    for page in Path(__file__).parent.glob("*.md")
+    if page.name != "api.md"
+)
+
+
+class _Shown(str):
+    __repr__ = str.__str__
+
+
+def signature(thing: Any) -> str:
+    """With no annotations, and with defaults by name."""
+    parameters = [
+        p.replace(
+            annotation=p.empty, default=p.default if p.default is p.empty else _default(p.default)
+        )
+        for p in inspect.signature(thing).parameters.values()
+        if p.name != "self"
+    ]
+    return str(inspect.Signature(parameters))
+
+
+def _default(value: Any) -> _Shown:
+    text = describe(value)
+    return _Shown(text if len(text) < 40 and " at 0x" not in text else "...")
+
+
+def docstring(thing: Any) -> str:
+    """A class also gets those of its bases, which describe the settings that it inherits."""
+    owners = inspect.getmro(thing) if inspect.isclass(thing) else [thing]
+    texts = (
+        inspect.cleandoc(one.__doc__ or "")
+        for one in owners
+        if one is not Settings and one.__module__.startswith("mechattr")
+    )
+    generated = tuple(f"{one.__name__}(" for one in owners if dataclasses.is_dataclass(one))
+    return "\n\n".join(text for text in texts if text and not text.startswith(generated))
+
+
+def member_line(name: str, value: Any) -> str:
+    called = signature(value) if callable(value) else ""
+    return " ".join([f"- `.{name}{called}`", *(value.__doc__ or "").split()])
+
+
+def entry(name: str, thing: Any, built: bool = True) -> Iterator[str]:
+    yield f"### {name}"
+    if not callable(thing):
+        yield f"`{thing!r}`"
+        return
+    if built and not (inspect.isclass(thing) and issubclass(thing, Exception)):
+        yield f"`{name}{signature(thing)}`"
+    yield docstring(thing)
+    members = inspect.getmembers(thing) if inspect.isclass(thing) else []
+    yield "\n".join(
+        member_line(member, value)
+        for member, value in members
+        if (inspect.isroutine(value) or isinstance(value, property))
+        and getattr(getattr(value, "fget", value), "__module__", None) not in (None, "builtins")
+        and not member.startswith("_")
+        and f".{member}" in MANUAL
+    )
+
+
+def page() -> str:
+    parts = ["# API reference", "Built from the docstrings by `python docs/build_api.py`."]
+    for prefix, module in {"ma": ma, "ma.viz": ma.viz, "ma.bias": ma.bias}.items():
+        parts.append(f"## {prefix}")
+        for name in sorted(module.__all__, key=str.casefold):
+            if not inspect.ismodule(thing := getattr(module, name)):
+                parts += entry(f"{prefix}.{name}", thing)
+    parts.append("## Returned, and not built directly")
+    parts += (part for kind in RETURNED for part in entry(kind.__name__, kind, built=False))
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("api.md").write_text(page(), encoding="utf-8")

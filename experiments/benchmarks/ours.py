@@ -1,0 +1,79 @@
+"""mechattr's side. A method gives the scores of its middle target, on the tokens that it sees."""
+
+import functools
+import itertools
+import warnings
+from typing import Any
+
+import cases
+import torch
+
+import mechattr as ma
+
+
+def load(case: Any) -> Any:
+    warnings.simplefilter("ignore", ma.MechattrWarning)
+    return ma.load(case.model, device=case.device, dtype=case.dtype)
+
+
+def example(model: Any, case: Any) -> Any:
+    return model.example(case.tokens[: case.n_prompt], case.tokens[case.n_prompt :])
+
+
+def _middle(method: Any, model: Any, case: Any) -> torch.Tensor:
+    scores = method(model, example(model, case)).scores
+    return scores[len(scores) // 2, : case.n_prompt + len(scores) // 2]
+
+
+grad_ellm = functools.partial(_middle, ma.GradELLM())
+attention = functools.partial(_middle, ma.Attention())
+value_zeroing = functools.partial(_middle, ma.ValueZeroing())
+saliency = functools.partial(_middle, ma.Saliency())
+input_x_gradient = functools.partial(_middle, ma.InputXGradient())
+
+
+def integrated_gradients(model: Any, case: Any) -> torch.Tensor:
+    return _middle(ma.IntegratedGradients(steps=case.steps, baseline="unk"), model, case)
+
+
+def occlusion(model: Any, case: Any) -> torch.Tensor:
+    return _middle(ma.Occlusion(baseline="unk"), model, case).abs()
+
+
+def _pi_soft(routing: Any, model: Any, case: Any) -> torch.Tensor:
+    one = example(model, case)
+    attribution = ma.Attribution(one, cases.token_scores(len(one.tokens)) * one.visible)
+    metrics = [kind(routing=routing, draws=case.draws) for kind in (ma.PiSoftNC, ma.PiSoftNS)]
+    curves: list[Any] = [score.curve for score in ma.evaluate(model, [attribution], metrics)[0]]
+    return torch.cat(curves)
+
+
+pi_soft = functools.partial(_pi_soft, ma.dynamic)
+pi_soft_fixed = functools.partial(_pi_soft, ma.fixed)
+
+
+def cage(model: Any, case: Any) -> torch.Tensor:
+    one = example(model, case)
+    runs = itertools.pairwise(case.cuts)
+    spans = {str(a): (one.offsets[a][0], one.offsets[b - 1][1]) for a, b in runs}
+    direct = ma.cage(model, one, units=spans, mode="raw").direct
+    return torch.cat([row[: case.cuts.index(case.n_prompt) + i] for i, row in enumerate(direct)])
+
+
+def patchscopes(model: Any, case: Any) -> list[int]:
+    """The prompt is both source and target: its 20th token goes into its last but one."""
+    source = case.tokens[: case.n_prompt]
+    scope = ma.Scope(model.hooked.tokenizer.decode(source), at=case.n_prompt - 2)
+    settings: Any = {"position": 20, "into_layers": "same", "max_tokens": case.new_tokens}
+    readings = ma.patchscope_sweep(model, source, prompt=scope, **settings)
+    return list(readings[case.layer, case.layer].tokens)
+
+
+def plain_pass(model: Any, case: Any) -> torch.Tensor:
+    return model.logits(case.tokens)[:, :8]
+
+
+def proxyspex(_: Any, case: Any) -> list[float]:
+    spectrum = ma.ProxySPEX(budget=case.budget)(ma.Game(cases.planted, 32))
+    spectrum.shapley()
+    return cases.r2(spectrum.predict)

@@ -1,0 +1,129 @@
+"""Everything gives on a GPU what it gives on a CPU."""
+
+import dataclasses
+import functools
+
+import accelerate.hooks
+import pytest
+import torch
+from torch.testing import assert_close
+
+import mechattr as ma
+from mechattr.core.settings import describe
+from tests import test_contract as contract
+from tests import tiny
+from tests.bias.test_bias import NOUNS, TASK
+from tests.lenses.test_lens import TEXTS
+
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no GPU"),
+    contract.pytestmark,
+]
+
+
+@functools.cache
+def on_gpu(family, dtype=torch.float32):
+    return tiny.wrap(tiny.plain(family, dtype).cuda(), family)
+
+
+def same(family, compute):
+    ours, theirs = compute(on_gpu(family)).cpu(), compute(tiny.model(family))
+    assert_close(ours, theirs, atol=1e-3 * max(1.0, float(theirs.abs().max())), rtol=0)
+    assert compute(on_gpu(family, torch.bfloat16)).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "thing", contract.METHODS + contract.METRICS + contract.JUDGES, ids=describe
+)
+def test_methods_and_metrics(family, thing):
+    example = contract.example_for(thing, family)
+    same(family, lambda model: contract.outcome(thing, model, example))
+
+
+def edits(model):
+    example = tiny.example(model, counterfactual="The dog is blue and the grass")
+    site, others = ma.Site("z", 1, 2), [tiny.example(model, "a dull film")]
+    fills = [None, ma.mean(model, others), ma.resample(model, others)]
+    listed = [*(ma.ablate(site, fill) for fill in fills), ma.patch(site)]
+    listed.append(ma.steer(ma.Site("resid_pre", 1), torch.arange(32) / 9))
+    return torch.stack([model.under(edit).score(example) for edit in listed])
+
+
+def grids(model):
+    example = tiny.example(model, counterfactual="The dog is blue and the grass")
+    site = ma.Site("z", 1)
+    found = [
+        ma.GradELLM().by_head(model, example),
+        ma.AttnLRP().grid(model, example, site),
+        ma.activation_patching(model, example, site),
+        ma.attribution_patching(model, example, site),
+    ]
+    return torch.cat([grid.scores.flatten() for grid in found])
+
+
+def heads(model):
+    game = ma.head_game(model, tiny.example(model), 1, value="margin")
+    spectrum = ma.ProxySPEX()(game)
+    pruned = model.under(game.prune([1, 0, 0, 1])).score(tiny.example(model))
+    return torch.cat([spectrum.shapley(2).scores, pruned[None]])
+
+
+def lenses(model):
+    affine, decode = ma.AffineMap.fit(model, TEXTS), ma.BALOR(1, "divided", temperature=0.5)
+    reading = ma.patchscope(model, "a cat", None, "The {x} is", layer=0, decode=decode)
+    agreement = ma.next_token_agreement(model, TEXTS[:2], mapping=affine)["surprisal"]
+    lens = ma.logit_lens(model, "The sky", mapping=affine).logits(1).flatten()
+    return torch.cat([reading.logits, lens, torch.tensor(agreement.to_numpy()).float()])
+
+
+def bias(model):
+    steered = model.under(ma.bias.fair_steer(model, TASK, NOUNS))
+    tuned = ma.bias.fine_tune(model, TASK, NOUNS)
+    found = [view.logits("The sky is")[-1].cpu() for view in (steered, tuned)]
+    q = torch.tensor(ma.bias.split(model, TASK, NOUNS)["q"].to_numpy()).float()
+    return torch.cat([*found, q, ma.bias.choose_layer(model, TASK, NOUNS).gsa])
+
+
+@pytest.mark.filterwarnings("ignore:.*fit is poor")
+@pytest.mark.parametrize("compute", [edits, grids, heads, lenses, bias])
+def test_the_rest(decoder, compute):
+    same(decoder, compute)
+
+
+@functools.cache
+def split(family):
+    """The middle block on the CPU and the rest on the GPU, moved between as a device map does."""
+    model = tiny.wrap(tiny.plain(family).cuda(), family)
+    for block, device in zip(model.hooked.blocks, ["cuda", "cpu", "cuda"], strict=True):
+        accelerate.hooks.add_hook_to_module(block, accelerate.hooks.AlignDevicesHook(device))
+        for module in [*block.modules(), *block.original_component.modules()]:
+            module.to(device)
+    return model
+
+
+@pytest.mark.parametrize(
+    "thing", [*contract.METHODS, *contract.METRICS, edits, grids, heads], ids=describe
+)
+def test_a_model_split_over_two_devices(thing):
+    if not hasattr(on_gpu("llama").hooked, "original_model"):
+        pytest.skip("Splitting needs TransformerLens 4")
+    compute = thing
+    if dataclasses.is_dataclass(thing):
+        example = contract.example_for(thing, "llama")
+        compute = functools.partial(contract.outcome, thing, example=example)
+    assert split("llama").engine.shortcuts
+    assert_close(compute(split("llama")).cpu(), compute(tiny.model("llama")), atol=5e-3, rtol=1e-3)
+
+
+def test_batches_fit_the_memory_that_is_free():
+    model = on_gpu("gpt2")
+    game = ma.token_game(model, tiny.example(model))
+    masks, before = torch.rand(20_000, len(game.players)) < 0.5, model.engine.budget
+    expected, total = game(masks), torch.cuda.get_device_properties().total_memory
+    assert model.engine.budget > 0.5 * before
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**26) / total)
+    try:
+        assert_close(game(masks), expected, atol=1e-4, rtol=0)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
