@@ -1,5 +1,7 @@
 """Find GPT-2 small's name-mover heads (Wang et al., arXiv 2211.00593), then their backups."""
 
+import itertools
+
 import mechattr as ma
 
 PUBLISHED = {"9.6", "9.9", "10.0"}
@@ -8,7 +10,7 @@ TEMPLATES = [
     "When {0} and {1} went to the store, {2} gave a drink to",
     "After {1} and {0} had lunch at the office, {2} passed a note to",
 ]
-PAIRS = [("Mary", "John"), ("Tom", "Anna"), ("Kate", "Paul")]
+NAMES = "Mary John Tom Anna Kate Paul James Alice Emma Mark".split()
 
 model = ma.load("openai-community/gpt2")
 examples = [
@@ -18,8 +20,8 @@ examples = [
         foil=f" {giver}",
         counterfactual=template.format("Sarah", "David", "Laura"),
     )
+    for receiver, giver in itertools.pairwise(NAMES)
     for template in TEMPLATES
-    for receiver, giver in PAIRS
 ]
 
 # With no gradient through any block's inputs, only a head's direct path to the logits counts.
@@ -32,7 +34,7 @@ for head, effect in zip(ranked, effects, strict=True):
 movers = set(ranked[:3])
 
 # A backup matters more once a mover is gone, so their interaction is negative.
-game = ma.head_game(model, examples, layers=[9, 10, 11], positions=-1, rescale=False)
+game = ma.head_game(model, examples[::3], layers=[9, 10, 11], positions=-1, rescale=False)
 spectrum = ma.ProxySPEX(budget=800)(game)
 print(spectrum)
 backups: dict[str, float] = {}

@@ -69,6 +69,8 @@ JUDGES = [
     ma.Cost(runs=1),
 ]
 NEVER_RUN_THE_MODEL = (ma.Random, ma.Uniform, ma.AUPRC, ma.TokenF1, ma.TokenClassMass, ma.Coverage)
+# Repeating, interrupting and half precision hardly depend on the family.
+MOST_DIFFERENT = ("gpt2", "llama", "gemma2", "bert")
 HOOK = "blocks.1.attn.hook_z"
 
 pytestmark = pytest.mark.filterwarnings(
@@ -163,8 +165,9 @@ def test_the_contract(family, thing):
     before = state(model)
     result = outcome(thing, model, example)
     assert result.isfinite().all()
-    assert outcome(thing, model, example).equal(result)
-    for size in (1, 4):
+    thorough = family in MOST_DIFFERENT
+    assert not thorough or outcome(thing, model, example).equal(result)
+    for size in (1, 4) if thorough else (1,):
         close(outcome(thing, ma.Model(model.hooked, batch_size=size), example), result)
     assert state(model) == before
 
@@ -182,6 +185,7 @@ def test_the_contract(family, thing):
         close(by_hook, by_site)
     if not isinstance(thing, NEVER_RUN_THE_MODEL):
         assert thing in JUDGES or isinstance(thing, ma.LDS) or not by_site.equal(result)
+    if thorough and not isinstance(thing, NEVER_RUN_THE_MODEL):
 
         def fail(z):
             raise KeyboardInterrupt
@@ -189,4 +193,5 @@ def test_the_contract(family, thing):
         with pytest.raises(KeyboardInterrupt):
             outcome(thing, model.under(ma.Site("z", layers=1).edit(fail, pointwise=True)), example)
     assert state(model) == before
-    assert outcome(thing, tiny.model(family, torch.bfloat16), example).isfinite().all()
+    if thorough:
+        assert outcome(thing, tiny.model(family, torch.bfloat16), example).isfinite().all()

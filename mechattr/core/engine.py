@@ -238,7 +238,8 @@ def in_batches(count: int, size: int, run: Callable[[slice], T], label: str) -> 
 
 
 def finite(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
-    if not x.isfinite().all():
+    # The extremes show any NaN, in a fraction of the time that testing each number takes.
+    if x.numel() and not torch.stack(x.detach().aminmax()).isfinite().all():
         raise MechattrError(
             "The model gave NaN or infinite values. If it runs in float16, load it in bfloat16 or "
             "float32; otherwise check the hooks and edits."

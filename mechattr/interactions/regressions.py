@@ -52,7 +52,10 @@ class FBII(Surrogate):
     def terms_of(self, masks: Masks, values: Values) -> Terms:
         n = masks.shape[1]
         sizes = range(1, min(self.order, n) + 1)
-        return ridge(masks, values, [t for k in sizes for t in itertools.combinations(range(n), k)])
+        sets = [t for size in sizes for t in itertools.combinations(range(n), size)]
+        # Each order is expected to hold half the variance of the one before. Under one penalty for
+        # all, the many high-order terms would drown the rest.
+        return ridge(masks, values, sets, np.sqrt([0.5 ** len(t) / comb(n, len(t)) for t in sets]))
 
     def terms_of_all(self, masks: Masks, values: Values) -> Terms:
         return _up_to(self.order, masks, values)

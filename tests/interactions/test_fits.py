@@ -113,6 +113,11 @@ def test_the_regressions_reach_the_energy_of_their_order():
     assert np.asarray(ma.FBII()(whole.samples).mobius()) == pytest.approx(whole.faith_banzhaf())
 
 
+def test_fbii_with_more_terms_than_masks_still_finds_the_linear_ones():
+    game = polynomial(24, {(i,): 1.0 + i % 3 for i in range(24)})
+    assert ma.FBII(order=3, budget=200)(game).r2 > 0.9
+
+
 @pytest.mark.peer
 def test_spex_finds_a_parity_and_reports_its_calls():
     pytest.importorskip("sparse_transform")

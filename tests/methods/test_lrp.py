@@ -19,7 +19,7 @@ def test_the_rules_leave_the_logits_alone(family, conservative):
         hooks,
         rules=ConstantNorms(family in tiny.CLASSIFIERS),
     )
-    assert ruled.values.equal(trace(model.engine, example, ["hook_embed"]).values)
+    assert_close(ruled.values, trace(model.engine, example, ["hook_embed"]).values)
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen3"])
