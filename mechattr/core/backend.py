@@ -150,12 +150,17 @@ class Backend:
                 )
 
     def new_cache(self, batch: int, prefix: Any = None, stop: int | None = None) -> Any:
-        """A key-value cache, empty or holding `batch` views of a one-row cache, up to `stop`."""
+        """A key-value cache, empty or holding `batch` views of a one-row cache.
+
+        With `stop` it holds the positions before that, and serves one pass only.
+        """
         if self.is_bridge:
-            cache = DynamicCache()
+            cache = DynamicCache() if stop is None else _OnePassCache()
             for index, layer in enumerate(prefix.layers if prefix is not None else ()):
                 keys, values = (_repeat(x[:, :, :stop], batch) for x in (layer.keys, layer.values))
-                cache.update(keys, values, index)
+                # Updating with the views themselves would copy them for every row.
+                DynamicCache.update(cache, keys[:, :, :0], values[:, :, :0], index)
+                cache.layers[index].keys, cache.layers[index].values = keys, values
             return cache
         device = self.embedding.device
         cache = transformer_lens.TransformerLensKeyValueCache.init_cache(self.cfg, device, batch)
@@ -251,6 +256,14 @@ class Backend:
                 f"This needs the hook point {name}, which this model does not have."
             )
         return self.points[name]
+
+
+class _OnePassCache(DynamicCache):
+    """Keeps nothing that it is given, so that each layer's copy of the prefix is freed at once."""
+
+    def update(self, keys: Tensor, values: Tensor, index: int, *_: Any, **__: Any) -> Any:
+        layer = self.layers[index]
+        return torch.cat([layer.keys, keys], dim=2), torch.cat([layer.values, values], dim=2)
 
 
 def _refuse_dropped_adapters(bridge: Any) -> None:

@@ -146,12 +146,18 @@ class Engine:
         self.backend.usage.forward -= 1  # It is the first part of the passes that follow.
         return cache, logits
 
-    def rows_per_pass(self, length: int, reads: int, start: int = 0, cached: bool = False) -> int:
-        """`rows_per_batch`, but on a CPU no more than stay in its cache, which is faster."""
+    def rows_per_pass(
+        self, length: int, reads: int, start: int = 0, cached: bool = False, gradients: bool = False
+    ) -> int:
+        """`rows_per_batch`, but on a CPU no more than stay in its cache, which is faster.
+
+        Batched `gradients` make extra copies, which pay only on short sequences.
+        """
         size = self.rows_per_batch(length, reads, max(start, cached))
         if self.batch_size is not None or self.backend.gpus:
             return size
-        return min(size, max(1, _CPU_STREAM // ((length - start) * self.backend.cfg.d_model)))
+        numbers = (length - start) * self.backend.cfg.d_model * (8 if gradients else 1)
+        return min(size, max(1, _CPU_STREAM // numbers))
 
     def rows_per_batch(
         self, length: int, reads: int, start: int = 0, backward: bool = False

@@ -101,7 +101,9 @@ class Trace:
             self.engine.backend.usage.backward += batch * len(weights)
             return reduce(dict(zip(self.activations, found, strict=True)), targets)
 
-        size = self.engine.rows_per_batch(len(self.example.tokens), n_targets) // batch
+        size = (
+            self.engine.rows_per_pass(len(self.example.tokens), n_targets, gradients=True) // batch
+        )
         return torch.cat(list(in_batches(len(own), max(1, size), run, "targets")))
 
 
