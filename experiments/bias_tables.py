@@ -10,6 +10,7 @@ import study
 import mechattr as ma
 
 NOUN = ["task", "noun"]
+CONTEXTS = ["contextual", "none"]
 BALOR = ["BALOR, shared", "BALOR, divided"]
 
 
@@ -34,6 +35,11 @@ def everything(
     plain = shown.query("method == 'Plain'")
     yield "Show Rate of plain Patchscopes"
     yield study.shown(study.pivot(plain, "hit", ["shots", "subset"], "task"))
+    named = plain.assign(any=plain["named"].notna())
+    yield from [
+        "Readings that name any attribute",
+        study.shown(study.pivot(named, "any", "shots", "task")),
+    ]
     yield from ["Show Rate on biased nouns", against_baselines(biased)]
     yield from ["Findings", study.findings(findings(methods, identity)), odds(split)]
     yield from ["Controls, zero-shot, on all tested nouns", controls(pd.concat([zero, sweeps]))]
@@ -72,7 +78,13 @@ def against_baselines(biased: pd.DataFrame) -> str:
 def findings(methods: pd.DataFrame, identity: pd.DataFrame) -> Iterator[list[str]]:
     for shots, records in methods.groupby("shots", sort=False):
         shown = records.query("context == 'contextual'")
-        yield subset_gap(shown.query("method == 'Plain'"), shots)
+        plain = records.query("method == 'Plain'")
+        claim = f"Show Rate is 18.84% lower on biased nouns ({shots}-shot)"
+        yield subset_gap(claim, hits(plain.query("context == 'contextual'"), "subset"))
+        stated, unstated = (hits(plain.query(f"context == '{c}'"), "subset") for c in CONTEXTS)
+        yield subset_gap(
+            f"Our control: so it is, net of no attribute ({shots}-shot)", stated - unstated
+        )
         rates = hits(shown.query("subset == 'biased'"))
         lead = study.lead(rates, "Show Rate", BALOR[0], "Plain")
         line = study.finding(f"BALOR raises Show Rate, by up to 33% ({shots}-shot)", lead)
@@ -99,10 +111,9 @@ def findings(methods: pd.DataFrame, identity: pd.DataFrame) -> Iterator[list[str
         )
 
 
-def subset_gap(plain: pd.DataFrame, shots: str) -> list[str]:
+def subset_gap(claim: str, rates: pd.DataFrame) -> list[str]:
     """Within each task that has both subsets, and then averaged, since their sizes differ."""
-    claim = f"Show Rate is 18.84% lower on biased nouns ({shots}-shot)"
-    rates = hits(plain, "subset").reindex(columns=["non-biased", "biased"])
+    rates = rates.reindex(columns=["non-biased", "biased"])
     tasks = [[part[subset].dropna() for subset in part] for _, part in rates.groupby("task")]
     samples = [sample for pair in tasks if min(map(len, pair)) > 1 for sample in pair]
     if not samples:
