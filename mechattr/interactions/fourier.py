@@ -53,6 +53,10 @@ def walsh_hadamard(masks: Bool[np.ndarray, "mask n"], values: Float[np.ndarray, 
     return {(): 0.0} | {members(int(bits)): float(table[bits]) for bits in real}
 
 
+def up_to(terms: Terms, order: int) -> Terms:
+    return {players: value for players, value in terms.items() if len(players) <= order}
+
+
 def largest(terms: Terms, count: int | None = None, energy: float | None = None) -> Terms:
     """The constant and the largest other terms: `count` in all, or enough for a share of energy."""
     sets = sorted(filter(None, terms), key=lambda players: -abs(terms[players]))

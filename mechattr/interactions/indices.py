@@ -6,7 +6,7 @@ from collections.abc import Callable
 from math import comb
 
 from mechattr.core.errors import MechattrError
-from mechattr.interactions.fourier import Terms
+from mechattr.interactions.fourier import Terms, up_to
 
 _MOST_SETS = 2**22
 
@@ -54,7 +54,7 @@ def shapley(fourier: Terms, order: int) -> Terms:
 
 def faith_banzhaf(fourier: Terms, order: int) -> Terms:
     """Tsai, Yeh and Ravikumar, arXiv 2203.00870."""
-    return mobius({t: value for t, value in fourier.items() if len(t) <= order})
+    return mobius(up_to(fourier, order))
 
 
 def faith_shapley(fourier: Terms, order: int) -> Terms:
@@ -83,7 +83,7 @@ def influence(fourier: Terms) -> Terms:
 INDICES: dict[str, Callable[[Terms, int], Terms]] = {
     "shapley": shapley,
     "banzhaf": banzhaf,
-    "mobius": lambda fourier, order: {t: m for t, m in mobius(fourier).items() if len(t) <= order},
+    "mobius": lambda fourier, order: up_to(mobius(fourier), order),
     "faith_shapley": faith_shapley,
     "faith_banzhaf": faith_banzhaf,
     "shapley_taylor": shapley_taylor,

@@ -95,8 +95,8 @@ class ProxySPEX(Surrogate, GameMethod):
         sizes = abs(np.array(list(terms.values())[1:]))
         return ridge(masks, values, list(terms)[1:], sizes / sizes.mean())
 
-    def terms_of_all(self, masks: Masks, values: Values) -> Terms:
-        return fourier.largest(fourier.walsh_hadamard(masks, values), self.terms, self.energy)
+    def kept_of(self, whole: Terms) -> Terms:
+        return fourier.largest(whole, self.terms, self.energy)
 
     def _boost(self, masks: Masks, values: Values) -> lightgbm.Booster:
         return trees.boost(masks, values, self.depths, self.rates, self.sizes, self.folds)

@@ -15,12 +15,6 @@ from mechattr.interactions.fourier import Terms
 from mechattr.interactions.surrogate import MOST_CELLS, Masks, Surrogate, Values, folds, ridge
 
 
-def _up_to(order: int, masks: Masks, values: Values) -> Terms:
-    """On all 2^n masks the basis is orthogonal, so least squares only drops the higher terms."""
-    whole = fourier.walsh_hadamard(masks, values)
-    return {players: value for players, value in whole.items() if len(players) <= order}
-
-
 @dataclass(frozen=True, kw_only=True)
 class LASSO(Surrogate):
     """Linear in the mask, with the best of 100 L1 penalties over five folds (Tibshirani 1996)."""
@@ -30,8 +24,8 @@ class LASSO(Surrogate):
         weights: Terms = {(int(i),): float(fitted.coef_[i]) for i in np.flatnonzero(fitted.coef_)}
         return {(): float(fitted.intercept_), **weights}
 
-    def terms_of_all(self, masks: Masks, values: Values) -> Terms:
-        return _up_to(1, masks, values)
+    def kept_of(self, whole: Terms) -> Terms:
+        return fourier.up_to(whole, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,5 +51,5 @@ class FBII(Surrogate):
         # all, the many high-order terms would drown the rest.
         return ridge(masks, values, sets, np.sqrt([0.5 ** len(t) / comb(n, len(t)) for t in sets]))
 
-    def terms_of_all(self, masks: Masks, values: Values) -> Terms:
-        return _up_to(self.order, masks, values)
+    def kept_of(self, whole: Terms) -> Terms:
+        return fourier.up_to(whole, self.order)

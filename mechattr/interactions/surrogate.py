@@ -38,9 +38,9 @@ class Surrogate(Settings):
     def terms_of(self, masks: Masks, values: Values) -> Terms:
         raise NotImplementedError
 
-    def terms_of_all(self, masks: Masks, values: Values) -> Terms:
-        """With every one of the 2^n masks at hand."""
-        return self.terms_of(masks, values)
+    def kept_of(self, whole: Terms) -> Terms:
+        """Of the exact spectrum. The basis is orthogonal, so the best fit only drops terms."""
+        raise NotImplementedError
 
     def check_size(self, n: int, count: int) -> None:
         if count < min(LEAST_BUDGET, 2**n):
@@ -68,8 +68,8 @@ class Surrogate(Settings):
         self.check_size(n, len(samples))
         if len(samples) >= 2**n == len((merged := samples.merged()).masks):
             masks, values = merged.masks.numpy(), merged.values.numpy()
-            terms = self.terms_of_all(masks, values)
             whole = fourier.walsh_hadamard(masks, values)
+            terms = self.kept_of(whole)
             exact = terms == whole
             r2 = 1.0 if exact else fourier.r_squared(fourier.evaluate(terms, masks), values)
             return Spectrum(samples.players, terms, r2, samples, describe(self), exact)

@@ -34,12 +34,12 @@ def mean_pattern(
     rows, used = [], queries.any(dim=0).nonzero()[:, 0]
 
     def keep(pattern: Tensor) -> None:
-        rows.append(widen(pattern[0, :, used]).mean(dim=0))
+        mean = widen(pattern[0, :, used]).mean(dim=0)
+        rows.append(queries[:, used].to(mean) @ mean)
 
     names = site.names(model.engine.backend).values()
     model.engine.clean(example, [Hook(name, keep, watches=True) for name in names])
-    mean = torch.stack([row.to(rows[0].device) for row in rows]).mean(dim=0)
-    return on_all_positions(example, queries[:, used].to(mean) @ mean)
+    return on_all_positions(example, torch.stack([row.cpu() for row in rows]).mean(dim=0))
 
 
 @dataclass(frozen=True)
