@@ -76,7 +76,7 @@ def runs(options: argparse.Namespace) -> dict[str, Any]:
         )
 
     methods = perturbing | others
-    faithfulness = {
+    faithfulness: dict[str, Any] = {
         "Comprehensiveness": ma.Comprehensiveness(),
         "Comprehensiveness, deleting": ma.Comprehensiveness(baseline="delete"),
         "Sufficiency": ma.Sufficiency(),
@@ -84,8 +84,13 @@ def runs(options: argparse.Namespace) -> dict[str, Any]:
         "Insertion": ma.Insertion(),
         "π-Soft-NC": preset.pi_soft[0],
         "π-Soft-NS": preset.pi_soft[1],
-        "Token classes": ma.TokenClassMass(),
     }
+    # The methods explain one class against the other, and the paper's metrics its probability.
+    faithfulness = {
+        name: dataclasses.replace(metric, follow="prediction")
+        for name, metric in faithfulness.items()
+    }
+    faithfulness["Token classes"] = ma.TokenClassMass()
     done = {"cost": run("cost", methods, {"Cost": ma.Cost(runs=1)})}
     done["faithfulness"] = run("faithfulness", methods, faithfulness)
     rationales = {"AUPRC": ma.AUPRC(signed="abs"), "F1": ma.TokenF1(signed="abs")}

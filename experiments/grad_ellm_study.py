@@ -76,6 +76,7 @@ NEGATION = "there is very little positive to say about this film ."
 
 def task(name: str, preset: Preset) -> Any:
     """A classification is scored on its first token."""
+    chat = functools.partial(ma.Task, chat=True, readout="logit")  # As in the paper.
     if name in ("sst2", "imdb"):
         template, label, reply = QUESTION + "{text:explain}", "{label_text}", "The review is"
     elif name == "boolq":
@@ -84,10 +85,10 @@ def task(name: str, preset: Preset) -> Any:
     else:
         story = "{context:explain} {question:explain}"
         template = story if name == "tellmewhy" else "Continue this biography: {opening:explain}"
-        return ma.Task(template=template, chat=True, max_tokens=preset.max_tokens, temperature=0.7)
+        return chat(template=template, max_tokens=preset.max_tokens, temperature=0.7)
     if preset.begin_answers:
-        return ma.Task(template=template, label=label, chat=True, reply=reply, max_tokens=1)
-    return ma.Task(template=template + "\nAnswer in one word.", label=label, chat=True)
+        return chat(template=template, label=label, reply=reply, max_tokens=1)
+    return chat(template=template + "\nAnswer in one word.", label=label)
 
 
 def rows(name: str, options: argparse.Namespace) -> list[public_data.Row]:

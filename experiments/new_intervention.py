@@ -18,13 +18,13 @@ def look_elsewhere(pattern: torch.Tensor) -> torch.Tensor:
 model = ma.load("openai-community/gpt2")
 # `pointwise` says that each query is treated on its own, which keeps the fast paths.
 no_sink = ma.Site("pattern", layers=range(9, 12)).edit(look_elsewhere, pointwise=True)
-example = model.example("The Eiffel Tower is in the city of", target=" Paris")
+example = model.example("The Eiffel Tower is in the city of", target=" Paris", readout="log_odds")
 metrics = [ma.PiSoftNC.small(), ma.PiSoftNS.small()]
 
 attributions, scores = [], []
 for name, view in {"as it is": model, "with no sink": model.under(no_sink)}.items():
     print(f"{name}: log p(Paris) = {float(view.log_probs(example)):.2f}")
-    for method in (ma.Attention(), ma.GradELLM()):
+    for method in (ma.Attention(), ma.GradELLM.recommended()):
         attribution = method(view, example)
         attribution.method += f", {name}"
         own, shuffled = ma.evaluate(view, [attribution, attribution.shuffled()], metrics)

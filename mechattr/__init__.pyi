@@ -8,10 +8,12 @@ from .core.grid import Grid as Grid
 from .core.intervention import Intervention as Intervention
 from .core.loading import load as load
 from .core.model import Model as Model
+from .core.readouts import any_of as any_of
 from .core.score import Score as Score
 from .core.site import Site as Site
 from .core.units import sentences as sentences
 from .core.units import words as words
+from .explanations.explain import explain as explain
 from .games.data import data_game as data_game
 from .games.game import Game as Game
 from .games.heads import head_game as head_game
@@ -48,6 +50,7 @@ from .methods.context_cite import ContextCite as ContextCite
 from .methods.controls import Random as Random
 from .methods.controls import Uniform as Uniform
 from .methods.deeplift import DeepLIFT as DeepLIFT
+from .methods.gim import GIM as GIM
 from .methods.grad_ellm import GradELLM as GradELLM
 from .methods.gradient import InputXGradient as InputXGradient
 from .methods.gradient import Saliency as Saliency
@@ -82,6 +85,7 @@ from .metrics.soft import PiSoftNC as PiSoftNC
 from .metrics.soft import PiSoftNS as PiSoftNS
 from .metrics.soft import SoftNC as SoftNC
 from .metrics.soft import SoftNS as SoftNS
+from .metrics.specificity import Specificity as Specificity
 from .metrics.stability import BaselineStability as BaselineStability
 from .metrics.stability import InputStability as InputStability
 from .metrics.stability import SeedStability as SeedStability

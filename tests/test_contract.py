@@ -19,6 +19,7 @@ TOLERANCE = 1e-4
 SPANS = {"subject": "sky", "colour": "blue"}
 METHODS = [
     ma.GradELLM(),
+    ma.GradELLM.recommended(),
     ma.Attention(),
     ma.Rollout(),
     ma.Saliency(),
@@ -28,6 +29,7 @@ METHODS = [
     ma.DeepLIFT(rules="captum"),
     ma.AttnLRP(),
     ma.AttnLRP(rules="cp"),
+    ma.GIM(),
     ma.ValueZeroing(),
     ma.ReAGent(steps=2, probes=3),
     ma.Occlusion(),
@@ -66,6 +68,7 @@ JUDGES = [
     ma.SeedStability(runs=2),
     ma.BaselineStability(),
     ma.InputStability(tolerance=1),
+    ma.Specificity(answers=1),
     ma.Cost(runs=1),
 ]
 NEVER_RUN_THE_MODEL = (ma.Random, ma.Uniform, ma.AUPRC, ma.TokenF1, ma.TokenClassMass, ma.Coverage)

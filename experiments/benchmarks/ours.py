@@ -17,7 +17,9 @@ def load(case: Any) -> Any:
 
 
 def example(model: Any, case: Any) -> Any:
-    return model.example(case.tokens[: case.n_prompt], case.tokens[case.n_prompt :])
+    return model.example(
+        case.tokens[: case.n_prompt], case.tokens[case.n_prompt :], readout="logit"
+    )
 
 
 def _middle(method: Any, model: Any, case: Any) -> torch.Tensor:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import mechattr as ma
-from mechattr.cli import catalog
+from mechattr.cli import catalog, defaults
 from mechattr.core.errors import MechattrError
 from mechattr.core.files import check_writable
 
@@ -22,7 +22,7 @@ def parser(
     summary: str,
     metavar: str,
     about: str,
-    method: str = "grad-ellm",
+    method: str = defaults.METHOD,
     metrics: Sequence[str] = ("pi-soft-nc.small", "pi-soft-ns.small"),
     max_tokens: int = 4,
 ) -> argparse.ArgumentParser:
@@ -52,6 +52,12 @@ def parser(
         metavar="NAME",
         help=f"default: {' '.join(metrics)}; give none to skip scoring",
     )
+    add(
+        "--class-defaults",
+        action="store_true",
+        help="use the Python classes' defaults: the logit, plain grad-ellm, EOS as the filler, "
+        "and metrics that ignore a foil",
+    )
     add_answer(made, max_tokens)
     add_model(made)
     return made
@@ -66,11 +72,12 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     add("--trust-remote-code", action="store_true", help="run the code that comes with the model")
 
 
-def add_answer(parser: argparse.ArgumentParser, max_tokens: int, readout: str = "logit") -> None:
+def add_answer(parser: argparse.ArgumentParser, max_tokens: int, readout: str = "log_odds") -> None:
     """How the model is asked, and unless `readout` is empty, what is read from it."""
     add = parser.add_argument
     if readout:
-        add("--readout", choices=["logit", "log_prob", "probability"], help=f"default: {readout}")
+        about = f"{', '.join(catalog.READOUTS)}, or module:name for a function (default: {readout})"
+        add("--readout", type=catalog.readout, metavar="NAME", help=about)
     add("--chat", action="store_true", help="send the prompt as a user's message")
     add(
         "--max-tokens",
@@ -100,7 +107,7 @@ def parse(
         # A list of names takes in the input that follows it.
         if options.input is None and not options.help and len(names or ()) > 1:
             options.input = names.pop()
-    methods = options.method or [options.usual_method]
+    methods = options.method or [defaults.method(options, settings)]
     metrics = options.usual_metrics if options.metrics is None else options.metrics
     for name in methods:
         catalog.check_name("method", name, catalog.METHODS)
@@ -110,7 +117,7 @@ def parse(
         check(options)
     chosen = {}
     if not options.help or options.method or options.metrics:
-        chosen = {name: catalog.find(name) for name in (*methods, *metrics)}
+        chosen = {name: catalog.find(name, options.class_defaults) for name in (*methods, *metrics)}
     catalog.add_flags(parser, chosen)
     if options.help:
         parser.print_help()
@@ -118,8 +125,12 @@ def parse(
     given = vars(parser.parse_args(settings))
     flags = {flag: text for flag, text in given.items() if flag not in options}
     flags["seed"] = options.seed
-    built = {name: catalog.configured(name, thing, flags) for name, thing in chosen.items()}
-    return options, {n: built[n] for n in methods}, {n: built[n] for n in metrics}
+    built = {
+        name: catalog.configured(name, thing, flags, options.class_defaults)
+        for name, thing in chosen.items()
+    }
+    following = {name: defaults.for_the_question(built[name], options) for name in metrics}
+    return options, {name: built[name] for name in methods}, following
 
 
 def check_outputs(paths: Sequence[Path], *suffixes: str) -> None:

@@ -11,15 +11,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mechattr as ma
+from mechattr.cli import defaults
 from mechattr.core.errors import MechattrError, unknown
 
 METHODS = """grad-ellm attention rollout saliency input-x-gradient integrated-gradients deep-lift
-    attn-lrp value-zeroing reagent occlusion kernel-shap partition-shap perturbation clp infill
+    attn-lrp gim value-zeroing reagent occlusion kernel-shap partition-shap perturbation clp infill
     attention-x-ig context-cite proxy-spex cage random uniform""".split()
 METRICS = """soft-nc soft-ns pi-soft-nc pi-soft-ns deletion insertion comprehensiveness
     sufficiency auprc token-f1 token-class-mass seed-stability baseline-stability
-    input-stability cost coverage rise mas top-k-drop lds""".split()
-_PRESETS = ("published", "small", "inseq", "cage")
+    input-stability cost coverage rise mas top-k-drop lds specificity""".split()
+READOUTS = ("log_odds", "logit", "log_prob", "probability", "kl")
+_PRESETS = ("recommended", "published", "small", "inseq", "cage")
 _FUNCTIONS = ("words", "sentences", "fixed", "dynamic", "hellinger", "masked-lm")
 
 
@@ -32,20 +34,21 @@ def check_name(what: str, name: str, known: Sequence[str]) -> None:
         raise unknown(what, name, [*known, "module:Name"])
 
 
-def find(name: str) -> Any:
+def find(name: str, class_defaults: bool = True) -> Any:
     """`grad-ellm`, `grad-ellm.published` or `module:Name`, built with its defaults."""
     if ":" in name:
-        thing, preset = _plug_in(name), ""
-    else:
-        base, _, preset = name.partition(".")
-        # A class sorts before a function of the same name: CAGE, not cage.
-        thing = getattr(ma, min(public for public in dir(ma) if _key(public) == _key(base)))
+        thing = _plug_in(name)
+        return thing() if isinstance(thing, type) else thing
+    base, _, preset = name.partition(".")
+    # A class sorts before a function of the same name: CAGE, not cage.
+    thing = getattr(ma, min(public for public in dir(ma) if _key(public) == _key(base)))
     if preset:
         presets = [known for known in _PRESETS if hasattr(thing, known)]
         if preset not in presets:
             raise unknown(f"preset of {base}", preset, presets)
         return getattr(thing, preset)()
-    return thing() if isinstance(thing, type) else thing
+    built = thing() if isinstance(thing, type) else thing
+    return built if class_defaults else defaults.with_neutral_filler(built)
 
 
 def _plug_in(name: str) -> Any:
@@ -106,24 +109,34 @@ def _add(group: Any, flag: str, text: str | None) -> None:
         group.add_argument(flag, metavar="VALUE", help=text or argparse.SUPPRESS)
 
 
-def configured(name: str, thing: Any, flags: Mapping[str, Any]) -> Any:
+def configured(name: str, thing: Any, flags: Mapping[str, Any], class_defaults: bool) -> Any:
     changes = {}
     for field in _fields(thing):
         for flag in (field, f"{name.partition('.')[0]}.{field}", f"{name}.{field}"):
             if (text := flags.get(flag.replace("-", "_"))) is not None:
                 ours = type(thing).__module__.startswith("mechattr.")
-                changes[field] = _own_value(field, str(text)) if ours else value(str(text))
+                text = str(text)
+                changes[field] = _own_value(field, text, class_defaults) if ours else value(text)
     return dataclasses.replace(thing, **changes) if changes else thing
 
 
-def _own_value(field: str, text: str) -> Any:
+def _own_value(field: str, text: str, class_defaults: bool) -> Any:
     """`base` names a method, and `context` and `of` may quote the text, whatever it looks like."""
     if field == "base":
         check_name("method", text, METHODS)
-        return find(text)
+        return find(text, class_defaults)
     if field == "context" or (field == "of" and not re.fullmatch(r"[-\d\s,()\[\]]+", text)):
         return text
     return value(text)
+
+
+def readout(text: str) -> Any:
+    """The type of `--readout`. Nothing here needs torch, unless a plug-in does."""
+    if ":" in text:
+        return find(text)
+    if text not in READOUTS:
+        raise argparse.ArgumentTypeError(str(unknown("readout", text, [*READOUTS, "module:name"])))
+    return text
 
 
 def value(text: str) -> Any:

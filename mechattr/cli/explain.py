@@ -1,14 +1,13 @@
-"""`mechattr explain`: from a prompt to an explanation and its scores."""
+"""`mechattr explain`: from a prompt to an explanation, its scores and a verdict."""
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import mechattr as ma
-from mechattr.cli import arguments, prompt
+from mechattr.cli import arguments, defaults, prompt
 
-SUMMARY = "explain a model's answer to one prompt, and score the explanation"
+SUMMARY = "explain a model's answer to one prompt, and say how far to trust the explanation"
 
 
 def run(argv: Sequence[str]) -> None:
@@ -18,14 +17,13 @@ def run(argv: Sequence[str]) -> None:
     add("--special", action="store_true", help="colour BOS and template tokens too")
     options, methods, metrics = arguments.parse(parser, argv, prompt.check)
     from mechattr.cli import terminal
-    from mechattr.core.attribution import attribute
+    from mechattr.explanations.explanation import page, score_table, scored
+    from mechattr.metrics.evaluate import Scorer
 
     model = arguments.load_model(options)
-    example = prompt.example(model, options)
+    example = prompt.example(model, options, defaults.readout(options))
     terminal.answer(example, float(model.log_probs(example).sum()))
-    attributions = {
-        name: attribute(method, model, example, name) for name, method in methods.items()
-    }
+    attributions = {name: _attribution(model, example, name, methods[name]) for name in methods}
     shown = {n: a.by(getattr(ma, options.by)) if options.by else a for n, a in attributions.items()}
     for attribution in shown.values():
         terminal.coloured(attribution, options.special)
@@ -34,29 +32,27 @@ def run(argv: Sequence[str]) -> None:
     written = _save([path for path in options.out if path not in pages], shown)
     for path in pages:
         ma.viz.compare(list(shown.values()), special=options.special).write_html(path)
-    scores = _score(
-        model, list(methods.values()), list(attributions.values()), list(metrics.values())
-    )
-    terminal.table(scores)
+    scorer = Scorer(model)
+    explanations = [
+        scored(scorer, methods[name], attribution, list(metrics.values()), options.seed or 0)
+        for name, attribution in attributions.items()
+    ]
+    terminal.table(score_table(explanations))
+    terminal.verdicts(explanations)
     for path in pages:
-        _page(list(shown.values()), scores, options.special).write_html(path)
+        page(explanations, list(shown.values()), options.special).write_html(path)
     for path in (*written, *pages):
         print(f"Wrote {path}")
 
 
-def _score(
-    model: Any, methods: list[Any], attributions: list[Any], metrics: list[Any]
-) -> list[list[Any]]:
-    """A row for each method, followed by one for its shuffled control where that has a meaning."""
-    from mechattr.metrics.evaluate import judges_a_method
+def _attribution(model: Any, example: Any, name: str, method: Any) -> Any:
+    """A user's own method goes by the name that it was given, unless it signs its result."""
+    from mechattr.core.attribution import attribute
 
-    judges = list(filter(judges_a_method, metrics))
-    scorers = [metric for metric in metrics if metric not in judges]
-    table = ma.evaluate(model, [one for a in attributions for one in (a, a.shuffled())], scorers)
-    for row, method, attribution in zip(table[::2], methods, attributions, strict=True):
-        verdicts = [judge(model, method, attribution.example) for judge in judges]
-        row += [dataclasses.replace(verdict, method=attribution.method) for verdict in verdicts]
-    return [row for row in table if row]
+    def named(model: Any, example: Any) -> Any:
+        return attribute(method, model, example, name)
+
+    return ma.explain(model, example, method=named, metrics=[]).attribution
 
 
 def _save(paths: list[Path], attributions: dict[str, Any]) -> list[Path]:
@@ -71,13 +67,3 @@ def _save(paths: list[Path], attributions: dict[str, Any]) -> list[Path]:
     for file, attribution in files.items():
         attribution.save(file)
     return list(files)
-
-
-def _page(attributions: list[Any], scores: list[list[Any]], special: bool) -> Any:
-    view = ma.viz.compare(attributions, scores, special=special)
-    if any(score.curve is not None for row in scores for score in row):
-        view += ma.viz.curves(scores)
-    for attribution in attributions:
-        if len(attribution.rows) > 1:
-            view += ma.viz.heatmap(attribution, special=special)
-    return view

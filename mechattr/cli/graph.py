@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import mechattr as ma
-from mechattr.cli import arguments, prompt
+from mechattr.cli import arguments, defaults, prompt
 from mechattr.core.errors import MechattrError
 
 SUMMARY = "trace a model's answer through its reasoning back to the prompt"
@@ -27,7 +27,7 @@ def run(argv: Sequence[str]) -> None:
     if any(map(judges_a_method, metrics.values())):
         raise MechattrError("Stability and cost judge a method. Use them in mechattr explain.")
     model = arguments.load_model(options)
-    example = prompt.example(model, options)
+    example = prompt.example(model, options, defaults.readout(options))
     terminal.answer(example, float(model.log_probs(example).sum()))
     (method,) = methods.values()
     units = None if options.by == "tokens" else getattr(ma, options.by)

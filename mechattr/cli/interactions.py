@@ -32,10 +32,8 @@ def run(argv: Sequence[str]) -> None:
 
     fit = ma.ProxySPEX(budget=options.budget, seed=options.seed or 0)
     model = arguments.load_model(options)
-    options.readout = options.readout or (
-        None if model.engine.backend.is_classifier else "log_prob"
-    )
-    example = prompt.example(model, options)
+    usual = "logit" if model.engine.backend.is_classifier else "log_prob"
+    example = prompt.example(model, options, options.readout or usual)
     terminal.answer(example, float(model.log_probs(example).sum()))
     units = None if options.by == "tokens" else getattr(ma, options.by)
     baseline = options.baseline and catalog.value(options.baseline)

@@ -35,22 +35,18 @@ def check(options: argparse.Namespace, *suffixes: str) -> None:
     arguments.check_outputs(options.out, *(suffixes or (".html", ".json")))
 
 
-def example(model: Any, options: argparse.Namespace) -> Any:
+def example(model: Any, options: argparse.Namespace, readout: Any) -> Any:
     prompt = [{"role": "user", "content": options.input}] if options.chat else options.input
     if options.target is not None or model.engine.backend.is_classifier:
         return model.example(
-            prompt, options.target, foil=options.foil, readout=options.readout, gold=options.gold
+            prompt, options.target, foil=options.foil, readout=readout, gold=options.gold
         )
-    start = (
-        model.example(prompt, readout=options.readout, gold=options.gold)
-        if options.gold
-        else prompt
-    )
+    start = model.example(prompt, gold=options.gold) if options.gold else prompt
     return model.generate(
         start,
         options.max_tokens,
         temperature=options.temperature,
         seed=options.seed or 0,
         foil=options.foil,
-        readout=options.readout,
+        readout=readout,
     )

@@ -40,8 +40,10 @@ def show(results: Any) -> None:
     from mechattr.cli import terminal
     from mechattr.runs.summary import as_text
 
-    for heading, lines in as_text(results.summary()).items():
+    for heading, lines, conclusion in as_text(results.summary()):
         terminal.lines(lines, heading)
+        if conclusion:
+            print(terminal.inert(conclusion), end="\n\n")
     failures = results.failures()
     for reason, rows in list(failures.groupby("reason", sort=False)["row"])[:5]:
         print(

@@ -1,16 +1,17 @@
 """`mechattr run`: methods by metrics over a data set."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import mechattr as ma
-from mechattr.cli import arguments, report
+from mechattr.cli import arguments, defaults, report
 from mechattr.core.errors import MechattrError
 
 SUMMARY = "score methods over a data set; the same command resumes, or adds what is missing"
 
 
-def run(argv: Sequence[str]) -> None:
+def _parser() -> argparse.ArgumentParser:
     parser = arguments.parser(
         "run",
         SUMMARY,
@@ -29,7 +30,22 @@ def run(argv: Sequence[str]) -> None:
     add("--reply", metavar="TEXT", help="with --chat, the words that the answer begins with")
     add("--workers", type=int, metavar="N", help="run on Ray, with a model in each worker")
     add("--ray-address", metavar="ADDRESS", help="a running cluster (default: start a local one)")
-    options, methods, metrics = arguments.parse(parser, argv, _check)
+    return parser
+
+
+def run(argv: Sequence[str]) -> None:
+    options, methods, metrics = arguments.parse(_parser(), argv, _check)
+    from mechattr.runs.folder import Folder
+
+    readout = defaults.readout(options)
+    if stored := Folder(options.out).header():
+        # A folder resumes with the settings that it has, which may be the classes' defaults.
+        _, class_methods, class_metrics = arguments.parse(
+            _parser(), ["--class-defaults", *argv], _check
+        )
+        methods = _as_stored(methods, class_methods, stored.methods)
+        metrics = _as_stored(metrics, class_metrics, stored.metrics)
+        readout = options.readout or _stored_readout(stored.task) or readout
     task = ma.Task(
         text_column=options.text_column,
         template=options.template,
@@ -41,7 +57,7 @@ def run(argv: Sequence[str]) -> None:
         reply=options.reply,
         max_tokens=options.max_tokens,
         temperature=options.temperature,
-        readout=options.readout or "logit",
+        readout=readout,
         seed=options.seed or 0,
     )
     results = ma.run(
@@ -56,6 +72,27 @@ def run(argv: Sequence[str]) -> None:
         ray_address=options.ray_address,
     )
     report.show(results)
+
+
+def _as_stored(
+    usual: Mapping[str, Any], by_class: Mapping[str, Any], stored: Sequence[str]
+) -> dict[str, Any]:
+    from mechattr.core.settings import describe
+
+    return {
+        name: old if describe(old) in stored and describe(new) not in stored else new
+        for (name, new), old in zip(usual.items(), by_class.values(), strict=True)
+    }
+
+
+def _stored_readout(task: Mapping[str, Any]) -> Any:
+    """None for a function, which has to be named again."""
+    from mechattr.core.readouts import DEFAULT_READOUT
+
+    readout = task.get("readout", "logit")
+    if readout == "logit":
+        return DEFAULT_READOUT  # This command did not name it, so explaining it warns.
+    return readout if isinstance(readout, str) else None
 
 
 def _check(options: argparse.Namespace) -> None:

@@ -13,6 +13,7 @@ from mechattr.core.example import Example
 from mechattr.core.rows import chosen_rows
 from mechattr.core.score import Score
 from mechattr.core.units import text_of
+from mechattr.explanations.explanation import Explanation
 from mechattr.graphs.graph import Graph
 from mechattr.interactions.spectrum import Spectrum
 from mechattr.lenses.readings import Readings
@@ -106,6 +107,14 @@ def table(scores: Sequence[Sequence[Score]]) -> None:
         print(metric)
     for score in (score for row in scores for score in row if score.flags):
         print(f"{score.method}, {score.metric.partition('(')[0]}: {'; '.join(score.flags)}")
+
+
+def verdicts(explanations: Sequence[Explanation]) -> None:
+    for one in explanations:
+        if one.verdict:
+            print(inert(f"\nVerdict on {one.attribution.method}, with 95% intervals:"))
+        for finding in one.verdict:
+            print(inert(f"  {finding}"))
 
 
 def lines(cells: Sequence[Sequence[str]], heading: str = "") -> None:

@@ -1,4 +1,4 @@
-"""What a user adds to a prompt: named spans, a rationale, a counterfactual, a class."""
+"""What a user adds to a prompt: named spans, a rationale, a counterfactual."""
 
 import dataclasses
 import os
@@ -7,8 +7,8 @@ from typing import Any
 
 from mechattr.core import prompts
 from mechattr.core.backend import Backend
-from mechattr.core.errors import MechattrError, unknown
-from mechattr.core.example import NO_FOIL, Example
+from mechattr.core.errors import MechattrError
+from mechattr.core.example import Example
 
 
 def with_spans(example: Example, spans: Mapping[str, Any] | None) -> Example:
@@ -43,27 +43,3 @@ def with_counterfactual(backend: Backend, example: Example, counterfactual: Any)
             spans[name] = (begin, end)
     other = dataclasses.replace(other, spans={**spans, **other.spans}, counterfactual=None)
     return dataclasses.replace(example, counterfactual=other)
-
-
-def with_class(backend: Backend, prompt: Example, target: Any, foil: Any) -> Example:
-    classes = backend.cfg.classes
-
-    def index(label: Any) -> int:
-        label = label.item() if hasattr(label, "item") else label
-        if isinstance(label, str) and label.isdecimal() and label not in classes:
-            label = int(label)
-        if isinstance(label, int) and 0 <= label < len(classes):
-            return label
-        names = classes if label in classes else [name.casefold() for name in classes]
-        name = label if label in classes else str(label).strip().casefold()
-        if name not in names:
-            raise unknown("class", label, classes)
-        return names.index(name)
-
-    own, rival = index(target), NO_FOIL if foil is None else index(foil)
-    if own == rival:
-        raise MechattrError(f"The target and the foil are both {classes[own]!r}. Change one.")
-    label = classes[own] if foil is None else f"{classes[own]} vs {classes[rival]}"
-    return dataclasses.replace(
-        prompt, targets=(own,), foils=(rival,), target_labels=(label,), output=classes[own]
-    )

@@ -23,7 +23,8 @@ class Attribution:
 
     Both axes are tokens unless pooled, so the user's own scores are [target, pos]. They are raw:
     pooling and normalising are explicit steps. `checks` holds the method's figures about itself
-    (passes, completeness gap), and `flags` whatever it found doubtful.
+    (passes, completeness gap), and `flags` whatever it found doubtful. `origin` names the model and
+    the edits that made it, and is None where they were not recorded.
     """
 
     def __init__(
@@ -36,10 +37,11 @@ class Attribution:
         method: str = "custom",
         checks: Mapping[str, Any] | None = None,
         flags: Sequence[str] = (),
+        origin: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(example, Example) or not example.targets:
             raise MechattrError("Scores belong to an example: call Attribution(example, scores).")
-        self.example, self.method = example, method
+        self.example, self.method, self.origin = example, method, origin
         self.columns = columns or Units.each(example.labels)
         self.rows = rows or Units.each(example.target_labels)
         self.checks, self.flags = dict(checks or {}), tuple(flags)
@@ -87,11 +89,16 @@ class Attribution:
 
     def shuffled(self, seed: int = 0) -> "Attribution":
         """The control: each row's own scores, permuted over the user's text."""
-        movable = self.columns.any(self.example.user_text).nonzero()[:, 0]
-        rng, scores = stream("shuffle", seed, self.example.tokens.tolist()), self.scores.clone()
-        for row in scores:
-            row[movable] = row[movable[torch.randperm(len(movable), generator=rng)]]
+        rng = stream("shuffle", seed, self.example.tokens.tolist())
+        scores = torch.stack([self.permuted(row, rng) for row in self.scores])
         return self._with(scores, method=f"{self.method}, shuffled")
+
+    def permuted(
+        self, row: Float[Tensor, "column"], rng: torch.Generator
+    ) -> Float[Tensor, "column"]:
+        movable = self.columns.any(self.example.user_text).nonzero()[:, 0]
+        order = movable[torch.randperm(len(movable), generator=rng)]
+        return row.index_copy(0, movable, row[order])
 
     def save(self, path: PathLike) -> None:
         """Write versioned JSON, which loads without the model."""
@@ -140,7 +147,7 @@ def method(call: Call) -> Call:
         usage = model.engine.backend.usage
         forward, backward = usage.forward, usage.backward
         result = call(self, model, example, *more)
-        result.method = describe(self)
+        result.method, result.origin = describe(self), model.engine.origin()
         result.checks |= {"forward": usage.forward - forward, "backward": usage.backward - backward}
         if not result.scores.any():
             result.flags += ("all scores are zero",)
@@ -160,6 +167,7 @@ def attribute(method: Any, model: Any, example: Example, name: str | None = None
         raise MechattrError(f"{name} must return ma.Attribution(example, scores).")
     if result.method == "custom":
         result.method = name
+    result.origin = result.origin or model.engine.origin()
     return result
 
 

@@ -62,6 +62,7 @@ class Backend:
                 f"{type(hooked).__name__}. For a hub name or a folder use ma.load."
             )
         self.hooked, self.cfg, self.usage = hooked, hooked.cfg, Usage()
+        self.warned_of_plain_logit = False
         self.is_bridge = "TransformerBridge" in kinds
         self.is_classifier = isinstance(hooked, HookedClassifier)
         self.n_kv_heads: int = getattr(self.cfg, "n_key_value_heads", None) or self.cfg.n_heads
@@ -94,6 +95,18 @@ class Backend:
     @property
     def tokenizer(self) -> Any:
         return self.hooked.tokenizer
+
+    @property
+    def about(self) -> dict[str, Any]:
+        """The model's name, hub revision and precision, as far as they are known."""
+        config = getattr(getattr(self.hooked, "original_model", None), "config", None)
+        return {
+            "name": getattr(self.cfg, "source", None)
+            or getattr(config, "name_or_path", None)
+            or getattr(self.cfg, "model_name", None),
+            "revision": getattr(self.cfg, "revision", None),
+            "dtype": str(self.embedding.dtype).removeprefix("torch."),
+        }
 
     @property
     def embedding(self) -> Float[Tensor, "vocab d_model"]:

@@ -1,6 +1,7 @@
 """The one executor of passes. It owns batching, prefix reuse and the memory budget."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -98,6 +99,20 @@ class Engine:
             tokens = self.window(example)[None]
             return finite(self.run([example], tokens, example.read_positions[None], hooks)[0])
 
+    def reader(self, example: Example) -> Callable[..., Tensor]:
+        """`example.read` for variants of the example: KL is measured from this view's own run."""
+        if example.readout == "kl":
+            return functools.partial(example.read, clean=self.clean(example))
+        return example.read
+
+    def origin(self) -> dict[str, Any]:
+        """The model and the edits, as a result records them."""
+        edits = [
+            {"kind": edit.kind, "sites": list(edit.sites), "digest": None}
+            for edit in self.intervention.edits
+        ]
+        return {**self.backend.about, "edits": edits}
+
     def sweep(
         self,
         example: Example,
@@ -182,12 +197,14 @@ class Engine:
                 f"Expected an example with a target, not {example!r}. Make one with "
                 "model.generate(prompt) or model.example(prompt, target=...)."
             )
+        example.require_runnable()
         backend = self.backend
         outputs = len(backend.cfg.classes) if backend.is_classifier else backend.cfg.d_vocab
         if (
             example.is_classification != backend.is_classifier
             or int(example.tokens.max()) >= backend.cfg.d_vocab
-            or max(example.targets + example.foils) >= outputs
+            or max(example.targets + example.foils + example.target_set + example.foil_set)
+            >= outputs
         ):
             raise MechattrError("This example was made by another model. Make it with this one.")
         backend.check_fits(len(example.tokens), "The example")

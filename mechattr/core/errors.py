@@ -13,8 +13,12 @@ class MechattrWarning(UserWarning):
     """A result was returned, but something about it should be known before it is trusted."""
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, MechattrWarning, stacklevel=3)
+class QuestionWarning(MechattrWarning):
+    """About how a question is put. No result stores it as a flag, so a run passes it on."""
+
+
+def warn(message: str, category: type[MechattrWarning] = MechattrWarning) -> None:
+    warnings.warn(message, category, stacklevel=3)
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> MechattrError:

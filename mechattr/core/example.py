@@ -3,16 +3,17 @@
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, get_args
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mechattr.core.errors import MechattrError, unknown
+from mechattr.core import readouts
+from mechattr.core.errors import MechattrError
+from mechattr.core.readouts import DEFAULT_READOUT, Readout
 
 Span = tuple[int, int]
-Readout = Literal["logit", "log_prob", "probability"]
 NO_FOIL = -1
 
 
@@ -41,9 +42,15 @@ class Example:
     targets: tuple[int, ...] = ()
     foils: tuple[int, ...] = ()
     """What each target is contrasted with, or -1."""
+    target_set: tuple[int, ...] = ()
+    """If the one target is an `any_of`, its ids. The first of them is in `tokens` and `targets`."""
+    foil_set: tuple[int, ...] = ()
+    """Likewise for the first target's foil."""
     target_labels: tuple[str, ...] = ()
     output: str = ""
-    readout: Readout = "logit"
+    cut_off: bool = False
+    """Whether generation stopped at its limit of tokens, and not at EOS."""
+    readout: Readout = DEFAULT_READOUT
     spans: Mapping[str, Span] = field(default_factory=dict)
     """Named runs of positions, as (first, stop)."""
     gold: tuple[int, ...] = ()
@@ -51,10 +58,18 @@ class Example:
     counterfactual: Any = None
     """Another `Example`, whose prompt is the source for patching."""
     id: str | None = None
+    segments: tuple[int, ...] = ()
+    """From a file: which sentence of a pair each token is in. Such an example cannot be run."""
+    whole_foil: tuple[int, ...] = ()
+    """From a file: a foil that is read after its own tokens. Such an example cannot be run."""
 
     def __post_init__(self) -> None:
-        if self.readout not in get_args(Readout):
-            raise unknown("readout", self.readout, get_args(Readout))
+        readouts.check_readout(self.readout)
+        if self.has_foil and not readouts.reads_tokens(self.readout):
+            raise MechattrError(
+                f"The readout {readouts.readout_name(self.readout)} reads the whole prediction, so "
+                "it cannot take a foil. Leave out the foil, or use readout='log_odds'."
+            )
         length, n_targets = len(self.tokens), len(self.targets)
         spans = self.spans.values()
         if not (
@@ -65,6 +80,9 @@ class Example:
             and all(0 <= start <= end <= len(self.text) for start, end in self.offsets)
             and all(0 <= first < stop <= length for first, stop in spans)
             and all(0 <= position < length for position in self.gold)
+            and (not self.target_set or self.target_set[:1] == self.targets)
+            and (not self.foil_set or self.foil_set[:1] == self.foils[:1])
+            and len(self.segments) in (0, length)
         ):
             raise MechattrError("The example's tokens, offsets, spans and targets do not agree.")
 
@@ -102,31 +120,70 @@ class Example:
     def is_gold(self) -> Bool[Tensor, "pos"]:
         return torch.isin(torch.arange(len(self.tokens)), torch.tensor(self.gold, dtype=torch.long))
 
+    @property
+    def target_sets(self) -> list[tuple[int, ...]]:
+        """The ids that count as each target: its own, unless it is an `any_of`."""
+        return [self.target_set] if self.target_set else [(id_,) for id_ in self.targets]
+
+    @property
+    def foil_sets(self) -> list[tuple[int, ...]]:
+        singles: list[tuple[int, ...]] = [(id_,) for id_ in self.foils]
+        return [self.foil_set, *singles[1:]] if self.foil_set else singles
+
+    @property
+    def has_foil(self) -> bool:
+        return any(foil != NO_FOIL for foil in self.foils)
+
+    def require_runnable(self) -> None:
+        """A file can hold an example that can be shown, but not run again."""
+        if isinstance(self.readout, readouts.StoredReadout):
+            raise self.readout.refusal()
+        if self.segments or self.whole_foil:
+            raise MechattrError(
+                "This example is a sentence pair, or has a foil that is read after its own tokens. "
+                "This release can show it but not run it: upgrade mechattr."
+            )
+
     def read(
+        self,
+        logits: Float[Tensor, "*batch target vocab"],
+        targets: slice = slice(None),
+        clean: Float[Tensor, "all_targets vocab"] | None = None,
+    ) -> Float[Tensor, "*batch target"]:
+        """The explained quantity: each target's readout, less its foil's.
+
+        Only "kl" needs the `clean` logits.
+        """
+        logits = widen(logits)
+        if callable(self.readout):
+            return readouts.of_function(logits, self.readout)
+        if self.readout == "kl":
+            if clean is None:
+                raise MechattrError(
+                    "KL from the clean run has no gradient at the clean run, so this method would "
+                    "give only noise. Use readout='log_odds', or a method that changes the input: "
+                    "Occlusion, SHAP, IntegratedGradients, DeepLIFT or activation_patching."
+                )
+            return readouts.negative_kl(logits, clean[targets])
+        own = readouts.of_tokens(logits, self.target_sets[targets], self.readout)
+        if max(self.foils[targets]) == NO_FOIL:
+            return own
+        rival = readouts.of_tokens(logits, self.foil_sets[targets], self.readout)
+        paired = torch.tensor(self.foils[targets], device=own.device) != NO_FOIL
+        return own - rival * paired
+
+    def log_probs(
         self, logits: Float[Tensor, "*batch target vocab"], targets: slice = slice(None)
     ) -> Float[Tensor, "*batch target"]:
-        """The explained quantity: each target's readout, less its foil's."""
-        values = widen(logits)
-        if self.readout != "logit":
-            values = values.log_softmax(-1)
-        rows = torch.arange(values.shape[-2], device=values.device)
-
-        def of(ids: tuple[int, ...]) -> Float[Tensor, "..."]:
-            picked = values[..., rows, list(ids)]
-            return picked.exp() if self.readout == "probability" else picked
-
-        own, foils = of(self.targets[targets]), self.foils[targets]
-        if max(foils) == NO_FOIL:
-            return own
-        paired = torch.tensor(foils, device=own.device) != NO_FOIL
-        return own - of(foils) * paired
+        """Of each target, whatever the readout and the foil."""
+        return readouts.of_tokens(widen(logits), self.target_sets[targets], "log_prob")
 
     def reading(self, readout: Readout | None) -> "Example":
         """The same example with another readout, if one is given."""
         return self if readout is None else replace(self, readout=readout)
 
     def without_foil(self) -> "Example":
-        return replace(self, foils=(NO_FOIL,) * len(self.foils))
+        return replace(self, foils=(NO_FOIL,) * len(self.foils), foil_set=(), whole_foil=())
 
     def total(self, values: Float[Tensor, "*batch target"]) -> Float[Tensor, "*batch"]:
         """One number for the example: the sum over its targets, or over those with a foil."""

@@ -1,5 +1,6 @@
 """Greedy and seeded decoding, under the model's edits."""
 
+import collections
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -96,12 +97,13 @@ def generate(
     """Each prompt's new ids, up to and including EOS. Prompts of equal length share a batch."""
     groups = list(by_length(dict(enumerate(examples))))
     sizes = [streams_per_batch(engine, examples[group[0]], max_tokens) for group in groups]
+    seeds = _seeds(examples, seed)
     outputs: dict[int, list[int]] = {}
     for indices, size in zip(groups, sizes, strict=True):
 
         def run(rows: slice, indices: list[int] = indices) -> dict[int, list[int]]:
             batch = [examples[index] for index in indices[rows]]
-            rngs = [stream("sample", seed) for _ in batch]
+            rngs = [stream("sample", *seeds[index]) for index in indices[rows]]
             decoded = Stream(engine, batch, max_tokens).finish(
                 max_tokens, lambda logits: sample(logits, temperature, rngs)
             )
@@ -110,6 +112,17 @@ def generate(
         for done in in_batches(len(indices), size, run, "prompts"):
             outputs |= done
     return [outputs[index] for index in range(len(examples))]
+
+
+def _seeds(examples: Sequence[Example], seed: int) -> list[tuple[int, ...]]:
+    """A prompt's first draw depends on the seed alone, and each repeat also on its number."""
+    seen = collections.Counter[tuple[int, ...]]()
+    seeds: list[tuple[int, ...]] = []
+    for example in examples:
+        prompt = tuple(example.tokens.tolist())
+        seeds.append((seed, seen[prompt]) if seen[prompt] else (seed,))
+        seen[prompt] += 1
+    return seeds
 
 
 def sample(

@@ -114,8 +114,12 @@ def trace(
     hooks: Sequence[Hook] = (),
     batch: int = 1,
     rules: Any = None,
+    read: Callable[[Tensor], Tensor] | None = None,
 ) -> Trace:
-    """Run `batch` rows under `hooks`, tapping `names`. `rules` is the forward pass's context."""
+    """Run `batch` rows under `hooks`, tapping `names`.
+
+    `rules` is the forward pass's context, and `read` takes the place of `example.read`.
+    """
     taps, final = Taps(), list[Tensor]()
     hooks = [*hooks, *map(taps.hook, names)]
     if engine.shortcuts:
@@ -124,9 +128,8 @@ def trace(
         # A copy, because ids made in inference mode cannot be saved for a backward pass.
         tokens = engine.window(example).repeat(batch, 1)
         with rules or contextlib.nullcontext():
-            values = example.read(
-                engine.run([example], tokens, example.read_positions[None], hooks)
-            )
+            logits = engine.run([example], tokens, example.read_positions[None], hooks)
+        values = (read or example.read)(logits)
     finite(values.detach())
     last = final[0] if final and final[0].requires_grad else None
     return Trace(engine, example, values, {name: taps.found[name] for name in names}, last)

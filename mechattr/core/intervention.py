@@ -38,6 +38,9 @@ class Frame:
 class Edit:
     bind: Callable[[Frame], list[Hook]]
     reach: Reach
+    kind: str
+    sites: tuple[str, ...]
+    """With `kind`, what a result records of the edit."""
     check: Callable[[Example], None] = lambda _: None
     """Raises if the edit cannot act on this example's targets."""
 
@@ -99,7 +102,8 @@ def _raw_hook(where: str | Callable[[str], bool], fn: Callable[..., Any]) -> Int
 
         return [hook(name) for name in unique.values()]
 
-    return Intervention((Edit(bind, Reach.BATCH),))
+    sites = (where,) if isinstance(where, str) else ()
+    return Intervention((Edit(bind, Reach.BATCH, "hook", sites),))
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core import annotations, batches, generation, prompts
+from mechattr.core import annotations, batches, generation, prompts, targets
 from mechattr.core.backend import Backend
 from mechattr.core.engine import Engine, finite
 from mechattr.core.errors import MechattrError
-from mechattr.core.example import Example, Readout, widen
+from mechattr.core.example import Example
 from mechattr.core.intervention import as_intervention
+from mechattr.core.readouts import Readout
 from mechattr.core.site import Site, as_sites
 
 Prompt = str | Sequence[int] | Tensor | Sequence[Mapping[str, str]] | Example
@@ -65,9 +66,10 @@ class Model:
     ) -> Example:
         """A prompt (text, ids or chat messages) with a target, by default the model's prediction.
 
-        A decoder's `target` and `foil` are text or ids, and a classifier's are classes. `readout`
-        is "logit" (the default), "log_prob" or "probability". Each of `spans` and `gold` is a
-        piece of the prompt, or its (start, end) characters.
+        A decoder's `target` and `foil` are text or ids, and a classifier's are classes; either may
+        be an `ma.any_of`. `readout` is "logit" (the default), "log_odds", "log_prob",
+        "probability", "kl", or a function from [row, vocab] logits to [row]. Each of `spans` and
+        `gold` is a piece of the prompt, or its (start, end) characters.
         """
         backend = self.engine.backend
         example = annotations.with_gold(self._encode(prompt, spans, readout), gold)
@@ -77,12 +79,12 @@ class Model:
             example = annotations.with_counterfactual(backend, example, counterfactual)
         if backend.is_classifier:
             target = self.logits(example)[0].argmax() if target is None else target
-            return annotations.with_class(backend, example, target, foil)
+            return targets.with_class(backend, example, target, foil)
         if target is None:
             return self.generate(example, max_tokens=1, foil=foil)
-        ids = prompts.continuation(backend, example, target, "target")
-        backend.check_fits(example.n_prompt + len(ids), "The prompt with its target")
-        return prompts.with_target(backend, example, ids, foil)
+        example = targets.with_answer(backend, example, target, foil)
+        targets.warn_of_split_space(backend, example, generated=False)
+        return example
 
     def examples(self, rows: Iterable[Any]) -> list[Example]:
         """An example for each row: a prompt, or a dict of the arguments of `example`."""
@@ -138,7 +140,7 @@ class Model:
 
         Decoding is greedy, or sampled from `seed` at a `temperature` above 0. It stops after EOS,
         which is a target but not part of `output`. An `Example` stands for its prompt, and keeps
-        its spans and counterfactual.
+        its spans and counterfactual. A prompt that is listed twice is sampled twice.
         """
         backend = self.engine.backend
         if backend.is_classifier:
@@ -151,20 +153,25 @@ class Model:
         )
         starts = [self._encode(item, spans, readout) for item in (prompt if several else [prompt])]
         outputs = generation.generate(self.engine, starts, max_tokens, float(temperature), seed)
-        done = [
-            prompts.with_target(backend, start, ids, foil)
-            for start, ids in zip(starts, outputs, strict=True)
-        ]
+        done = []
+        for start, ids in zip(starts, outputs, strict=True):
+            example = targets.with_answer(backend, start, ids, foil)
+            targets.warn_of_split_space(backend, example, generated=True)
+            done.append(dataclasses.replace(example, cut_off=ids[-1] not in backend.stop_ids))
         return done if several else done[0]
 
     def score(self, examples: Example | Iterable[Example]) -> Float[Tensor, "..."]:
-        """Each example's readout, summed over its targets. Batched; lengths may differ."""
+        """Each example's readout, summed over its targets. Batched; lengths may differ.
+
+        "kl" is measured from the model without this view's edits, and is 0 or less.
+        """
         listed = [examples] if isinstance(examples, Example | str) else list(examples)
         for example in listed:
             self.engine.check(example)
         reads = [example.read_positions for example in listed]
+        unedited = Engine(self.engine.backend)
         totals = batches.read_each(
-            self.engine, listed, reads, lambda e, logits: e.total(e.read(logits))
+            self.engine, listed, reads, lambda e, logits: e.total(unedited.reader(e)(logits))
         )
         scores = finite(torch.stack(totals)) if totals else torch.zeros(0)
         return scores[0] if isinstance(examples, Example) else scores
@@ -172,8 +179,7 @@ class Model:
     def log_probs(self, example: Example) -> Float[Tensor, "target"]:
         """The log-probability of each target, whatever the example's readout and foil."""
         self.engine.check(example)
-        everything = widen(self.engine.clean(example)).log_softmax(-1).cpu()
-        return everything[torch.arange(len(everything)), list(example.targets)]
+        return example.log_probs(self.engine.clean(example)).cpu()
 
     def logits(self, tokens: Any) -> Float[Tensor, "..."]:
         """[pos, vocab] for ids, text or an example; [batch, pos, vocab] for a matrix of ids.

@@ -84,22 +84,18 @@ def continuation(backend: Backend, prompt: Example, text: Any, what: str) -> lis
     return as_ids(backend, joined[len(head) :], what)
 
 
-def with_target(backend: Backend, prompt: Example, ids: Sequence[int], foil: Any = None) -> Example:
-    """Append target tokens. Token i of the foil is paired with token i of the target."""
+def splits_a_token(backend: Backend, prompt: str, following: str) -> bool:
+    """Whether the two texts, tokenised as one, would have a token across their join."""
+    head, _ = _tokenize(backend, prompt[-32:], add_special=False)
+    joined, _ = _tokenize(backend, prompt[-32:] + following, add_special=False)
+    return joined[: len(head)] != head
+
+
+def with_target(backend: Backend, prompt: Example, ids: Sequence[int]) -> Example:
+    """Append target tokens, with no foil."""
     before = prompt.tokens.tolist()
     text, offsets = _decode(backend, before, list(ids), prompt.text)
     labels = _labels(backend, ids, text, offsets)
-    foils = [] if foil is None else continuation(backend, prompt, foil, "foil")[: len(ids)]
-    if foils and foils == list(ids[: len(foils)]):
-        raise MechattrError(
-            "The target and the foil begin with the same tokens, so their contrast is zero. "
-            "Move the shared part into the prompt."
-        )
-    rivals = _labels(backend, foils, *_decode(backend, before, foils, ""))
-    pairs = [
-        f"{own} vs {rival.strip() or repr(rival)}"
-        for own, rival in zip(labels, rivals, strict=False)
-    ]
     return dataclasses.replace(
         prompt,
         tokens=torch.tensor([*before, *ids]),
@@ -108,10 +104,15 @@ def with_target(backend: Backend, prompt: Example, ids: Sequence[int], foil: Any
         labels=(*prompt.labels, *labels),
         special=torch.cat([prompt.special, torch.tensor(_special(backend, ids))]),
         targets=tuple(ids),
-        foils=(*foils, *[NO_FOIL] * (len(ids) - len(foils))),
-        target_labels=(*pairs, *labels[len(pairs) :]),
+        foils=(NO_FOIL,) * len(ids),
+        target_labels=tuple(labels),
         output=text[len(prompt.text) :],
     )
+
+
+def labels_after(backend: Backend, prompt: Example, ids: Sequence[int]) -> list[str]:
+    """The text of each of `ids`, if they followed the prompt."""
+    return _labels(backend, ids, *_decode(backend, prompt.tokens.tolist(), list(ids), ""))
 
 
 def with_text(backend: Backend, example: Example, run: Span, text: str) -> Example:
@@ -145,6 +146,10 @@ def _without_target(example: Example) -> Example:
         spans={name: run for name, run in example.spans.items() if run[1] <= n},
         targets=(),
         foils=(),
+        target_set=(),
+        foil_set=(),
+        whole_foil=(),
+        cut_off=False,
         target_labels=(),
         output="",
     )

@@ -8,6 +8,10 @@ from mechattr.core.errors import MechattrError
 
 Rows = int | str | tuple[int | str, ...] | None
 """Rows by number, by span name or by a piece of their text. None is the answer."""
+CUT_OFF = (
+    "the output was cut off at max_tokens, so its last part is not an answer; generate more "
+    "tokens, or choose the part to explain"
+)
 
 
 def chosen_rows(attribution: Attribution, of: Any) -> list[int]:

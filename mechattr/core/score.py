@@ -1,7 +1,7 @@
 """What a metric returns."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,8 @@ class Score:
     """None for a figure that describes and does not rank."""
     steps: Mapping[int, float] = field(default_factory=dict)
     """The value at each target where it is defined; `value` is their mean."""
+    draws: Mapping[int, Sequence[float]] = field(default_factory=dict)
+    """Where a step's value is an estimate, what each random draw gave. Intervals come from it."""
     undefined: int = 0
     """How many steps or comparisons were left out."""
     grid: Float[Tensor, "point"] | None = None

@@ -133,7 +133,7 @@ class Site:
             return change
 
         unknown_reach = Reach.BATCH if takes_hook else Reach.SEQUENCE
-        return self.rewrite(bind, Reach.POSITION if pointwise else unknown_reach)
+        return self.rewrite("function", bind, Reach.POSITION if pointwise else unknown_reach)
 
     @property
     def is_raw(self) -> bool:
@@ -198,7 +198,7 @@ class Site:
         return x[self._index(slice(None), positions, x)]
 
     def rewrite(
-        self, bind: Callable[[Frame], Change], reach: Reach = Reach.POSITION
+        self, kind: str, bind: Callable[[Frame], Change], reach: Reach = Reach.POSITION
     ) -> Intervention:
         """The general edit: `bind` runs before each pass and gives the function for its slices."""
 
@@ -219,7 +219,7 @@ class Site:
 
         # Nothing is known about the axes of a raw point, so it gets the whole sequence.
         reach = max(reach, Reach.SEQUENCE) if self.is_raw else reach
-        return Intervention((Edit(hooks, reach, self.require_seen),))
+        return Intervention((Edit(hooks, reach, kind, (repr(self),), self.require_seen),))
 
     def require_seen(self, example: Example) -> None:
         last_read = int(example.read_positions[-1])

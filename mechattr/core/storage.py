@@ -11,18 +11,48 @@ import pydantic
 import torch
 
 from mechattr.core.errors import MechattrError
-from mechattr.core.example import Example, Readout, Span
+from mechattr.core.example import Example, Span
 from mechattr.core.files import PathLike, write_text
+from mechattr.core.readouts import NamedReadout, Readout, StoredReadout, readout_name
 from mechattr.core.units import Units
 
-FORMAT, VERSION = "mechattr.attribution", 1
+FORMAT, VERSION = "mechattr.attribution", 2
 T = TypeVar("T")
 _Id = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
+
+
+# What an example of version 1 has for the keys that version 2 added.
+_ADDED_TO_EXAMPLE: dict[str, Any] = {
+    "target_set": [],
+    "foil_set": [],
+    "whole_foil": [],
+    "segments": [],
+    "cut_off": False,
+}
 
 
 class _Header(pydantic.BaseModel):
     format: str
     version: Annotated[int, pydantic.Field(ge=1)]
+
+
+class _Readout(pydantic.BaseModel):
+    kind: Literal["function", "site"]
+    name: str
+    address: dict[str, pydantic.JsonValue]
+
+
+class _Edit(pydantic.BaseModel):
+    kind: str
+    sites: list[str]
+    digest: str | None
+
+
+class _Origin(pydantic.BaseModel):
+    name: str | None
+    revision: str | None
+    dtype: str
+    edits: list[_Edit]
 
 
 class _Example(pydantic.BaseModel):
@@ -36,11 +66,24 @@ class _Example(pydantic.BaseModel):
     foils: tuple[Annotated[int, pydantic.Field(ge=-1)], ...]
     target_labels: tuple[str, ...]
     output: str
-    readout: Readout
+    readout: NamedReadout | _Readout
     spans: dict[str, Span]
     gold: tuple[int, ...]
     counterfactual: "_Example | None"
     id: str | None
+    target_set: tuple[_Id, ...]
+    foil_set: tuple[_Id, ...]
+    whole_foil: tuple[_Id, ...]
+    segments: tuple[_Id, ...]
+    cut_off: bool
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _from_version_1(cls, data: Any) -> Any:
+        """By its keys, since a run's rows hold examples with no version of their own."""
+        if isinstance(data, dict) and not data.keys() & _ADDED_TO_EXAMPLE.keys():
+            return data | _ADDED_TO_EXAMPLE
+        return data
 
 
 class _Attribution(_Header):
@@ -52,6 +95,13 @@ class _Attribution(_Header):
     scores: list[list[float]]
     checks: dict[str, pydantic.JsonValue]
     flags: tuple[str, ...]
+    origin: _Origin | None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _from_version_1(cls, data: Any) -> Any:
+        is_old = isinstance(data, dict) and data.get("version") == 1
+        return data | {"origin": None} if is_old else data
 
 
 def content(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,6 +123,27 @@ def from_content(data: Any, build: Callable[..., T]) -> T:
 
 def example_content(example: Example) -> dict[str, Any]:
     return _Example(**_plain(example)).model_dump(mode="json")
+
+
+def without_additions(content: Mapping[str, Any]) -> dict[str, Any]:
+    """An example's content as version 1 had it, wherever version 2 says nothing more."""
+    kept = {
+        key: value
+        for key, value in content.items()
+        if key not in _ADDED_TO_EXAMPLE or (value and key != "cut_off")
+    }
+    if kept["counterfactual"]:
+        kept["counterfactual"] = without_additions(kept["counterfactual"])
+    return kept
+
+
+def readout_content(readout: Readout) -> str | dict[str, Any]:
+    """A function is stored by its name alone, so that opening a file runs no code."""
+    if isinstance(readout, str):
+        return str(readout)
+    if isinstance(readout, StoredReadout):
+        return dict(vars(readout))
+    return {"kind": "function", "name": readout_name(readout), "address": {}}
 
 
 def example_from(data: Any) -> Example:
@@ -134,17 +205,20 @@ def _first_fault(error: pydantic.ValidationError) -> str:
 def _plain(example: Example) -> dict[str, Any]:
     other = example.counterfactual and _plain(example.counterfactual)
     lists = {"tokens": example.tokens.tolist(), "special": example.special.tolist()}
-    return {**vars(example), **lists, "counterfactual": other}
+    readout = readout_content(example.readout)
+    return {**vars(example), **lists, "counterfactual": other, "readout": readout}
 
 
 def _example(stored: _Example) -> Example:
     if len(stored.tokens) != len(stored.special):
         raise MechattrError("`tokens` and `special` differ in length")
-    live = {
+    live: dict[str, Any] = {
         "tokens": torch.tensor(stored.tokens, dtype=torch.long),
         "special": torch.tensor(stored.special, dtype=torch.bool),
         "counterfactual": stored.counterfactual and _example(stored.counterfactual),
     }
+    if isinstance(stored.readout, _Readout):
+        live["readout"] = StoredReadout(**dict(stored.readout))
     return Example(**{**dict(stored), **live})
 
 
@@ -162,4 +236,5 @@ def _fields(stored: _Attribution) -> dict[str, Any]:
     kept = {
         name: getattr(stored, name) for name in ("method", "rows", "columns", "checks", "flags")
     }
-    return {**kept, "example": example, "scores": scores}
+    origin = stored.origin and stored.origin.model_dump()
+    return {**kept, "example": example, "scores": scores, "origin": origin}

@@ -1,7 +1,7 @@
 """What stands in for a token that is absent."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from jaxtyping import Float
@@ -13,7 +13,10 @@ from mechattr.core.model import Model
 from mechattr.core.prompts import as_ids
 
 _ROLES = ("pad", "mask", "unk", "eos")
-Baseline = Literal["mean", "zero", "pad", "mask", "unk", "eos"] | int | Callable[..., Any]
+NEUTRAL = "space"
+"""In a decoder, the filler that best told relevant sentences from others in the study."""
+_Named = Literal["mean", "zero", "space", "neutral", "pad", "mask", "unk", "eos"]
+Baseline = _Named | int | Callable[..., Any]
 """The mean or zero embedding, a token by role or id, or `(model, example) -> [pos, d_model]`."""
 Removal = Baseline | Literal["delete"]
 
@@ -42,17 +45,27 @@ def _vectors(model: Model, example: Example, baseline: Any) -> Any:
     backend = model.engine.backend
     if callable(baseline):
         return baseline(model, example)
+    if baseline == "neutral":
+        baseline = "mask" if backend.is_classifier else NEUTRAL
     if baseline == "zero":
         return 0.0
     if baseline == "mean":
         chunks = torch.arange(backend.cfg.d_vocab).split(4096)
         return sum(widen(backend.embed(ids)).sum(0) for ids in chunks) / backend.cfg.d_vocab
+    if baseline == "space":
+        baseline = _space(backend.tokenizer)
     if isinstance(baseline, str):
         if baseline not in _ROLES:
-            raise unknown("baseline", baseline, ("mean", "zero", *_ROLES))
+            raise unknown("baseline", baseline, get_args(_Named))
         role, baseline = baseline, getattr(backend.tokenizer, f"{baseline}_token_id", None)
         if baseline is None:
             raise MechattrError(
                 f"This model has no {role} token. Set `baseline` to 'mean', 'zero' or a token id."
             )
     return backend.embed(torch.tensor(as_ids(backend, baseline, "baseline")))[0]
+
+
+def _space(tokenizer: Any) -> int | str:
+    """WordPiece has no token for a space, so padding stands in."""
+    ids = [] if tokenizer is None else tokenizer.encode(" ", add_special_tokens=False)
+    return ids[0] if ids else "pad"

@@ -1,8 +1,8 @@
 """The game whose players are attention heads."""
 
-import dataclasses
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, get_args
 
 import torch
@@ -10,11 +10,12 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechattr.core.backend import Hook
-from mechattr.core.checks import check
+from mechattr.core.checks import check, explained
 from mechattr.core.errors import MechattrError, unknown
 from mechattr.core.example import Example, widen
 from mechattr.core.intervention import Intervention
 from mechattr.core.model import Model
+from mechattr.core.readouts import membership
 from mechattr.core.site import Site, hook_name
 from mechattr.games.game import Game, as_masks
 from mechattr.games.index import resolve
@@ -47,6 +48,8 @@ def head_game(
         site.require_seen(example)
     if value not in get_args(Value):
         raise unknown("value", value, get_args(Value))
+    if value == "score":
+        listed = [explained(model, example) for example in listed]
     return HeadGame(model, listed, site, value, rescale)
 
 
@@ -98,7 +101,7 @@ class HeadGame(Game):
         scales = self._scales(masks)
 
         def of(example: Example) -> Tensor:
-            positions = self.site.position_indices(example)
+            positions, read = self.site.position_indices(example), self._reader(example)
 
             def hook(layer: int, scale: Tensor, fed: slice) -> Hook:
                 inside = torch.isin(torch.arange(fed.start, fed.stop), positions)[:, None]
@@ -111,18 +114,26 @@ class HeadGame(Game):
                 lambda rows, fed: [
                     hook(n, scales[rows, i], fed) for i, n in enumerate(self.layers)
                 ],
-                lambda logits, _: self._read(example, logits),
+                lambda logits, _: read(logits),
                 start=int(positions[0]),
             )
 
         return torch.stack([of(example) for example in self.examples]).double().mean(dim=0)
 
-    def _read(
-        self, example: Example, logits: Float[Tensor, "batch target vocab"]
-    ) -> Float[Tensor, "batch"]:
-        if self.value == "score":
-            return example.total(example.read(logits))
-        own = dataclasses.replace(example.without_foil(), readout="logit").read(logits)
-        best = widen(logits).topk(2).values
-        margin = (own - best[..., 0].where(own < best[..., 0], best[..., 1])).amin(dim=-1)
-        return margin if self.value == "margin" else (margin > 0).float()
+    def _reader(self, example: Example) -> Callable[[Tensor], Tensor]:
+        if self.value == "margin":
+            return lambda logits: _margin(example, logits)
+        if self.value == "accuracy":
+            return lambda logits: (_margin(example, logits) > 0).float()
+        read = self.engine.reader(example)
+        return lambda logits: example.total(read(logits))
+
+
+def _margin(
+    example: Example, logits: Float[Tensor, "batch target vocab"]
+) -> Float[Tensor, "batch"]:
+    """The least, over the targets, of the best own logit less the best other."""
+    logits, is_own = widen(logits), membership(example.target_sets, logits)
+    own = logits.masked_fill(~is_own, -math.inf).amax(dim=-1)
+    others = logits.masked_fill(is_own, -math.inf).amax(dim=-1)
+    return (own - others).amin(dim=-1)

@@ -30,13 +30,12 @@ def source_units(example: Example, units: Units, context: str | None) -> Bool[Te
 
 
 class Likelihood:
-    """Each distinct mask is run once. It is a value that the caller holds, for one example."""
+    """The example's readout at each mask, which is run only once. The caller holds it."""
 
     def __init__(
         self, model: Model, example: Example, units: Units, playing: Tensor, baseline: Any
     ) -> None:
-        plain = example.without_foil().reading("log_prob")
-        self.game = TokenGame(model, plain, units, playing, baseline)
+        self.game = TokenGame(model, example, units, playing, baseline)
         self.known: dict[tuple[bool, ...], Tensor] = {}
 
     def __call__(self, masks: Bool[Tensor, "batch player"]) -> Float[Tensor, "batch target"]:

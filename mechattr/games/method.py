@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from mechattr.core.example import Example, Readout
+from mechattr.core.example import Example
 from mechattr.core.model import Model
+from mechattr.core.readouts import Readout
 from mechattr.core.settings import Settings
 from mechattr.games.baselines import Removal
 from mechattr.games.tokens import TokenGame, token_game

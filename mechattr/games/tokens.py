@@ -13,7 +13,7 @@ from mechattr.core import prompts
 from mechattr.core.attribution import Attribution
 from mechattr.core.backend import Hook
 from mechattr.core.batches import read_each
-from mechattr.core.checks import check
+from mechattr.core.checks import check, explained
 from mechattr.core.engine import ALL, finite
 from mechattr.core.errors import MechattrError
 from mechattr.core.example import NO_FOIL, Example
@@ -43,7 +43,7 @@ def token_game(
         named = named_runs(example, units)
         playing = torch.tensor([run in named for run in grouped.runs])
     baseline = baselines.by_model(model, baseline, classifier="mask", decoder="mean")
-    return TokenGame(model, example, grouped, playing, baseline)
+    return TokenGame(model, explained(model, example), grouped, playing, baseline)
 
 
 class TokenGame(Game):
@@ -58,7 +58,7 @@ class TokenGame(Game):
         baseline: Any,
     ) -> None:
         self.engine, self.example, self.units = model.engine, example, units
-        self.columns = playing.nonzero()[:, 0]
+        self.columns, self.read = playing.nonzero()[:, 0], model.engine.reader(example)
         self.fill = None if baseline == "delete" else baselines.embeddings(model, example, baseline)
         super().__init__(self.values, [units.labels[column] for column in self.columns])
 
@@ -83,7 +83,7 @@ class TokenGame(Game):
     ) -> Float[Tensor, "batch target"]:
         """`read` turns the targets' logits into values, in place of the example's readout."""
         example, fill = self.example, self.fill
-        read = read or functools.partial(example.read, targets=targets)
+        read = read or functools.partial(self.read, targets=targets)
         present = masks.new_ones(len(masks), len(self.units))
         present[:, self.columns] = masks
         kept = present[:, self.units.owners] | example.special

@@ -11,13 +11,14 @@ from mechattr.core.attribution import Attribution
 from mechattr.core.errors import MechattrError, unknown
 from mechattr.core.example import Example
 from mechattr.core.files import PathLike
-from mechattr.core.rows import chosen_rows
+from mechattr.core.rows import CUT_OFF, chosen_rows
 from mechattr.core.units import Units
 from mechattr.graphs.paths import Path, strongest_paths
 
 Mode = Literal["normalised", "clipped", "raw"]
 Credit = Literal["total", "row", "all-rows"]
-_FORMAT, _VERSION = "mechattr.graph", 1
+_FORMAT, _VERSION = "mechattr.graph", 2
+_MOST_DISCARDED = 0.9
 
 
 class Graph:
@@ -125,18 +126,39 @@ class Graph:
         return storage.load(path, _FORMAT, _VERSION, build)
 
     def doubts(self) -> list[str]:
-        dead = (~(self.raw > 0).any(dim=1)).nonzero()[:, 0].tolist()
         found = {
-            f"rows {dead} have no positive score, so what rests on them is lost": bool(dead)
-            and self.mode != "raw",
             "the prompt is a single node, which gets all the credit": self.n_prompt == 1,
             "the answer is the first node of the output, so its total is its direct credit": (
                 self.answer == 0
             ),
             "no credit goes through the output, so totals are the direct credit": self.answer > 0
             and not self.flow.any(),
+            CUT_OFF: self.example.cut_off,
         }
-        return [doubt for doubt, applies in found.items() if applies]
+        return [*self._discarded(), *(doubt for doubt, applies in found.items() if applies)]
+
+    def _discarded(self) -> list[str]:
+        """What to say of the rows of which clipping leaves nothing, or only a sliver."""
+        if self.mode == "raw":
+            return []
+        kept, whole = self.raw.relu().sum(dim=1), self.raw.abs().sum(dim=1)
+        dead = (kept == 0).nonzero()[:, 0].tolist()
+        slivers = ((kept > 0) & (kept < (1 - _MOST_DISCARDED) * whole)).nonzero()[:, 0].tolist()
+        remedy = "try another method or baseline, or keep the signs with mode='raw'"
+        if self.example.readout == "logit" and not self.example.has_foil:
+            remedy = "explain readout='log_odds' or a foil, and not the plain logit"
+        doubts = []
+        if dead:
+            doubts.append(
+                f"rows {dead} have no positive score, so they were discarded and what rests on "
+                f"them is lost; {remedy}"
+            )
+        if slivers:
+            doubts.append(
+                f"clipping discarded over {_MOST_DISCARDED:.0%} of the score of rows {slivers}, so "
+                f"what is left of them is noise; {remedy}"
+            )
+        return doubts
 
     def _credit(self, credit: Credit) -> Float[Tensor, "output prompt"]:
         direct = self.direct[:, : self.n_prompt]

@@ -28,7 +28,7 @@ def ablate(sites: Any, fill: Fill | None = None) -> Intervention:
 
 
 def _zero(site: Site) -> Intervention:
-    return site.rewrite(lambda _: lambda x, _: 0)
+    return site.rewrite("zero", lambda _: lambda x, _: 0)
 
 
 def mean(model: Model, examples: Iterable[Example]) -> Fill:
@@ -41,7 +41,7 @@ def mean(model: Model, examples: Iterable[Example]) -> Fill:
         for values in _at_site(model, listed, site):
             total, count = total + widen(values).sum(dim=1), count + values.shape[1]
         means = dict(zip(site.names(model.engine.backend).values(), total / count, strict=True))
-        return site.rewrite(lambda _: lambda x, place: means[place.name])
+        return site.rewrite("mean", lambda _: lambda x, place: means[place.name])
 
     return fill
 
@@ -67,7 +67,7 @@ def resample(model: Model, examples: Iterable[Example], seed: int = 0) -> Fill:
             donor = values[others[draw]][layers.index(place.name)]
             return donor[place.order % len(donor)]
 
-        return site.rewrite(lambda _: change)
+        return site.rewrite("resample", lambda _: change)
 
     return fill
 

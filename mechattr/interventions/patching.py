@@ -59,7 +59,7 @@ def _from_cache(site: Site, cache: Any) -> Intervention:
 
         return change
 
-    return site.rewrite(bind)
+    return site.rewrite("patch", bind)
 
 
 def _from_counterfactual(site: Site) -> Intervention:
@@ -77,7 +77,7 @@ def _from_counterfactual(site: Site) -> Intervention:
 
         return change
 
-    return site.rewrite(bind)
+    return site.rewrite("patch", bind)
 
 
 def on_the_prompt(site: Site) -> Site:

@@ -82,6 +82,10 @@ class Rescale(TorchFunctionMode):
         if name in ("softmax", "log_softmax"):
             dim = args[1] if len(args) > 1 else kwargs["dim"]
             return as_if(func(*args, **kwargs), self.softmax(args[0], dim, log=name != "softmax"))
+        if name == "logsumexp":
+            dim = args[1] if len(args) > 1 else kwargs["dim"]
+            value, m = func(*args, **kwargs), self.logarithmic_mean(args[0], dim)
+            return as_if(value, _weighted_mean(args[0], m, dim).view_as(value))
         if name == "layer_norm":
             return layer_norm_by(self.normalise, args, kwargs)
         result = func(*args, **kwargs)
@@ -127,12 +131,20 @@ class Rescale(TorchFunctionMode):
 
     def softmax(self, scores: Tensor, dim: int, log: bool) -> Tensor:
         """Δlog p_i = Δs_i - Σ m_j Δs_j / Σ m_j and Δp_i = m_i Δlog p_i, for m = Δp / Δlog p."""
+        m = self.logarithmic_mean(scores, dim)
+        log_p = scores - _weighted_mean(scores, m, dim)
+        return log_p if log else m * log_p
+
+    def logarithmic_mean(self, scores: Tensor, dim: int) -> Tensor:
+        """Δp / Δlog p for p = softmax(scores), in a form that does not cancel."""
         now, then = (widen(x).log_softmax(dim) for x in (scores.detach(), self.baseline_of(scores)))
         gap = (now - then).abs().clamp(min=1e-30)
-        # The logarithmic mean of the two probabilities, in a form that does not cancel.
-        m = (torch.maximum(now, then).exp() * -(-gap).expm1() / gap).nan_to_num(0)
-        log_p = scores - (scores * (m / m.sum(dim, keepdim=True))).sum(dim, keepdim=True)
-        return log_p if log else m * log_p
+        return (torch.maximum(now, then).exp() * -(-gap).expm1() / gap).nan_to_num(0)
+
+
+def _weighted_mean(scores: Tensor, weights: Tensor, dim: int) -> Tensor:
+    """With the logarithmic means as weights, its change is that of the scores' log-sum-exp."""
+    return (scores * (weights / weights.sum(dim, keepdim=True))).sum(dim, keepdim=True)
 
 
 def _refuse(operation: str, _: Tensor) -> None:

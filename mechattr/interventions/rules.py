@@ -1,4 +1,4 @@
-"""Gradient rules of layer-wise relevance propagation. They leave the forward pass unchanged.
+"""Gradient rules of AttnLRP, CP-LRP and GIM. They leave the forward pass unchanged.
 
 Every rule is part of the forward graph, so no backward hook outlives its pass.
 """
@@ -15,6 +15,8 @@ from mechattr.core.example import widen
 from mechattr.core.site import hook_name
 
 _STABILISER = 1e-10
+# Each product gives half to either factor, and q and k are two products away from z.
+_EVEN_SHARES = {"q": 0.25, "k": 0.25, "v": 0.5}
 
 
 class _AsIf(torch.autograd.Function):
@@ -79,12 +81,40 @@ def _over_a_constant(x: Tensor, eps: float) -> Tensor:
     return x * (x.detach().square().mean(-1, keepdim=True) + eps).rsqrt()
 
 
-def lrp_hooks(backend: Backend, conservative: bool) -> list[Hook]:
-    """The attention and MLP rules of AttnLRP (arXiv 2402.05602), or of CP-LRP."""
-    shares = {"q": 0.0, "k": 0.0} if conservative else {"q": 0.25, "k": 0.25, "v": 0.5}
-
+def _scaled_gradients(backend: Backend, shares: dict[str, float]) -> list[Hook]:
     def scaled(share: float) -> Callable[[Tensor], Tensor]:
         return lambda x: as_if(x, x * share)
+
+    return [
+        Hook(hook_name(kind, layer), scaled(share))
+        for kind, share in shares.items()
+        for layer in range(backend.cfg.n_layers)
+    ]
+
+
+def gim_hooks(backend: Backend, temperature: float) -> list[Hook]:
+    """The attention rules of GIM (arXiv 2505.17630)."""
+
+    def softmax(layer: int) -> list[Hook]:
+        held: list[Tensor] = []
+
+        def softened(pattern: Tensor) -> Tensor:
+            # The authors take the Jacobian at the softer pattern, without the chain rule's 1 / T.
+            softer = (widen(held.pop()) / temperature).softmax(dim=-1)
+            return as_if(pattern, temperature * softer)
+
+        return [
+            Hook(hook_name("attn_scores", layer), held.append),
+            Hook(hook_name("pattern", layer), softened, first=True),
+        ]
+
+    softmaxes = [hook for layer in range(backend.cfg.n_layers) for hook in softmax(layer)]
+    return _scaled_gradients(backend, _EVEN_SHARES) + softmaxes
+
+
+def lrp_hooks(backend: Backend, conservative: bool, mlps: bool = True) -> list[Hook]:
+    """The attention and MLP rules of AttnLRP (arXiv 2402.05602), or of CP-LRP."""
+    shares = {"q": 0.0, "k": 0.0} if conservative else _EVEN_SHARES
 
     def mlp(layer: int) -> list[Hook]:
         gated, inputs = hook_name("pre_linear", layer) in backend.points, []
@@ -105,8 +135,7 @@ def lrp_hooks(backend: Backend, conservative: bool) -> list[Hook]:
             Hook(hook_name("post", layer), release, first=True),
         ]
 
-    layers = range(backend.cfg.n_layers)
-    attention = [
-        Hook(hook_name(kind, n), scaled(share)) for kind, share in shares.items() for n in layers
-    ]
-    return attention + [hook for layer in layers for hook in mlp(layer)]
+    hooks = _scaled_gradients(backend, shares)
+    if mlps and not getattr(backend.cfg, "attn_only", False):
+        hooks += [hook for layer in range(backend.cfg.n_layers) for hook in mlp(layer)]
+    return hooks

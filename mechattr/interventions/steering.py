@@ -27,4 +27,4 @@ def steer(sites: Any, vector: Any) -> Intervention:
     listed = as_sites(sites)
     if any(site.has_keys for site in listed):
         raise MechattrError("Attention weights have no fixed width to steer. Use site.edit(fn).")
-    return sum((site.rewrite(lambda _: add) for site in listed), Intervention())
+    return sum((site.rewrite("steer", lambda _: add) for site in listed), Intervention())

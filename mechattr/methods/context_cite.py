@@ -13,9 +13,11 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 from mechattr.core.attribution import Attribution, method
+from mechattr.core.checks import unheeded
 from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example
 from mechattr.core.model import Model
+from mechattr.core.readouts import log_prob_unless_special, reads_tokens
 from mechattr.core.seeds import stream
 from mechattr.core.settings import Settings, describe
 from mechattr.core.units import Units, group, output_units, sentences
@@ -30,7 +32,8 @@ class ContextCite(Settings):
 
     Each of `ablations` masks keeps a sentence with probability 0.5 and deletes the rest. All serve
     every sentence of the output, which itself always stays. `context`, a span's name or a piece of
-    the prompt, keeps the query out of it; by default it is the span named "context", if any.
+    the prompt, keeps the query out of it; by default it is the span named "context", if any. If the
+    example reads "kl" or a function, the fit is to that instead of the log-odds.
     """
 
     units: Players = sentences
@@ -46,12 +49,16 @@ class ContextCite(Settings):
         playing = source_units(example, units, self.context)
         rng = stream("context-cite", self.seed)
         masks = torch.rand(self.ablations, int(playing.sum()), generator=rng) < 0.5
+        asked = example.without_foil().reading(log_prob_unless_special(example.readout))
         samples = {
             "sources": playing.nonzero()[:, 0].tolist(),
             "masks": masks.int().tolist(),
-            "log_probs": Likelihood(model, example, units, playing, self.baseline)(masks).tolist(),
+            "log_probs": Likelihood(model, asked, units, playing, self.baseline)(masks).tolist(),
         }
-        return self._fitted(example, units, output_units(example, units), samples)
+        result = self._fitted(example, units, output_units(example, units), samples)
+        if example.has_foil:
+            result.flags += unheeded(example)
+        return result
 
     def refit(self, attribution: Attribution, rows: Any) -> Attribution:
         """Cite other parts of the output, such as `{"claim": "in 1889"}`, with no new pass."""
@@ -61,7 +68,9 @@ class ContextCite(Settings):
         units, wanted = group(example, self.units), output_units(example, group(example, rows))
         if units.cuts != attribution.columns.cuts:
             raise MechattrError("Refit the attribution as it was made, with the same `units`.")
-        return self._fitted(example, units, wanted, attribution.checks)
+        result = self._fitted(example, units, wanted, attribution.checks)
+        result.origin = attribution.origin
+        return result
 
     def _fitted(
         self, example: Example, units: Units, rows: Units, samples: dict[str, Any]
@@ -72,9 +81,8 @@ class ContextCite(Settings):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", ConvergenceWarning)
             for row, (first, stop) in zip(scores, rows.runs, strict=True):
-                row[samples["sources"]] = weights(
-                    masks, log_probs[:, first:stop], self.alpha
-                ).float()
+                span, as_odds = log_probs[:, first:stop], reads_tokens(example.readout)
+                row[samples["sources"]] = weights(masks, span, self.alpha, as_odds).float()
         stuck = any(warning.category is ConvergenceWarning for warning in caught)
         return Attribution(
             example,
@@ -88,12 +96,20 @@ class ContextCite(Settings):
 
 
 def weights(
-    masks: Bool[Tensor, "mask source"], log_probs: Float[Tensor, "mask target"], alpha: float
+    masks: Bool[Tensor, "mask source"],
+    values: Float[Tensor, "mask target"],
+    alpha: float,
+    as_odds: bool = True,
 ) -> Float[Tensor, "source"]:
-    """LASSO on standardised masks, for the log-odds of the whole span divided by its length."""
-    total, length = log_probs.sum(dim=1).clamp(max=-1e-12), log_probs.shape[1]
-    log_odds = total - (-total.expm1()).log()
+    """LASSO on standardised masks, for the whole span's value divided by its length.
+
+    With `as_odds` the values are log-probabilities, and the span's value is its log-odds.
+    """
+    total, length = values.sum(dim=1), values.shape[1]
+    if as_odds:
+        total = total.clamp(max=-1e-12)
+        total = total - (-total.expm1()).log()
     scaler = StandardScaler()
     fit = Lasso(alpha, random_state=0)  # Unseeded, it would move numpy's global state.
-    fit.fit(scaler.fit_transform(masks.double().numpy()), log_odds.numpy() / length)
+    fit.fit(scaler.fit_transform(masks.double().numpy()), total.numpy() / length)
     return torch.from_numpy(fit.coef_ * length / scaler.scale_)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 import torch
+from torch import Tensor
 
 from mechattr.core.example import Example
 from mechattr.core.gradients import trace
@@ -38,8 +39,14 @@ class DeepLIFT(GradientMethod):
         baseline = baselines.by_model(model, self.baseline, classifier="pad", decoder="mean")
         start = baselines.embeddings(model, example, baseline)
         captum = self.rules == "captum"
+        plain_read = engine.reader(example)
+
+        def read(logits: Tensor) -> Tensor:
+            with rules:  # The readout must conserve too.
+                return plain_read(logits)
+
         with rules.as_captum(engine.backend.modules) if captum else contextlib.nullcontext():
-            at_start = trace(engine, example, names, feed(start[None]), rules=rules)
+            at_start = trace(engine, example, names, feed(start[None]), rules=rules, read=read)
             rules.replay()
-            actual = trace(engine, example, names, rules=rules)
+            actual = trace(engine, example, names, rules=rules, read=read)
         return Terms.between(at_start, actual, [(actual, torch.ones(1))])

@@ -11,20 +11,22 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechattr.core.attribution import Attribution, method, on_all_positions
-from mechattr.core.checks import check
+from mechattr.core.checks import check, explained
 from mechattr.core.engine import finite
 from mechattr.core.errors import MechattrError
-from mechattr.core.example import Example, Readout
+from mechattr.core.example import Example
 from mechattr.core.grid import Grid
 from mechattr.core.model import Model
-from mechattr.core.settings import Count, Settings, describe
+from mechattr.core.readouts import Readout
+from mechattr.core.settings import Count, Settings, Share, describe
 from mechattr.core.site import Site, after_w_o, hook_name
-from mechattr.methods.head_gradients import head_gradients
+from mechattr.interventions.rules import ConstantNorms, lrp_hooks
+from mechattr.methods.head_gradients import Rules, head_gradients
 
 
 @dataclass(frozen=True)
 class GradELLM(Settings):
-    """The sum over the last `layers` layers (default: half) of ReLU(λ_i · w·v_i).
+    """The sum over the last `layers` layers, or their last share `depth`, of ReLU(λ_i · w·v_i).
 
     w is the gradient of the target at the concatenated head outputs, and v_i token i's value. λ_i
     is the cosine of the query with token i's key, before rotary and with all heads concatenated,
@@ -32,6 +34,10 @@ class GradELLM(Settings):
 
     The defaults take w before W_O, in the basis of v, and pair each query head with the key-value
     head that the model gives it. `published()` does what the authors' first code and Inseq do.
+
+    Two settings are ours. `similarity="attention"` gives each head its own λ: the square root of
+    its attention, or with `loosen=False` the attention itself. `rules="lrp"` takes w under the
+    backward rules of `AttnLRP`, still in one pass.
     """
 
     layers: Count | None = None
@@ -39,6 +45,22 @@ class GradELLM(Settings):
     gradient_at: Literal["before", "after"] = "before"
     kv_map: Literal["model", "tile"] = "model"
     readout: Readout | None = None
+    depth: Share = 0.5
+    similarity: Literal["cosine", "attention"] = "cosine"
+    rules: Literal["gradient", "lrp"] = "gradient"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.similarity == "attention" and self.gradient_at == "after":
+            raise MechattrError(
+                "After W_O the gradient has no heads to weight by their attention. Use "
+                "gradient_at='before', or similarity='cosine'."
+            )
+
+    @classmethod
+    def recommended(cls) -> "GradELLM":
+        """The setting that found known causes most often. Explain "log_odds" or a foil with it."""
+        return cls(depth=0.25, similarity="attention", rules="lrp")
 
     @classmethod
     def published(cls) -> "GradELLM":
@@ -47,13 +69,19 @@ class GradELLM(Settings):
 
     @method
     def __call__(self, model: Model, example: Example) -> Attribution:
-        example, flags = example.reading(self.readout), []
+        example, flat = explained(model, example, self.readout), []
         total = torch.zeros(())
         for layer, heads, constant in self._layers(model, example):
             total = total + heads.sum(dim=1).relu()
-            flags += [layer] if constant else []
-        note = f"some targets get 0 from layers {flags}, where all their keys are equally similar"
-        return Attribution(example, on_all_positions(example, total), flags=[note] if flags else [])
+            flat += [layer] if constant else []
+        flags = []
+        if flat:
+            flags.append(
+                f"some targets get 0 from layers {flat}, where all their keys are equally similar"
+            )
+        if self.rules == "lrp" and not model.engine.backend.is_tested:
+            flags.append("LRP's rule for MLPs is untested on this family, and was left out")
+        return Attribution(example, on_all_positions(example, total), flags=flags)
 
     def by_layer(self, model: Model, example: Example) -> Grid:
         """[target, layer, pos], which sums over layers to the attribution."""
@@ -70,7 +98,7 @@ class GradELLM(Settings):
 
     def _grid(self, model: Model, example: Example, by_head: bool) -> Grid:
         check(model, example)
-        example, scores = example.reading(self.readout), {}
+        example, scores = explained(model, example, self.readout), {}
         for layer, heads, _ in self._layers(model, example):
             total = heads.sum(dim=1)
             scores[layer] = on_all_positions(
@@ -85,7 +113,7 @@ class GradELLM(Settings):
     def _layers(self, model: Model, example: Example) -> Iterator[tuple[int, Tensor, bool]]:
         """Each layer's λ_i · w·v_i as [target, head, pos], and whether some λ is undefined."""
         cfg = model.hooked.cfg
-        count = self.layers or math.ceil(cfg.n_layers / 2)
+        count = self.layers or math.ceil(round(cfg.n_layers * self.depth, 6))
         if count > cfg.n_layers:
             raise MechattrError(f"layers={count}, but the model has {cfg.n_layers}. Lower it.")
         if self.gradient_at == "after" and cfg.n_heads * cfg.d_head != cfg.d_model:
@@ -100,14 +128,26 @@ class GradELLM(Settings):
         pairing = (
             "pos kv d -> pos (kv n) d" if self.kv_map == "model" else "pos kv d -> pos (n kv) d"
         )
-        for layer, q, k, v, w in head_gradients(model.engine, example, points):
-            k, v = (einops.repeat(x, pairing, n=cfg.n_heads // x.shape[1]) for x in (k, v))
-            visible = example.visible[:, : len(k)].to(k.device)
-            weight, constant = self._similarity(q.flatten(1), k.flatten(1), visible)
-            flow = einops.einsum(
-                w.reshape(q.shape), v, "target head d, pos head d -> target head pos"
-            )
-            yield layer, (weight[:, None] * flow).cpu(), constant
+        by_attention, rules = self.similarity == "attention", self._rules(model)
+        for heads in head_gradients(model.engine, example, points, by_attention, rules):
+            group = cfg.n_heads // heads.k.shape[1]
+            k, v = (einops.repeat(x, pairing, n=group) for x in (heads.k, heads.v))
+            if heads.pattern is None:
+                visible = example.visible[:, : len(k)].to(k.device)
+                weight, constant = self._similarity(heads.q.flatten(1), k.flatten(1), visible)
+                weight = weight[:, None]
+            else:
+                weight, constant = heads.pattern.sqrt() if self.loosen else heads.pattern, False
+            w = heads.gradient.reshape(heads.q.shape)
+            flow = einops.einsum(w, v, "target head d, pos head d -> target head pos")
+            yield heads.layer, (weight * flow).cpu(), constant
+
+    def _rules(self, model: Model) -> Rules:
+        if self.rules == "gradient":
+            return Rules()
+        backend = model.engine.backend
+        hooks = lrp_hooks(backend, conservative=False, mlps=backend.is_tested)
+        return Rules(hooks, ConstantNorms(head_activation=backend.is_classifier))
 
     def _similarity(
         self,

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from mechattr.core.attribution import Attribution, method, on_all_positions
 from mechattr.core.backend import Hook
-from mechattr.core.checks import check
+from mechattr.core.checks import check, explained
 from mechattr.core.engine import finite
 from mechattr.core.errors import MechattrError
-from mechattr.core.example import Example, Readout, widen
+from mechattr.core.example import Example, widen
 from mechattr.core.gradients import Trace, trace
 from mechattr.core.grid import Grid
 from mechattr.core.model import Model
+from mechattr.core.readouts import Readout
 from mechattr.core.settings import Settings, describe
 from mechattr.core.site import EMBED, Site, as_sites
 from mechattr.core.units import Units
@@ -72,7 +73,7 @@ class GradientMethod(Settings):
 
     @method
     def __call__(self, model: Model, example: Example) -> Attribution:
-        return self.attribute(model, example.reading(self.readout))
+        return self.attribute(model, explained(model, example, self.readout))
 
     @property
     def is_linear(self) -> bool:
@@ -82,7 +83,7 @@ class GradientMethod(Settings):
     @method
     def summed(self, model: Model, example: Example, rows: Units) -> Attribution:
         """A backward pass for each run of targets, and not each target. It needs `is_linear`."""
-        return self.attribute(model, example.reading(self.readout), rows)
+        return self.attribute(model, explained(model, example, self.readout), rows)
 
     def attribute(self, model: Model, example: Example, rows: Units | None = None) -> Attribution:
         rows = rows or Units.each(example.target_labels)
@@ -123,7 +124,7 @@ class GradientMethod(Settings):
     def grid(self, model: Model, example: Example, site: Any) -> Grid:
         """The same score for `model.score(example)` at any site: [layer, (head,) pos]."""
         check(model, example)
-        example, site = example.reading(self.readout), one_site(site)
+        example, site = explained(model, example, self.readout), one_site(site)
         names = site.names(model.engine.backend)
         terms = self.terms(model, example, list(dict.fromkeys([EMBED, *names.values()])))
         slopes: dict[str, Any] = dict.fromkeys(names.values(), 0)

@@ -6,11 +6,13 @@ alone. Only attention crosses positions: cut its keys and values, then give each
 own. The prompt before the first position read needs no gradient at all, and is a cached prefix.
 """
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from mechattr.core.backend import Hook
@@ -20,10 +22,28 @@ from mechattr.core.gradients import Taps, differentiable, pull_back, trace
 from mechattr.core.site import hook_name
 
 
+class Heads(NamedTuple):
+    """What one layer's heads hold at the positions read, with the gradient at their output."""
+
+    layer: int
+    q: Float[Tensor, "target head d_head"]
+    k: Float[Tensor, "pos kv_head d_head"]
+    v: Float[Tensor, "pos kv_head d_head"]
+    gradient: Float[Tensor, "target ..."]
+    pattern: Float[Tensor, "target head pos"] | None
+
+
+class Rules(NamedTuple):
+    """Hooks, and a context for the forward pass, that change only the backward pass."""
+
+    hooks: Sequence[Hook] = ()
+    context: Any = contextlib.nullcontext()
+
+
 def head_gradients(
-    engine: Engine, example: Example, points: Mapping[int, str]
-) -> Iterator[tuple[int, Tensor, Tensor, Tensor, Tensor]]:
-    """For each layer: q [target, head, d], k and v [pos, kv, d], and the gradient at its point."""
+    engine: Engine, example: Example, points: Mapping[int, str], patterns: bool, rules: Rules
+) -> Iterator[Heads]:
+    """`points` names, for each layer, the hook point at which to take the gradient."""
     seen: dict[tuple[str, int], list[Tensor]] = defaultdict(list)
 
     def watch(kind: str, layer: int) -> Hook:
@@ -33,20 +53,31 @@ def head_gradients(
 
     keys_and_values = [watch(kind, layer) for kind in "kv" for layer in points]
     queries = [watch("q", layer) for layer in points]
-    read, start = example.read_positions, 0
+    read = example.read_positions
+    start = int(read[0]) if engine.shortcuts else 0
+    attention: dict[int, Tensor] = {}
+
+    def watch_pattern(layer: int) -> Hook:
+        def keep(pattern: Tensor) -> None:
+            attention[layer] = widen(pattern.detach()[0, :, read - start].transpose(0, 1))
+
+        return Hook(hook_name("pattern", layer), keep, watches=True)
+
+    if patterns:
+        queries += map(watch_pattern, points)
+    hooks = [*rules.hooks, *keys_and_values, *queries]
     if engine.shortcuts:
-        start = int(read[0])
         prefix = engine.prefix(example, start, keys_and_values)
-        gradients = _one_pass(engine, example, points, keys_and_values + queries, prefix)
+        gradients = _one_pass(engine, example, points, hooks, rules.context, prefix)
     else:
-        gradients = _pass_per_target(engine, example, points, keys_and_values + queries)
+        gradients = _pass_per_target(engine, example, points, hooks, rules.context)
     for layer, w in zip(points, gradients, strict=True):
         q, k, v = (widen(torch.cat(seen.pop((kind, layer)))) for kind in "qkv")
-        yield layer, q[read - start], k, v, w.to(q.device)
+        yield Heads(layer, q[read - start], k, v, w.to(q.device), attention.pop(layer, None))
 
 
 def _pass_per_target(
-    engine: Engine, example: Example, points: Mapping[int, str], hooks: list[Hook]
+    engine: Engine, example: Example, points: Mapping[int, str], hooks: list[Hook], rules: Any
 ) -> list[Tensor]:
     def at_own_position(gradients: dict[str, Tensor], targets: slice) -> Tensor:
         read = example.read_positions[targets]
@@ -54,12 +85,17 @@ def _pass_per_target(
             [g[torch.arange(len(read)), 0, read].cpu() for g in gradients.values()], 1
         )
 
-    found = trace(engine, example, list(points.values()), hooks).of_each(at_own_position)
-    return list(found.unbind(dim=1))
+    run = trace(engine, example, list(points.values()), hooks, rules=rules)
+    return list(run.of_each(at_own_position).unbind(dim=1))
 
 
 def _one_pass(
-    engine: Engine, example: Example, points: Mapping[int, str], hooks: list[Hook], prefix: Any
+    engine: Engine,
+    example: Example,
+    points: Mapping[int, str],
+    hooks: list[Hook],
+    rules: Any,
+    prefix: Any,
 ) -> list[Tensor]:
     read, taps = example.read_positions, Taps()
     start = int(read[0])
@@ -67,9 +103,9 @@ def _one_pass(
     hooks += map(taps.hook, points.values())
     with differentiable():
         tokens = example.tokens[None, start:-1].clone()
-        values = example.read(
-            engine.run([example], tokens, read[None].clone(), hooks, prefix, start)
-        )
+        with rules:
+            logits = engine.run([example], tokens, read[None].clone(), hooks, prefix, start)
+        values = example.read(logits)
         tapped = [taps.found[name] for name in points.values()]
         gradients = pull_back(values, tapped, torch.ones_like(values))
     engine.backend.usage.backward += 1

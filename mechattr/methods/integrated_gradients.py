@@ -69,15 +69,16 @@ class IntegratedGradients(GradientMethod):
         start = widen(baselines.embeddings(model, example, baseline, self.special))
         gap = engine.backend.embed(example.tokens) - start
         nodes, weights = self._quadrature()
+        read = engine.reader(example)
 
         def run(rows: slice) -> tuple[Trace, Tensor]:
             path = start + nodes[rows].to(gap)[:, None, None] * gap
-            return trace(engine, example, names, feed(path), len(path)), weights[rows]
+            return trace(engine, example, names, feed(path), len(path), read=read), weights[rows]
 
         size = engine.rows_per_batch(len(example.tokens), len(example.targets), backward=True)
         slopes: Iterator[tuple[Trace, Tensor]] = in_batches(self.steps, size, run, "path")
-        at_start = trace(engine, example, names, feed(start[None]))
-        return Terms.between(at_start, trace(engine, example, names), slopes)
+        at_start = trace(engine, example, names, feed(start[None]), read=read)
+        return Terms.between(at_start, trace(engine, example, names, read=read), slopes)
 
     def _quadrature(self) -> tuple[Float[Tensor, "node"], Float[Tensor, "node"]]:
         """Nodes in [0, 1], and weights that add up to 1."""

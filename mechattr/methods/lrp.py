@@ -17,7 +17,7 @@ class AttnLRP(GradientMethod):
 
     Norms divide by a constant, an activation's local gradient is y / x, and each product gives half
     to either factor. `rules="cp"` is CP-LRP: nothing flows through queries, keys or gates, and
-    nothing is halved. GPT-2's logits are negative, so there give the example a foil.
+    nothing is halved.
     """
 
     rules: Literal["attn", "cp"] = "attn"

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from mechattr.core.backend import Hook
-from mechattr.core.checks import check
+from mechattr.core.checks import check, explained
 from mechattr.core.errors import MechattrError, unknown
 from mechattr.core.example import Example, widen
 from mechattr.core.gradients import trace
@@ -54,7 +54,7 @@ def _mean_over(one: Callable[..., Grid], model: Model, examples: Any, site: Any,
     listed = [examples] if isinstance(examples, Example) else list(examples)
     for example in listed:
         check(model, example)
-        source_positions(site, example)
+        source_positions(site, explained(model, example))
     if not listed or (
         "pos" in axes and len({tuple(site.position_indices(e).tolist()) for e in listed}) > 1
     ):
@@ -124,12 +124,14 @@ def _exact(model: Model, example: Example, site: Site, axes: list[str]) -> Grid:
 
         return Hook(names[layer], apply, first=True)
 
+    read = engine.reader(example)
     patched = engine.sweep(
         example,
         len(cells),
         lambda rows, fed: [swap(layer, rows, fed) for layer in names],
-        lambda logits, _: example.total(example.read(logits)),
+        lambda logits, _: example.total(read(logits)),
         start=positions[0],
     )
-    effects = (model.score(example) - patched).view([len(index) for index in swept.values()])
+    clean = example.total(read(engine.clean(example))).cpu()
+    effects = (clean - patched).view([len(index) for index in swept.values()])
     return Grid(effects, swept, site, example, "activation patching")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mechattr.core.attribution import Attribution, method
 from mechattr.core.backend import Hook
+from mechattr.core.checks import unheeded
 from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example, widen
 from mechattr.core.model import Model
@@ -49,7 +50,9 @@ class ReAGent(Settings):
 
     @method
     def __call__(self, model: Model, example: Example) -> Attribution:
-        game = token_game(model, example, self.units, baseline="zero", output=True)
+        # The game only lays out the players: its readout is never taken.
+        plain = example.reading("probability")
+        game = token_game(model, plain, self.units, baseline="zero", output=True)
         clean = widen(model.engine.clean(example)).softmax(dim=-1).cpu()
         scores, converged = torch.zeros(len(clean), len(game.players)), []
         for target, seen in enumerate(progress("targets", game.seen)):
@@ -59,6 +62,8 @@ class ReAGent(Settings):
             scores[target, :seen] = importance
             converged.append(stopped)
         result = game.attribution(scores, converged=converged)
+        result.example = example
+        result.flags += unheeded(example)
         if not all(converged):
             result.flags += (
                 f"no probe stopped for {converged.count(False)} of {len(converged)} targets",
@@ -68,7 +73,7 @@ class ReAGent(Settings):
     def _probe(
         self, model: Model, game: TokenGame, target: int, clean: Float[Tensor, "vocab"]
     ) -> tuple[Float[Tensor, "player"], bool]:
-        n, wanted = game.seen[target], game.example.targets[target]
+        n, wanted = game.seen[target], list(game.example.target_sets[target])
         rng = stream("reagent", self.seed, target)
         # Keeping every player, or accepting every class, would stop a probe at once.
         keep, top_k = min(self.keep, n - 1), min(self.top_k, len(clean) - 1)
@@ -77,7 +82,7 @@ class ReAGent(Settings):
         for _ in progress("steps", range(self.steps)):
             replaced = torch.rand(len(active), n, generator=rng) < self.rate
             after, _ = self._replacing(model, game, target, replaced, rng)
-            logits[active] += update(clean[wanted].float() - after, replaced)
+            logits[active] += update(clean[wanted].sum().float() - after, replaced)
             rest = logits[active].argsort(descending=True).argsort() >= keep
             _, rank = self._replacing(model, game, target, rest, rng)
             active = active[rank >= top_k]
@@ -113,8 +118,10 @@ class ReAGent(Settings):
 
         def read(logits: Tensor, _: slice) -> Tensor:
             p = widen(logits[:, 0]).softmax(dim=-1)
-            own = p[:, example.targets[target]]
-            return torch.stack([own, (p >= own[:, None]).sum(dim=-1) - 1], dim=1).float()
+            own = p[:, list(example.target_sets[target])]
+            best = own.amax(dim=-1, keepdim=True)
+            rank = (p >= best).sum(dim=-1) - (own >= best).sum(dim=-1)
+            return torch.stack([own.sum(dim=-1), rank], dim=1).float()
 
         start = game.units.cuts[game.columns[0]]
         found = engine.sweep(

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from mechattr.core import prompts
 from mechattr.core.attribution import Attribution, method
+from mechattr.core.checks import unheeded
 from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example, Span, widen
 from mechattr.core.model import Model
 from mechattr.core.progress import progress
+from mechattr.core.readouts import log_prob_unless_special
 from mechattr.core.settings import Settings
 from mechattr.core.units import group, sentences
 from mechattr.games import baselines
@@ -31,7 +33,8 @@ class Perturbation(Settings):
 
     Sentences of the output are overwritten too, and one pass for each serves every later target.
     `length_weighted` multiplies by the sentence's number of tokens, as the authors' code does. In a
-    classifier the default `baseline` is [MASK].
+    classifier the default `baseline` is [MASK]. If the example reads "kl" or a function, that takes
+    the log-probability's place.
     """
 
     units: Players = sentences
@@ -47,14 +50,20 @@ class Perturbation(Settings):
 
     @method
     def __call__(self, model: Model, example: Example) -> Attribution:
-        example, units = example.reading("log_prob"), group(example, self.units)
+        example = example.reading(log_prob_unless_special(example.readout))
+        units = group(example, self.units)
         baseline = baselines.by_model(model, self.baseline, classifier="mask", decoder="eos")
         playing = units.any(~example.special & example.visible[-1])
         game = TokenGame(model, example, units, playing, baseline)
         scores = self.drops(model, game).T
         if self.length_weighted:
             scores = scores * units.owners[~example.special].bincount()[game.columns]
-        return game.attribution(scores)
+        result = game.attribution(scores)
+        result.flags += self.doubts(example)
+        return result
+
+    def doubts(self, example: Example) -> tuple[str, ...]:
+        return ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,15 +80,18 @@ class CLP(Perturbation):
     def published(cls) -> Self:
         return cls(length_weighted=True, measure="published")
 
+    def doubts(self, example: Example) -> tuple[str, ...]:
+        is_asked = example.readout == "kl" and self.measure == "kl"
+        return () if is_asked else unheeded(example)
+
     def drops(self, model: Model, game: TokenGame) -> Float[Tensor, "player target"]:
         clean = widen(model.engine.clean(game.example)).log_softmax(dim=-1)
-        targets = torch.arange(len(clean)), list(game.example.targets)
 
         def kl(log_p: Tensor) -> Tensor:
             return (clean.exp() * (clean - log_p)).sum(dim=-1).relu()
 
         def sharpness(log_p: Tensor) -> Tensor:
-            own = log_p[..., *targets]
+            own = game.example.log_probs(log_p)
             return own.exp() * (own[..., None] - log_p).sum(dim=-1)
 
         def read(logits: Tensor) -> Tensor:

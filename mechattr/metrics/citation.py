@@ -38,12 +38,13 @@ class TopKDrop(CitationMetric):
         masks = sources.ranks >= torch.tensor([0, *counts])[:, None]
         totals = self.likelihood(model, sources, held)(masks)[:, sources.targets].sum(dim=1)
         drops, n = totals[0] - totals[1:], masks.shape[1]
+        flags = [f"a k of {n} or more removes every sentence"] if max(counts) >= n else []
         return Score(
             metric=describe(self),
             method=attribution.method,
             value=float(drops.mean()),
             details={"drops": drops.tolist()},
-            flags=(f"a k of {n} or more removes every sentence",) * (max(counts) >= n),
+            flags=(*flags, *self.doubts(sources)),
         )
 
 
@@ -65,10 +66,11 @@ class LDS(CitationMetric):
         true = self.likelihood(model, sources, held)(masks)[:, sources.targets].sum(dim=1)
         sides = [side.numpy() for side in (true, (masks * scores).sum(dim=1))]
         constant = any(side.max() == side.min() for side in sides)
+        flags = ["the scores or the log-probabilities are constant"] if constant else []
         return Score(
             metric=describe(self),
             method=attribution.method,
             value=math.nan if constant else float(scipy.stats.spearmanr(*sides).statistic),
             undefined=int(constant),
-            flags=("the scores or the log-probabilities are constant",) * constant,
+            flags=(*flags, *self.doubts(sources)),
         )

@@ -44,5 +44,5 @@ class Coverage(SourceMetric):
             method=attribution.method,
             value=math.nan if flags else float(((low < even) & (even < high)).double().mean()),
             undefined=int(bool(flags)),
-            flags=flags,
+            flags=(*flags, *self.doubts(sources)),
         )

@@ -9,6 +9,7 @@ from mechattr.core.example import Example
 from mechattr.core.model import Model
 from mechattr.core.progress import progress
 from mechattr.core.score import Score
+from mechattr.core.settings import describe
 from mechattr.metrics.common import require_attribution
 from mechattr.metrics.reference import Reference, same_input
 from mechattr.metrics.soft import SoftMetric
@@ -47,13 +48,28 @@ class Scorer:
         self.likelihoods: dict[Any, Any] = {}
 
     def __call__(self, metric: Any, attribution: Any) -> Any:
-        example = attribution.example
-        if self.example is None or not same_input(self.example, example):
-            self.example, self.references, self.likelihoods = example, {}, {}
+        if isinstance(metric, SoftMetric):
+            return metric(self.model, attribution, self.reference(metric, attribution))
         if isinstance(metric, RemovalMetric) and callable(metric):
+            self._turn_to(attribution.example)
             return metric(self.model, attribution, self.likelihoods)
-        if not isinstance(metric, SoftMetric):
-            return metric(self.model, attribution)
+        return metric(self.model, attribution)
+
+    def score(self, metric: Any, attribution: Any) -> Score:
+        """A user's metric may return a plain number, which says nothing of its direction."""
+        found = self(metric, attribution)
+        if isinstance(found, Score):
+            return found
+        name, method = describe(metric), attribution.method
+        return Score(metric=name, method=method, value=float(found), higher_is_better=None)
+
+    def reference(self, metric: SoftMetric, attribution: Any) -> Reference:
+        example = attribution.example
+        self._turn_to(example)
         if metric.routing not in self.references:
             self.references[metric.routing] = Reference(self.model, example, metric.routing)
-        return metric(self.model, attribution, self.references[metric.routing])
+        return self.references[metric.routing]
+
+    def _turn_to(self, example: Example) -> None:
+        if self.example is None or not same_input(self.example, example):
+            self.example, self.references, self.likelihoods = example, {}, {}

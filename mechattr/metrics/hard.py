@@ -1,7 +1,8 @@
 """Metrics that remove whole units of the user's text, highest signed score first.
 
 Deletion and Insertion are from Petsiuk et al. (arXiv 1806.07421); comprehensiveness, sufficiency
-and their AOPC from DeYoung et al. (arXiv 1911.03429). All follow p, the target's probability.
+and their AOPC from DeYoung et al. (arXiv 1911.03429). All follow p, the target's probability,
+or with `follow="readout"` whatever the example reads, such as its contrast with a foil.
 """
 
 import math
@@ -24,6 +25,7 @@ from mechattr.games import baselines
 from mechattr.games.baselines import Removal
 from mechattr.games.tokens import TokenGame
 from mechattr.metrics.common import mean, ranks, require_attribution
+from mechattr.metrics.following import Follow, target_alone, unfollowed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,11 +34,13 @@ class HardMetric(Settings):
 
     Occlusion and SHAP are favoured by the baseline that they share with the metric, so report a
     second one too. `seed` breaks ties, and every `stride`-th target is scored.
+    `follow="readout"` puts the example's readout, less its foil's, in the place of p.
     """
 
     baseline: Removal | None = None
     stride: Count = 1
     seed: int = 0
+    follow: Follow = None
     keeps_top: ClassVar[bool]
     higher_is_better: ClassVar[bool]
 
@@ -52,12 +56,14 @@ class HardMetric(Settings):
     def __call__(self, model: Model, attribution: Any) -> Score:
         require_attribution(attribution)
         check(model, example := attribution.example)
-        example = example.without_foil().reading("probability")
+        flags = unfollowed(self.follow, example)
+        if self.follow != "readout":
+            example = target_alone(example, "probability")
         baseline = baselines.by_model(model, self.baseline, classifier="mask", decoder="zero")
         units = attribution.columns
         game = TokenGame(model, example, units, units.any(example.user_text), baseline)
         scores = attribution.scores[attribution.rows.owners][:, game.columns]
-        counts, full = self.counts(len(game.players)), model.log_probs(example).exp()
+        counts, full = self.counts(len(game.players)), game.read(model.engine.clean(example))
         grid, curves, steps = counts.double() / len(game.players), [], {}
         for step in progress(type(self).__name__, range(0, len(scores), self.stride)):
             top = ranks(scores[step], stream("ties", self.seed, step)) < counts[:, None]
@@ -72,6 +78,7 @@ class HardMetric(Settings):
             steps=steps,
             grid=grid,
             curve=torch.stack(curves).mean(dim=0),
+            flags=flags,
         )
 
 

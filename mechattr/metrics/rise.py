@@ -72,7 +72,7 @@ class RISE(RemovalMetric):
             grid=None if curve is None else torch.linspace(0, 1, n + 1, dtype=torch.float64),
             curve=curve,
             details={"drop": float(totals[0] - totals[-1]), **details},
-            flags=tuple(flags),
+            flags=(*flags, *self.doubts(sources)),
         )
 
 

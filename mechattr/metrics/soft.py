@@ -22,7 +22,9 @@ from torch import Tensor
 
 from mechattr.core.attribution import Attribution
 from mechattr.core.backend import Hook
+from mechattr.core.engine import ALL
 from mechattr.core.errors import MechattrError
+from mechattr.core.example import Example
 from mechattr.core.model import Model
 from mechattr.core.progress import progress
 from mechattr.core.score import Score
@@ -32,6 +34,7 @@ from mechattr.core.site import EMBED
 from mechattr.interventions.routing import dynamic
 from mechattr.metrics.common import mean, require_attribution
 from mechattr.metrics.distances import hellinger, probability_drop
+from mechattr.metrics.following import Follow, target_alone, unfollowed
 from mechattr.metrics.reference import Reference
 from mechattr.metrics.retention import Signed, at_retention, min_max, unsigned
 
@@ -44,7 +47,8 @@ class SoftMetric(Settings):
 
     `distance` defaults to the Hellinger distance in a decoder. In a classifier it defaults to the
     drop in the class's probability, with NC clipped to 1. A target whose D0 is below 1e-4 is left
-    out and counted.
+    out and counted. With `follow="readout"`, the distance is how far the example's readout, less
+    its foil's, has moved.
     """
 
     routing: Callable[..., Any] = dynamic
@@ -53,14 +57,22 @@ class SoftMetric(Settings):
     signed: Signed = "abs"
     distance: Callable[..., Any] | None = None
     seed: int = 0
+    follow: Follow = None
     removes: ClassVar[bool]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.follow == "readout" and self.distance is not None:
+            raise MechattrError("follow='readout' is a distance of its own. Leave out `distance`.")
 
     @classmethod
     def published(cls, routing: Callable[..., Any] = dynamic) -> Self:
         """As the reference code: targets 0, 5, 10, ..., and scores taken with their sign."""
         return cls(routing=routing, stride=5, signed="raw")
 
-    def levels(self, scaled: Float[Tensor, "pos"]) -> Float[Tensor, "point pos"]:
+    def levels(
+        self, scaled: Float[Tensor, "pos"], points: slice = ALL
+    ) -> Float[Tensor, "point pos"]:
         return scaled[None]
 
     def summary(self, curve: Float[Tensor, "point"]) -> float:
@@ -70,48 +82,111 @@ class SoftMetric(Settings):
         return None
 
     def __call__(self, model: Model, attribution: Any, reference: Reference | None = None) -> Score:
+        return self._scored(model, attribution, reference, shuffle=False)
+
+    def control(self, model: Model, attribution: Any, reference: Reference | None = None) -> Score:
+        """The score of the attribution when it is shuffled anew for every mask, at no more cost."""
+        return self._scored(model, attribution, reference, shuffle=True)
+
+    def _scored(
+        self, model: Model, attribution: Any, reference: Reference | None, shuffle: bool
+    ) -> Score:
         require_attribution(attribution)
         example = attribution.example
+        example.require_runnable()
         reference = reference or Reference(model, example, self.routing)
         if not reference.serves(model, example, self.routing):
             raise MechattrError("This reference is for another model, example or routing.")
-        distance = self.distance or (probability_drop if example.is_classification else hellinger)
-        scores = unsigned(attribution.by_token()[:, example.user_text], self.signed)
-        steps = range(0, len(scores), self.stride)
-        curves, d0s, retained, flags = {}, [], [], set()
-        for step in progress(type(self).__name__, steps):
-            measure = functools.partial(
-                _apply, distance, reference.clean[step], example.targets[step]
-            )
+        flags = set(unfollowed(self.follow, example))
+        ratios, d0s, retained = {}, [], []
+        for step in progress(type(self).__name__, range(0, len(example.targets), self.stride)):
+            measure = self._measure(example, reference, step)
             d0s.append(d0 := float(measure(reference.zero[step, None])))
             if d0 < _SMALLEST_D0:
                 flags.add("zeroing the text does not move the prediction (D0 < 1e-4)")
                 continue
-            scaled = min_max(scores[step])
+            scores = attribution.scores[attribution.rows.owners[step]]
+            scaled = self._scaled(attribution, scores)
             if not scaled.any():
                 flags.add("constant scores")
             levels = self.levels(scaled)
             retained.append(levels.mean(dim=1))
-            ratio = (
-                self._distances(reference, step, 1 - levels if self.removes else levels, measure)
-                / d0
-            )
-            ratio = ratio.clamp(max=1) if distance is probability_drop else ratio
-            curves[step] = ratio if self.removes else (1 - ratio).relu()
-        return self._score(attribution, curves, d0s, retained, flags)
+            if shuffle:
+                masks = self._shuffled_levels(attribution, scores, step, len(levels))
+            else:
+                masks = levels.expand(self.draws, -1, -1)
+            keep = 1 - masks if self.removes else masks
+            ratios[step] = self._distances(reference, step, keep, measure) / d0
+        name = f"{attribution.method}, shuffled" if shuffle else attribution.method
+        return self._score(name, example, ratios, d0s, retained, flags)
+
+    def _scaled(
+        self, attribution: Attribution, scores: Float[Tensor, "column"]
+    ) -> Float[Tensor, "pos"]:
+        """One row's scores on the tokens of the user's text, from 0 to 1."""
+        by_token = scores[attribution.columns.owners][attribution.example.user_text]
+        return min_max(unsigned(by_token, self.signed))
+
+    def _shuffled_levels(
+        self, attribution: Attribution, scores: Float[Tensor, "column"], step: int, points: int
+    ) -> Float[Tensor, "draw point pos"]:
+        rng = stream("soft-shuffle", self.seed, self.removes, step)
+        levels = []
+        for _, point in itertools.product(range(self.draws), range(points)):
+            scaled = self._scaled(attribution, attribution.permuted(scores, rng))
+            levels.append(self.levels(scaled, slice(point, point + 1)))
+        return torch.cat(levels).unflatten(0, (self.draws, points))
+
+    def _distance(self, example: Example) -> Callable[..., Tensor] | None:
+        """None where the readout is followed."""
+        if self.follow == "readout":
+            return None
+        return self.distance or (probability_drop if example.is_classification else hellinger)
+
+    def _measure(
+        self, example: Example, reference: Reference, step: int
+    ) -> Callable[[Tensor], Tensor]:
+        """From one target's [batch, vocab] logits to their distances from the clean ones."""
+        clean, distance = reference.clean[step], self._distance(example)
+
+        def read(asked: Example, logits: Tensor) -> Tensor:
+            return asked.read(logits[..., None, :], slice(step, step + 1), reference.clean)[..., 0]
+
+        if distance is None:
+            return lambda logits: (read(example, logits) - read(example, clean)).abs()
+        if distance is probability_drop and example.target_set:
+            whole_set = target_alone(example, "probability")
+            return lambda logits: (read(whole_set, clean) - read(whole_set, logits)).relu()
+        return lambda logits: distance(clean, logits, example.targets[step])
+
+    def _curve(
+        self, example: Example, ratios: Float[Tensor, "draw point"]
+    ) -> Float[Tensor, "point"]:
+        ratio = ratios.mean(dim=0)
+        if self._distance(example) is probability_drop:
+            ratio = ratio.clamp(max=1)
+        return ratio if self.removes else (1 - ratio).relu()
+
+    def _pseudo_values(self, example: Example, ratios: Float[Tensor, "draw point"]) -> list[float]:
+        """The jackknife's value for each draw: that draw's own score, unless one is clipped."""
+        n, whole = len(ratios), self.summary(self._curve(example, ratios))
+        if n == 1:
+            return [whole]
+        others = (ratios[torch.arange(n) != draw] for draw in range(n))
+        return [n * whole - (n - 1) * self.summary(self._curve(example, rest)) for rest in others]
 
     def _distances(
         self,
         reference: Reference,
         step: int,
-        keep: Float[Tensor, "point pos"],
+        keep: Float[Tensor, "draw point pos"],
         measure: Callable[[Tensor], Tensor],
-    ) -> Float[Tensor, "point"]:
-        """The mean distance over the draws, for each row of keep probabilities."""
+    ) -> Float[Tensor, "draw point"]:
+        """The distance under one mask for each row of keep probabilities."""
         engine, example = reference.engine, reference.example
-        span, points = example.user_text.nonzero()[:, 0], len(keep)
+        span, points = example.user_text.nonzero()[:, 0], keep.shape[1]
         device = engine.backend.embedding.device
-        keep = keep.float()[..., None].to(device)
+        keep = keep.flatten(0, 1).float()[..., None].to(device)
 
         @functools.lru_cache(maxsize=1)
         def uniforms(draw: int) -> Tensor:
@@ -122,7 +197,7 @@ class SoftMetric(Settings):
             def mask(x: Tensor) -> Tensor:
                 kept = torch.ones(x.shape, dtype=torch.bool, device=device)
                 drawn = range(rows.start, rows.stop)
-                own = [uniforms(index // points) < keep[index % points] for index in drawn]
+                own = [uniforms(index // points) < keep[index] for index in drawn]
                 kept[:, span - fed.start] = torch.stack(own)
                 return x * kept.to(x.device)
 
@@ -136,16 +211,18 @@ class SoftMetric(Settings):
             targets=slice(step, step + 1),
             start=int(span[0]),
         )
-        return found.view(self.draws, points).double().mean(dim=0)
+        return found.view(self.draws, points).double()
 
     def _score(
         self,
-        attribution: Attribution,
-        curves: dict[int, Tensor],
+        method: str,
+        example: Example,
+        ratios: dict[int, Tensor],
         d0s: list[float],
         retained: list[Tensor],
         flags: set[str],
     ) -> Score:
+        curves = {step: self._curve(example, found) for step, found in ratios.items()}
         steps = {step: self.summary(curve) for step, curve in curves.items()}
         grid = self.axis() if curves else None
         details: dict[str, Any] = {"d0": mean(d0s), "median_d0": statistics.median(d0s)}
@@ -155,19 +232,16 @@ class SoftMetric(Settings):
             details["median"] = statistics.median(steps.values())
         return Score(
             metric=describe(self),
-            method=attribution.method,
+            method=method,
             value=mean(steps.values()),
             steps=steps,
+            draws={step: self._pseudo_values(example, found) for step, found in ratios.items()},
             undefined=len(d0s) - len(steps),
             grid=grid,
             curve=None if grid is None else torch.stack(list(curves.values())).mean(dim=0),
             details=details,
             flags=tuple(sorted(flags)),
         )
-
-
-def _apply(distance: Callable[..., Tensor], clean: Tensor, target: int, logits: Tensor) -> Tensor:
-    return distance(clean, logits, target)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,8 +272,10 @@ class PiSoftMetric(SoftMetric):
     def axis(self) -> Float[Tensor, "point"]:
         return torch.tensor(self.grid, dtype=torch.float64)
 
-    def levels(self, scaled: Float[Tensor, "pos"]) -> Float[Tensor, "point pos"]:
-        return at_retention(scaled, self.axis(), saturate=self.unreachable == "saturate")
+    def levels(
+        self, scaled: Float[Tensor, "pos"], points: slice = ALL
+    ) -> Float[Tensor, "point pos"]:
+        return at_retention(scaled, self.axis()[points], saturate=self.unreachable == "saturate")
 
     def summary(self, curve: Float[Tensor, "point"]) -> float:
         return float(torch.trapezoid(curve, self.axis()))

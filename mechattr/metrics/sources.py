@@ -10,11 +10,12 @@ from torch import Tensor
 from mechattr.core.attribution import Attribution
 from mechattr.core.checks import check
 from mechattr.core.model import Model
-from mechattr.core.rows import Rows, chosen_rows
+from mechattr.core.rows import CUT_OFF, Rows, chosen_rows
 from mechattr.core.settings import Settings
 from mechattr.core.units import Units, group, output_units, sentences
 from mechattr.games.likelihood import Likelihood, source_units
 from mechattr.metrics.common import require_attribution
+from mechattr.metrics.following import Follow, target_alone, unfollowed
 
 
 @dataclass(frozen=True)
@@ -61,18 +62,37 @@ class SourceMetric(Settings):
         playing = source_units(example, attribution.columns, self.context)
         return Sources(attribution, chosen_rows(attribution, self.of), playing)
 
+    def doubts(self, sources: Sources) -> tuple[str, ...]:
+        attribution = sources.attribution
+        # With one sentence there is no chain, and that sentence is all there is to judge.
+        if self.of is None and attribution.example.cut_off and len(attribution.rows) > 1:
+            return (CUT_OFF,)
+        return ()
+
 
 @dataclass(frozen=True, kw_only=True)
 class RemovalMetric(SourceMetric):
-    """It removes sentences. `held` lets the metrics and methods on one example share passes."""
+    """It removes sentences. `held` lets the metrics and methods on one example share passes.
+
+    `follow="readout"` puts the example's readout, less its foil's, in the log-probability's place.
+    """
+
+    follow: Follow = None
 
     def removal(self, model: Model) -> Any:
         raise NotImplementedError
 
+    def doubts(self, sources: Sources) -> tuple[str, ...]:
+        return (*super().doubts(sources), *unfollowed(self.follow, sources.attribution.example))
+
     def likelihood(self, model: Model, sources: Sources, held: dict | None) -> Likelihood:
         example, units = sources.attribution.example, sources.attribution.columns
         held, baseline = {} if held is None else held, self.removal(model)
-        key = units.cuts, tuple(sources.playing.tolist()), baseline
+        example.require_runnable()
+        if self.follow != "readout":
+            example = target_alone(example, "log_prob")
+        question = example.readout, tuple(example.target_sets), tuple(example.foil_sets)
+        key = units.cuts, tuple(sources.playing.tolist()), baseline, question
         if key not in held:
             check(model, example)
             held[key] = Likelihood(model, example, units, sources.playing, baseline)

@@ -14,14 +14,13 @@ from typing import Annotated, Any
 
 import pydantic
 import scipy.stats
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from mechattr.core import annotations, prompts
 from mechattr.core.attribution import Attribution
 from mechattr.core.errors import MechattrError
-from mechattr.core.example import Example, widen
+from mechattr.core.example import Example
 from mechattr.core.model import Model
 from mechattr.core.score import Score
 from mechattr.core.seeds import stream
@@ -94,8 +93,8 @@ class InputStability(Settings):
 
 
 def _prediction(model: Model, example: Example) -> tuple[Tensor, Tensor]:
-    p = widen(model.engine.clean(example)).softmax(dim=-1).cpu()
-    return p.argmax(dim=-1), p[torch.arange(len(p)), list(example.targets)]
+    logits = model.engine.clean(example).cpu()
+    return logits.argmax(dim=-1), example.log_probs(logits).exp()
 
 
 def _reworded(model: Model, example: Example, edit: Callable[[str], str]) -> Example:
@@ -109,7 +108,7 @@ def _reworded(model: Model, example: Example, edit: Callable[[str], str]) -> Exa
     if not example.is_classification:
         prompt = prompts.with_target(backend, prompt, example.targets)
     model.engine.backend.check_fits(len(prompt.tokens), "The reworded example")
-    same = ("targets", "foils", "target_labels", "output", "readout", "counterfactual")
+    same = "targets foils target_set foil_set target_labels output readout counterfactual".split()
     return dataclasses.replace(prompt, **{name: getattr(example, name) for name in same})
 
 

@@ -15,7 +15,7 @@ import pydantic
 from mechattr.core.errors import MechattrError, warn
 from mechattr.core.files import DRAFTS, PathLike, write_text
 
-VERSION = 1
+VERSION = 2
 _LOCK = ".lock"
 
 
@@ -61,6 +61,8 @@ class Record(pydantic.BaseModel):
     error: str | None = None
     example: dict[str, pydantic.JsonValue] | None = None
     methods: dict[str, Explanation] = {}
+    warnings: list[tuple[type[Warning], str]] = pydantic.Field(default=[], exclude=True)
+    """Raised while the row was computed, perhaps in a worker. They are passed on, not stored."""
 
 
 class Folder:

@@ -21,16 +21,7 @@ class Identity:
 
     @classmethod
     def of(cls, model: Model) -> "Identity":
-        hooked = model.hooked
-        config = getattr(getattr(hooked, "original_model", None), "config", None)
-        about = {
-            "name": getattr(hooked.cfg, "source", None)
-            or getattr(config, "name_or_path", None)
-            or getattr(hooked.cfg, "model_name", None),
-            "revision": getattr(hooked.cfg, "revision", None),
-            "dtype": str(model.engine.backend.embedding.dtype).removeprefix("torch."),
-            "edits": len(model.engine.intervention.edits),
-        }
+        about = {**model.engine.backend.about, "edits": len(model.engine.intervention.edits)}
         return cls(about, _probe(model), {name: metadata.version(name) for name in _LIBRARIES})
 
     def matches(self, header: Header) -> bool:

@@ -17,9 +17,10 @@ import torch
 from mechattr.core import annotations, prompts, storage
 from mechattr.core.attribution import Attribution, attribute
 from mechattr.core.checks import require_model
-from mechattr.core.errors import MechattrError, MechattrWarning
+from mechattr.core.errors import MechattrError, MechattrWarning, QuestionWarning
 from mechattr.core.example import Example
 from mechattr.core.model import Model
+from mechattr.core.readouts import Readout, StoredReadout, readout_name
 from mechattr.core.score import Score
 from mechattr.core.seeds import stream
 from mechattr.core.settings import has_setting
@@ -32,8 +33,11 @@ Work = tuple[Record, Request | Example]
 
 
 def digest(request: Request | Example) -> str:
-    content = storage.example_content(request) if isinstance(request, Example) else vars(request)
-    # A row with no label has the digest that it had before rows had labels.
+    """A row that asks for nothing newer has the digest that it had in version 1."""
+    if isinstance(request, Example):
+        content = storage.without_additions(storage.example_content(request))
+    else:
+        content = {key: value for key, value in vars(request).items() if key != "repeat"}
     asked = {key: value for key, value in content.items() if key != "label" or value is not None}
     text = json.dumps(asked, sort_keys=True, default=repr)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
@@ -66,9 +70,10 @@ class Job:
     def complete(self, record: Record, request: Request | Example) -> Record:
         """Fill in the record, trying again what failed before."""
         record.error, scorer = None, Scorer(self.model)
-        with _recording(record):
+        readout = request.readout if isinstance(request, Example) else self.task.readout
+        with _collecting_warnings(record), _recording(record):
             record.example = record.example or storage.example_content(self._example(request))
-            example = storage.example_from(record.example)
+            example = storage.example_from(record.example).reading(readout)
             for name, method in self.methods.items():
                 explanation = record.methods.setdefault(name, Explanation())
                 with _recording(explanation):
@@ -99,7 +104,7 @@ class Job:
             explanation.error = None
         attribution = storage.from_content(explanation.attribution, Attribution)
         # The live example, so that methods are seen to share its clean and zero passes.
-        attribution.example = example.reading(attribution.example.readout)
+        attribution.example = example.reading(_live(attribution.example.readout, method, example))
         missing = self._missing(explanation)
         results = [r for r in explanation.results if (r.metric, r.shuffled) not in missing]
         for metric_name, shuffled in missing:
@@ -108,9 +113,8 @@ class Job:
                 if judges_a_method(metric):
                     score = metric(self.model, method, example)
                 else:
-                    score = scorer(
-                        metric, attribution.shuffled(self.task.seed) if shuffled else attribution
-                    )
+                    scored = attribution.shuffled(self.task.seed) if shuffled else attribution
+                    score = scorer(metric, scored)
                 results[-1] = Result(metric=metric_name, shuffled=shuffled, **_stored(score))
         explanation.results = sorted(results, key=lambda result: (result.metric, result.shuffled))
 
@@ -142,10 +146,21 @@ class Job:
         prompt = dataclasses.replace(prompt, id=request.id, readout=task.readout)
         if request.target is not None or backend.is_classifier:
             return self.model.example(prompt, request.target, foil=request.foil)
-        seed = stream(task.seed, prompt.tokens.tolist()).initial_seed()
+        repeat = [request.repeat] if request.repeat else []
+        seed = stream(task.seed, prompt.tokens.tolist(), *repeat).initial_seed()
         return self.model.generate(
             prompt, task.max_tokens, temperature=task.temperature, seed=seed, foil=request.foil
         )
+
+
+def _live(stored: Readout, method: Any, example: Example) -> Readout:
+    """A function is stored by name. In a run it is still at hand, in the method or the example."""
+    if isinstance(stored, StoredReadout):
+        own = getattr(getattr(method, "base", method), "readout", None)
+        for readout in (own, example.readout):
+            if callable(readout) and readout_name(readout) == stored.name:
+                return readout
+    return stored
 
 
 @contextlib.contextmanager
@@ -166,12 +181,20 @@ def _reseeded(thing: Any, key: Any) -> Any:
 
 
 @contextlib.contextmanager
+def _collecting_warnings(record: Record) -> Iterator[None]:
+    """Doubts about a result are stored as its flags, so only the other warnings are kept."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore", MechattrWarning)
+        warnings.simplefilter("always", QuestionWarning)
+        yield
+    record.warnings = [(warning.category, str(warning.message)) for warning in caught]
+
+
+@contextlib.contextmanager
 def _recording(entry: Record | Explanation | Result) -> Iterator[None]:
-    """A failure becomes the entry's reason. Warnings are not repeated: they are stored as flags."""
+    """A failure becomes the entry's reason."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", MechattrWarning)
-            yield
+        yield
     except Exception as error:
         entry.error = (
             str(error) if isinstance(error, MechattrError) else f"{type(error).__name__}: {error}"

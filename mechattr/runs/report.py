@@ -11,8 +11,9 @@ from mechattr import viz
 from mechattr.core.attribution import Attribution
 from mechattr.core.score import Score
 from mechattr.core.units import text_of
+from mechattr.runs.comparison import weights_of
 from mechattr.runs.folder import Header
-from mechattr.runs.summary import as_text, weights_of
+from mechattr.runs.summary import as_text
 from mechattr.viz.figures import cost_against_score
 from mechattr.viz.page import View
 from mechattr.viz.readable import one_line
@@ -43,8 +44,11 @@ def page(
     parts = [
         f"<h1>{escape(title)}</h1><p class='note'>{escape(settings)}. Intervals come from 1,000 "
         "resamples of the examples. A gain above 0 means that a method beats its own scores "
-        f"shuffled.{notes}</p>",
-        *(f"<h2>{escape(name)}</h2>{table(lines)}" for name, lines in as_text(summary).items()),
+        f"shuffled. Differences between methods are taken on the same rows.{notes}</p>",
+        *(
+            f"<h2>{escape(heading)}</h2><p>{escape(conclusion)}</p>{table(lines)}"
+            for heading, lines, conclusion in as_text(summary)
+        ),
     ]
     view = View(title, tuple(parts))
     if curves := list(_mean_curves(frame, pooled)):

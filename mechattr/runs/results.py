@@ -12,7 +12,7 @@ from mechattr.core import storage
 from mechattr.core.attribution import Attribution
 from mechattr.core.errors import MechattrError, unknown
 from mechattr.core.files import PathLike, write_text
-from mechattr.runs import report, summary
+from mechattr.runs import comparison, report, summary
 from mechattr.runs.folder import Folder, Record, Result
 from mechattr.viz.page import View
 
@@ -81,8 +81,20 @@ class Run:
         return pd.DataFrame(lines, columns=["row", "id", "method", "metric", "reason"])
 
     def summary(self) -> pd.DataFrame:
-        """Methods by metrics: the mean and its gain over the shuffle, with 95% intervals."""
+        """Methods by metrics: the mean, its gain over the shuffle, its rank and how far it is
+        behind the best, with 95% intervals."""
         return summary.summarise(self.frame(), self.failures(), self._header, self._pooled)
+
+    def differences(self) -> pd.DataFrame:
+        """For each metric and pair of methods, how much better `method` is than `other`.
+
+        It is the mean on the rows that both have, with a 95% interval. The best come first.
+        """
+        return comparison.differences(self.frame(), self._pooled)
+
+    def winners(self) -> dict[str, list[str]]:
+        """For each metric, the best method, followed by any that tie with it."""
+        return comparison.winners(self.summary())
 
     def attributions(self, row: int) -> dict[str, Attribution]:
         if not (record := self._folder.record(row)):

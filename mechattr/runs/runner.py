@@ -1,25 +1,28 @@
 """`ma.run`: methods by metrics over a data set, resumable at any moment."""
 
+import collections
 import contextlib
 import dataclasses
 import itertools
 import os
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import torch
 
+from mechattr.core import storage
 from mechattr.core.errors import MechattrError, unknown
 from mechattr.core.example import Example
 from mechattr.core.files import PathLike
 from mechattr.core.progress import progress
 from mechattr.core.settings import describe
 from mechattr.runs import readers
-from mechattr.runs.folder import Folder, Header, Record
+from mechattr.runs.folder import VERSION, Folder, Header, Record
 from mechattr.runs.identity import Identity
 from mechattr.runs.job import Job, Work, digest
 from mechattr.runs.results import Run
-from mechattr.runs.task import Task, row_id
+from mechattr.runs.task import Request, Task, row_id
 from mechattr.runs.workers import on_ray
 
 
@@ -67,14 +70,20 @@ def run(
         doer = stack.enter_context(on_ray(job, workers, ray_address)) if remote else job
         folder.write_header(_header(stored, job, doer.identities(), out))
         bar = stack.enter_context(progress("rows", total=total))
+        warned = set()
         for record in doer.complete_all(_unfinished(job, folder, rows, bar)):
             folder.write(record)
             bar.update()
+            for category, message in record.warnings:
+                if message not in warned:
+                    warned.add(message)
+                    warnings.warn(message, category, stacklevel=2)
     return Run(out)
 
 
 def _unfinished(job: Job, folder: Folder, rows: Iterable[Any], bar: Any) -> Iterator[Work]:
     """The rows that need the model. Those that cannot be read are stored with their reason."""
+    prompts_seen = collections.Counter[str]()
     for number, row in enumerate(rows):
         stored = folder.record(number)
         try:
@@ -83,6 +92,10 @@ def _unfinished(job: Job, folder: Folder, rows: Iterable[Any], bar: Any) -> Iter
             record = Record(row=number, digest=digest(request), id=request.id, label=label)
         except MechattrError as error:
             request, record = None, Record(row=number, id=row_id(row), error=str(error))
+        if job.task.temperature and isinstance(request, Request):
+            prompt = digest(Request(request.prompt))
+            request = dataclasses.replace(request, repeat=prompts_seen[prompt])
+            prompts_seen[prompt] += 1
         if stored and stored.example:
             if stored.digest != record.digest:
                 raise MechattrError(
@@ -138,10 +151,14 @@ def _rows(examples: Any, task: Task, limit: int | None) -> tuple[Iterable[Any], 
     return read(), limit if remote else count
 
 
+def _task_content(task: Task) -> dict[str, Any]:
+    return vars(task) | {"readout": storage.readout_content(task.readout)}
+
+
 def _check_task(stored: Header, task: Task, out: PathLike) -> None:
     # A folder from an earlier release lacks the newer settings, and was run with their defaults.
-    then = dataclasses.asdict(Task()) | stored.task
-    now = dataclasses.asdict(task)
+    then = _task_content(Task()) | stored.task
+    now = _task_content(task)
     changed = [f"{k}={then[k]!r}, not {now.get(k)!r}" for k in then if then[k] != now.get(k)]
     if changed:
         raise MechattrError(
@@ -151,9 +168,8 @@ def _check_task(stored: Header, task: Task, out: PathLike) -> None:
 
 def _header(stored: Header | None, job: Job, models: list[Identity], out: PathLike) -> Header:
     first = models[0]
-    header = stored or Header(
-        task=dataclasses.asdict(job.task), model=first.about, probe=first.probe
-    )
+    header = stored or Header(task=_task_content(job.task), model=first.about, probe=first.probe)
+    header.version = VERSION  # The rows that follow are written in it.
     if not first.matches(header):
         raise MechattrError(
             f"{out} was run with another model, precision or edits: {header.model['name']} in "

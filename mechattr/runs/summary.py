@@ -2,21 +2,23 @@
 
 import itertools
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from mechattr.core.intervals import interval
+from mechattr.runs.comparison import conclusion, paired, standings, weights_of
 from mechattr.runs.folder import Header
 from mechattr.viz.readable import arrow
 
 _COLUMNS = """method metric higher_is_better n mean low high median gain gain_low gain_high retained
     seconds undefined failed""".split()
-
-
-def weights_of(lines: pd.DataFrame, pooled: bool) -> pd.Series:
-    """To pool the steps is to weight each example by how many it has."""
-    return lines["steps"].map(lambda steps: max(1, len(steps) * pooled))
+_HEADER = [
+    *("method", "mean [95%]", "behind the best", "gain over shuffled"),
+    *("retained", "seconds", "n", "undefined", "failed"),
+]
 
 
 def summarise(
@@ -29,7 +31,7 @@ def summarise(
         own, control = cell[~cell["shuffled"]], cell[cell["shuffled"]]
         values, better = own["value"].dropna(), next(iter(own["higher_is_better"]), None)
         better = None if better is None else bool(better)
-        gains = (values - control["value"]).dropna() * (-1 if better is False else 1)
+        _, *gain = paired(own, control, better, pooled)
         weights = weights_of(own, pooled)
         failed = failures[
             failures["method"].isin(["", method]) & failures["metric"].isin(["", metric])
@@ -45,48 +47,48 @@ def summarise(
                 len(values),
                 *interval(values, weights[values.index]),
                 values.median(),
-                *interval(gains, weights[gains.index]),
+                *gain,
                 np.mean(retained) if retained else math.nan,
                 own["seconds"].median(),
                 len(own) - len(values),
                 failed["row"].nunique(),
             )
         )
-    return pd.DataFrame(lines, columns=_COLUMNS)
+    table = pd.DataFrame(lines, columns=_COLUMNS)
+    table = table.merge(standings(frame, pooled), how="left", on=["method", "metric"])
+    figures = dict.fromkeys(["rank", "behind", "behind_low", "behind_high"], float)
+    return table.astype(figures).assign(beaten=table["beaten"].eq(True))
 
 
-def as_text(summary: pd.DataFrame) -> dict[str, list[list[str]]]:
-    """For each metric's heading, a table of text whose first line is the header."""
+class Table(NamedTuple):
+    """One metric's results as text. The first of `lines` is the header."""
 
-    def figure(mean: float, low: float = math.nan, high: float = math.nan) -> str:
-        bounds = "" if math.isnan(low) else f" [{low:.3f}, {high:.3f}]"
-        return "–" if math.isnan(mean) else f"{mean:.3f}{bounds}"
+    heading: str
+    lines: list[list[str]]
+    conclusion: str
 
-    tables = {}
+
+def as_text(summary: pd.DataFrame) -> Iterator[Table]:
+    """Each metric's methods, from the best down."""
     for metric, lines in summary.groupby("metric", sort=False):
         better = next(iter(lines["higher_is_better"].dropna()), None)
-        heading = f"{metric}{arrow(better)}"
-        header = [
-            "method",
-            "mean [95%]",
-            "gain over shuffled",
-            "retained",
-            "seconds",
-            "n",
-            "undefined",
-            "failed",
-        ]
-        tables[heading] = [header] + [
+        cells = [
             [
                 line["method"],
-                figure(line["mean"], line["low"], line["high"]),
-                figure(line["gain"], line["gain_low"], line["gain_high"]),
-                figure(line["retained"]),
-                figure(line["seconds"]),
+                _figure(line["mean"], line["low"], line["high"]),
+                _figure(line["behind"], line["behind_low"], line["behind_high"]),
+                _figure(line["gain"], line["gain_low"], line["gain_high"]),
+                _figure(line["retained"]),
+                _figure(line["seconds"]),
                 *(str(line[count]) for count in ("n", "undefined", "failed")),
             ]
-            for line in lines.to_dict("records")
+            for line in lines.sort_values("rank", kind="stable").to_dict("records")
             # A method and a metric that were added to the folder apart may never have met.
             if line["n"] or line["undefined"] or line["failed"]
         ]
-    return tables
+        yield Table(f"{metric}{arrow(better)}", [_HEADER, *cells], conclusion(lines))
+
+
+def _figure(mean: float, low: float = math.nan, high: float = math.nan) -> str:
+    bounds = "" if math.isnan(low) else f" [{low:.3f}, {high:.3f}]"
+    return "–" if math.isnan(mean) else f"{mean:.3f}{bounds}"

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import pydantic
 
 from mechattr.core.errors import MechattrError, unknown
-from mechattr.core.example import Readout
+from mechattr.core.readouts import DEFAULT_READOUT, Readout, UnnamedReadout
 from mechattr.core.settings import Count, Settings
 
 _TEXT_COLUMNS = ("text", "prompt", "sentence", "review")
@@ -32,6 +32,8 @@ class Request:
     gold: tuple[Any, ...] = ()
     id: str | None = None
     label: str | None = None
+    repeat: int = 0
+    """How many earlier rows have this prompt, so that each is sampled afresh."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,11 +58,14 @@ class Task(Settings):
     reply: str | None = None
     max_tokens: Count = 4
     temperature: Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)] = 0.0
-    readout: Readout = "logit"
+    readout: Readout = DEFAULT_READOUT
     seed: int = 0
 
     def __post_init__(self) -> None:
+        is_unnamed = isinstance(self.readout, UnnamedReadout)
         super().__post_init__()
+        if is_unnamed:  # Validation has made it a plain string.
+            object.__setattr__(self, "readout", DEFAULT_READOUT)
         if self.text_column and self.template:
             raise MechattrError("Give a text column or a template, not both.")
         if self.template is not None and not _columns(self.template):

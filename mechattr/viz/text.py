@@ -1,7 +1,7 @@
 """Text coloured by score."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
 
@@ -10,12 +10,17 @@ import torch
 from mechattr.core.attribution import Attribution
 from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example
+from mechattr.core.readouts import readout_name
 from mechattr.core.score import Score
 from mechattr.core.units import group, text_of, words
 from mechattr.viz.page import View
 from mechattr.viz.readable import headings, one_line, readable
 
 LEGEND = '<span class="legend"><span class="low"></span><i></i><span class="high"></span></span>'
+_ABOUT_GAINS = (
+    "The control has the same scores, shuffled over the text. A gain above 0 means that the "
+    "explanation scores better, and the brackets hold a 95% interval."
+)
 
 
 def tokens(attribution: Any, *, target: int = 0, special: bool = True) -> View:
@@ -46,12 +51,25 @@ def compare(
     choices = [*map(one_line, labels), *["all (summed)"] * (len(labels) > 1)]
     buttons = "".join(f"<button>{escape(choice)}</button>" for choice in choices)
     texts = (_method(one, special, brief=i > 0 and not special) for i, one in enumerate(shown))
+    readout = escape(readout_name(example.readout))
     body = (
         f'<section class="explanation" data-start="{target % len(labels)}">'
-        f'<div class="targets"><span class="note">Target ({example.readout}):</span>{buttons}</div>'
+        f'<div class="targets"><span class="note">Target ({readout}):</span>{buttons}</div>'
         f"{''.join(texts)}{_table(scores)}</section>"
     )
     return View(one_line(example.prompt, 80), (body,))
+
+
+def verdicts(by_method: Mapping[str, Iterable[Any]]) -> View:
+    """Each method's findings, a sentence to a line."""
+    parts = []
+    for method, findings in by_method.items():
+        heading = "Verdict" if len(by_method) == 1 else f"Verdict on {method}"
+        lines = "".join(f"<li>{escape(str(finding))}</li>" for finding in findings)
+        parts.append(f'<h2>{escape(heading)}</h2><ul class="verdict">{lines}</ul>')
+    if parts:
+        parts.append(f'<div class="note">{_ABOUT_GAINS}</div>')
+    return View("Verdict", tuple(parts))
 
 
 def _method(attribution: Attribution, special: bool, brief: bool) -> str:

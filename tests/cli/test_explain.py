@@ -23,15 +23,38 @@ def explain(folders, tmp_path, monkeypatch, capsys):
 
 def test_the_main_job_prints_and_writes_what_the_library_computes(explain, llama, tmp_path):
     status, out, _ = explain("'The sky is' --out a.html --out a.json")
-    example = llama.generate("The sky is", max_tokens=4)
-    attribution = ma.GradELLM()(llama, example)
+    expected = ma.explain(llama, "The sky is")
     assert status == 0
-    assert repr(example.output) in out
-    assert_close(ma.Attribution.load("a.json").scores, attribution.scores)
-    metrics = [ma.PiSoftNC.small(), ma.PiSoftNS.small()]
-    for row in ma.evaluate(llama, [attribution, attribution.shuffled()], metrics):
+    assert repr(expected.attribution.example.output) in out
+    assert_close(ma.Attribution.load("a.json").scores, expected.attribution.scores)
+    for row in (expected.scores, expected.controls):
         assert " ".join([row[0].method, *(f"{s.value:.3f}" for s in row)]) in " ".join(out.split())
         assert f"<td>{row[0].value:.3f}</td>" in (tmp_path / "a.html").read_text(encoding="utf-8")
+    assert len(expected.verdict) == 4
+    assert all(str(finding) in out for finding in expected.verdict)
+
+
+@pytest.mark.parametrize(
+    ("flags", "method"),
+    [
+        ("--class-defaults", ma.GradELLM()),
+        ("--method grad-ellm --readout logit", ma.GradELLM()),
+        ("--gradient-at after --readout logit", ma.GradELLM(gradient_at="after")),
+        ("--depth 1 --readout logit", ma.GradELLM(depth=1, similarity="attention", rules="lrp")),
+        ("--method saliency --readout mine:seventh", ma.Saliency(readout=lambda x: x[:, 7])),
+    ],
+)
+def test_flags_choose_the_method_and_the_readout(explain, llama, tmp_path, flags, method):
+    (tmp_path / "mine.py").write_text("def seventh(logits): return logits[:, 7]")
+    assert explain(f"'The sky is' {flags} --out a.json --metrics")[0] == 0
+    expected = method(llama, llama.generate("The sky is", max_tokens=4))
+    assert_close(ma.Attribution.load("a.json").scores, expected.scores)
+
+
+def test_with_a_foil_the_metrics_judge_the_contrast(explain):
+    command = "'The sky is' --target ' blue' --foil ' cat' --metrics deletion"
+    assert "Deletion(follow='readout')" in explain(command)[1]
+    assert "Deletion: it ignores the foil" in explain(f"{command} --class-defaults")[1]
 
 
 def test_tokens_are_coloured_on_a_terminal_and_control_characters_stay_text(explain, monkeypatch):

@@ -4,6 +4,7 @@ import pytest
 
 import mechattr as ma
 from mechattr.cli.main import main
+from mechattr.games.baselines import NEUTRAL
 from tests.graphs.test_cage import OUTPUT, PROMPT
 
 pytestmark = pytest.mark.filterwarnings("ignore::mechattr.core.errors.MechattrWarning")
@@ -20,7 +21,7 @@ def test_it_prints_the_top_sources_and_writes_the_page(mechattr, llama, tmp_path
     status, out, _ = mechattr(
         f"graph '{PROMPT}' --method clp --of grass --top 2 --metrics lds --out a.html --out a.json"
     )
-    graph = ma.cage(llama, llama.example(PROMPT, OUTPUT), ma.CLP())
+    graph = ma.cage(llama, llama.example(PROMPT, OUTPUT), ma.CLP(baseline="neutral"))
     first, second, last = graph.sources(1).argsort(descending=True)
     assert status == 0
     assert out.index("g1: The grass.") < out.index(graph.labels[first])
@@ -29,6 +30,18 @@ def test_it_prints_the_top_sources_and_writes_the_page(mechattr, llama, tmp_path
     assert f"{ma.LDS(of=1)(llama, graph.attribution()).value:.3f}" in out
     assert ma.Graph.load("a.json").total.allclose(graph.total, atol=1e-4)
     assert "A good movie!" in (tmp_path / "a.html").read_text(encoding="utf-8")
+
+
+def test_the_filler_is_not_eos_unless_that_is_asked_for(mechattr, llama):
+    example = llama.example(PROMPT, OUTPUT)
+    for flags, method in [
+        ("", ma.Perturbation(baseline=NEUTRAL)),
+        ("--class-defaults", ma.Perturbation()),
+        ("--baseline eos", ma.Perturbation()),
+        ("--method perturbation.published", ma.Perturbation.published()),
+    ]:
+        assert mechattr(f"graph '{PROMPT}' {flags} --out a.json")[0] == 0
+        assert ma.Graph.load("a.json").raw.allclose(ma.cage(llama, example, method).raw, atol=1e-4)
 
 
 def test_cage_takes_its_base_by_name(mechattr):

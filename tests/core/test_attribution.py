@@ -87,6 +87,7 @@ def test_words_keep_contractions_numbers_and_marks():
     ]
 
 
+@pytest.mark.filterwarnings("ignore:The prompt ends in a space")
 @given(
     st.text("ab .\n!你é", min_size=1, max_size=9),
     st.text("ab .\n你", min_size=1, max_size=5),

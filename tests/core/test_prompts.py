@@ -54,6 +54,7 @@ def test_the_first_target_token_is_neither_lost_nor_doubled(decoder):
     assert (example.target_labels, example.output) == ((" B",), " B")
 
 
+@pytest.mark.filterwarnings("ignore:The prompt ends in a space")
 def test_nothing_is_retokenised_across_the_join(decoder):
     model = tiny.model(decoder)
     example = model.example("The capital is ", "Paris now")

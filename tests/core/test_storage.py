@@ -12,6 +12,7 @@ import mechattr as ma
 from tests import tiny
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "attribution-v1.json"
+FIXTURE_2 = FIXTURE.with_name("attribution-v2.json")
 
 
 def contents(thing):
@@ -49,6 +50,68 @@ def test_version_1_opens_whole():
     assert example.counterfactual.text == "The grass is"
 
 
+def test_version_2_opens_whole():
+    loaded = ma.Attribution.load(FIXTURE_2)
+    example = loaded.example
+    assert loaded.scores.tolist() == [[0.5, -1.25, 2.0, 0.125, 0.0]]
+    assert (example.target_set, example.foil_set) == ((286, 285), (300, 301))
+    assert (example.readout, example.cut_off) == ("log_odds", False)
+    assert loaded.origin == {
+        "name": "tiny",
+        "revision": "abc",
+        "dtype": "float32",
+        "edits": [{"kind": "zero", "sites": ["Site('z', layers=[1], heads=[2])"], "digest": None}],
+    }
+    assert ma.Attribution.load(FIXTURE).origin is None
+
+
+@pytest.mark.filterwarnings("ignore:The graph of")
+def test_a_result_records_its_model_and_edits(llama):
+    head = ma.Site("z", layers=1, heads=2)
+    edited = llama.under(ma.ablate(head), ("blocks.0.hook_mlp_out", lambda x, hook: x))
+    example = tiny.example(llama)
+    made = [ma.Random()(edited, example).by(ma.words), ma.CAGE()(edited, example.reading("kl"))]
+    for attribution in made:
+        edits = [(edit["kind"], edit["sites"]) for edit in attribution.origin["edits"]]
+        assert edits == [("zero", [repr(head)]), ("hook", ["blocks.0.hook_mlp_out"])]
+
+
+def test_a_function_is_stored_by_name_and_cannot_be_rescored(llama, tmp_path):
+    def seventh(logits):
+        return logits[:, 7]
+
+    saved = ma.Saliency()(llama, tiny.example(llama, readout=seventh))
+    saved.save(tmp_path / "a.json")
+    loaded = ma.Attribution.load(tmp_path / "a.json")
+    assert loaded.scores.equal(saved.scores)
+    assert "Target (seventh)" in ma.viz.tokens(loaded).to_html()
+    for metric in (ma.Deletion(), ma.PiSoftNC.small(), ma.RISE(), lambda m, a: m.score(a.example)):
+        with pytest.raises(ma.MechattrError, match="function 'seventh'.*only its name"):
+            ma.evaluate(llama, [loaded], [metric])
+    loaded.example = loaded.example.reading(seventh)
+    deletion = ma.Deletion(follow="readout")
+    assert deletion(llama, loaded).value == deletion(llama, saved).value
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"segments": [0, 0, 1, 1, 1]},
+        {"whole_foil": [300, 7, 8]},
+        {"readout": {"kind": "site", "name": "a neuron", "address": {"kind": "post"}}},
+    ],
+)
+def test_what_version_2_has_room_for_is_kept_and_never_misread(llama, tmp_path, change):
+    content = json.loads(FIXTURE_2.read_bytes())
+    content["example"] |= {"foils": [-1], "foil_set": []} | change
+    (tmp_path / "a.json").write_text(json.dumps(content))
+    loaded = ma.Attribution.load(tmp_path / "a.json")
+    loaded.save(tmp_path / "b.json")
+    assert json.loads((tmp_path / "b.json").read_bytes()) == content
+    with pytest.raises(ma.MechattrError, match="(?i)upgrade mechattr"):
+        llama.score(loaded.example)
+
+
 def test_loading_needs_no_model_library():
     code = f"import mechattr, sys; mechattr.Attribution.load({str(FIXTURE)!r})"
     code += "; print('transformers' in sys.modules)"
@@ -58,7 +121,7 @@ def test_loading_needs_no_model_library():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2, "scores": "reshaped"}, "version 2, newer.*Upgrade"),
+        ({"version": 3, "scores": "reshaped"}, "version 3, newer.*Upgrade"),
         ({"format": "other"}, "not a saved attribution"),
         ({"scores": [[1.0]]}, "damaged.*shape"),
         ({"scores": [[1.0], []]}, "damaged"),
@@ -74,7 +137,8 @@ def test_a_damaged_or_newer_file_is_refused(tmp_path, change, message):
 
 @given(data=st.data())
 def test_any_cut_or_lost_field_is_a_clear_error(tmp_path_factory, data):
-    file, whole = tmp_path_factory.getbasetemp() / "torn.json", FIXTURE.read_bytes()
+    file = tmp_path_factory.getbasetemp() / "torn.json"
+    whole = data.draw(st.sampled_from([FIXTURE, FIXTURE_2])).read_bytes()
     content = json.loads(whole)
     part = data.draw(st.sampled_from([content, content["example"]]))
     del part[data.draw(st.sampled_from(sorted(part)))]

@@ -11,13 +11,26 @@ from tests import tiny
 
 PROMPT, OUTPUT = "The sky is blue. A good movie! Name a fruit:", " Snow is cold. The grass. Yes"
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(completeness gap|no positive score|no credit goes)"
+    "ignore:.*(completeness gap|no positive score|no credit goes|clipping discarded)"
 )
 
 
 def chat(model):
     target = OUTPUT + model.hooked.tokenizer.eos_token
     return model.example([{"role": "user", "content": PROMPT}], target)
+
+
+def test_an_answer_that_was_cut_off_warns(llama):
+    cut = llama.generate(PROMPT, 5)
+    with pytest.warns(ma.MechattrWarning, match="cut off at max_tokens"):
+        graph = ma.cage(llama, cut, ma.Uniform(), units=None)
+    for of, is_flagged in [(None, True), (0, False)]:
+        flags = ma.TopKDrop(k=1, pool=False, of=of)(llama, graph.attribution()).flags
+        assert any("cut off" in flag for flag in flags) == is_flagged
+    assert not ma.cage(llama, llama.example(cut, cut.targets), ma.Uniform(), units=None).flags
+    eos = llama.hooked.tokenizer.eos_token_id
+    push = 50 * llama.hooked.W_U[:, eos].detach()
+    assert not llama.under(ma.steer(ma.Site("resid_post", -1), push)).generate(PROMPT, 1).cut_off
 
 
 def test_nodes_are_sentences_without_the_template_and_eos_is_not_the_answer(llama):

@@ -118,13 +118,28 @@ def test_a_graph_saves_and_loads(tmp_path):
         ma.Attribution.load(file)
     content = json.loads(file.read_bytes())
     for change, message in [
-        ({"version": 2}, "version 2, newer"),
+        ({"version": 3}, "version 3, newer"),
         ({"mode": None}, "damaged"),
         ({"base": []}, "damaged"),
     ]:
         file.write_text(json.dumps(content | change))
         with pytest.raises(ma.MechattrError, match=message):
             ma.Graph.load(file)
+
+
+def test_version_2_opens_whole():
+    graph = ma.Graph.load(Path(__file__).parents[1] / "fixtures" / "graph-v2.json")
+    assert (graph.n_prompt, graph.example.cut_off, graph.base.origin["name"]) == (8, True, "tiny")
+    assert graph.sources().tolist() == pytest.approx([1 / 8] * 8)
+
+
+def test_a_row_that_clipping_all_but_discards_is_named_with_a_remedy():
+    rows = [[-3.2, -11, 0, 0, 0], [-20, 0.11, -44, 0, 0], [1, -1, 2, 0.5, 0]]
+    dead, sliver = graph_of(rows).flags[:2]
+    assert "rows [0] have no positive score, so they were discarded" in dead
+    assert "discarded over 90% of the score of rows [1]" in sliver
+    assert all("readout='log_odds'" in flag for flag in (dead, sliver))
+    assert not any("discarded" in flag for flag in graph_of(rows, "raw").flags)
 
 
 def test_version_1_opens_whole():

@@ -6,8 +6,9 @@ import torch
 from torch.testing import assert_close
 
 import mechattr as ma
-from mechattr.methods.head_gradients import head_gradients
+from mechattr.methods.head_gradients import Rules, head_gradients
 from tests import tiny
+from tests.methods.test_lrp import with_rules_as_backward_hooks
 
 VECTOR = torch.linspace(-1, 1, tiny.WIDTH)
 EDITS = {
@@ -33,7 +34,8 @@ def close(ours, theirs):
 def as_published(weights, example, method):
     """A forward and a backward pass for each target, on plain `transformers` (Llama style)."""
     scores = torch.zeros(len(example.targets), len(example.tokens))
-    blocks = weights.model.layers[-(method.layers or 2) :]
+    count = method.layers or {0.25: 1, 0.5: 2, 1: 3}[method.depth]
+    blocks = weights.model.layers[-count:]
     for row, t in enumerate(example.read_positions):
         seen, handles = {}, []
         for block in blocks:
@@ -44,10 +46,11 @@ def as_published(weights, example, method):
                         lambda m, x, y, seen=seen: seen.update({m: (x[0], y)})
                     )
                 )
-        logit = weights(example.tokens[None, : t + 1]).logits[0, -1, example.targets[row]]
+        output = weights(example.tokens[None, : t + 1], output_attentions=True)
+        logit = output.logits[0, -1, example.targets[row]]
         for handle in handles:
             handle.remove()
-        for block in blocks:
+        for block, pattern in zip(blocks, output.attentions[-count:], strict=True):
             attn = block.self_attn
             q, k, v = (seen[getattr(attn, f"{name}_proj")][1][0] for name in "qkv")
             at = seen[attn.o_proj][method.gradient_at == "after"]
@@ -58,7 +61,11 @@ def as_published(weights, example, method):
             weight = (c - c.min()) / (c.max() - c.min())
             if not method.loosen:
                 weight = (k @ q[t] / math.sqrt(k.shape[1])).softmax(0)
-            scores[row, : t + 1] += (weight * (v @ w)).relu().detach()
+            term = weight * (v @ w)
+            if method.similarity == "attention":
+                by_head = (v * w).unflatten(1, (tiny.HEADS, -1)).sum(-1).T
+                term = (pattern[0, :, t] ** (0.5 if method.loosen else 1) * by_head).sum(0)
+            scores[row, : t + 1] += term.relu().detach()
     return scores
 
 
@@ -70,6 +77,8 @@ def as_published(weights, example, method):
         ma.GradELLM.published(),
         ma.GradELLM(layers=3, loosen=False),
         ma.GradELLM(layers=1, kv_map="tile"),
+        ma.GradELLM(depth=1, similarity="attention"),
+        ma.GradELLM(similarity="attention", loosen=False),
     ],
     ids=repr,
 )
@@ -83,15 +92,37 @@ def test_every_option_equals_the_specification_on_plain_transformers(name, metho
         close(method(model, example).scores, as_published(weights, example, method))
 
 
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3"])
+@pytest.mark.parametrize("depth", [0.25, 1])
+def test_the_recommended_setting_equals_lrps_rules_on_plain_transformers(name, depth):
+    weights, model = with_rules_as_backward_hooks(tiny.plain(name)), tiny.model(name)
+    example, method = (
+        tiny.example(model),
+        dataclasses.replace(ma.GradELLM.recommended(), depth=depth),
+    )
+    close(method(model, example).scores, as_published(weights, example, method))
+
+
+@pytest.mark.parametrize("name", ["opt", "bloom"])
+def test_the_recommended_setting_runs_on_an_untested_family_and_says_so(name):
+    model = tiny.wrap(tiny.plain(name), name)
+    with pytest.warns(ma.MechattrWarning, match="rule for MLPs is untested"):
+        assert ma.GradELLM.recommended()(model, tiny.example(model)).scores.any()
+
+
+@pytest.mark.parametrize(
+    "method", [ma.GradELLM(), ma.GradELLM.recommended()], ids=["paper", "ours"]
+)
 @pytest.mark.parametrize("edit", EDITS)
-def test_one_backward_pass_equals_a_pass_per_target(decoder, edit):
+def test_one_backward_pass_equals_a_pass_per_target(decoder, edit, method):
+    method = dataclasses.replace(method, layers=3)
     model = tiny.model(decoder)
     example = model.example(
         "The sky is blue", " and the grass is green", foil=" cat", readout="log_prob"
     )
     model = model.under(EDITS[edit](model, example))
-    fast = ma.GradELLM(layers=3)(model, example)
-    slow = ma.GradELLM(layers=3)(model.under(ma.Site("embed").edit(lambda x: x)), example)
+    fast = method(model, example)
+    slow = method(model.under(ma.Site("embed").edit(lambda x: x)), example)
     assert (fast.checks["backward"], slow.checks["backward"]) == (1, 5)
     close(fast.scores, slow.scores)
 
@@ -107,7 +138,8 @@ def test_an_edit_that_mixes_positions_takes_the_plain_path():
 def test_the_gradient_at_z_matches_finite_differences(decoder):
     model = tiny.model(decoder, torch.float64)
     example = model.example("One two", " three")
-    [(_, _, _, _, w)] = head_gradients(model.engine, example, {1: "blocks.1.attn.hook_z"})
+    [heads] = head_gradients(model.engine, example, {1: "blocks.1.attn.hook_z"}, False, Rules())
+    w = heads.gradient
     step = 1e-3 * torch.linspace(-1, 1, w[0].numel()).view_as(w[0])
     up, down = (
         model.under(ma.steer(ma.Site("z", layers=1, positions=-1), s)).score(example)
@@ -118,7 +150,8 @@ def test_the_gradient_at_z_matches_finite_differences(decoder):
 
 def test_with_the_true_pattern_the_terms_add_up_to_w_dot_z_unless_tiled(llama):
     example = llama.example("The sky is blue and", " the")
-    [(_, _, _, v, w)] = head_gradients(llama.engine, example, {2: "blocks.2.attn.hook_z"})
+    [heads] = head_gradients(llama.engine, example, {2: "blocks.2.attn.hook_z"}, False, Rules())
+    v, w = heads.v, heads.gradient
     cache, t = llama.record(example.tokens[:-1], "pattern", "z"), example.n_prompt - 1
 
     def total(pairing):

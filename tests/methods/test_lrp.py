@@ -32,7 +32,7 @@ def test_cp_lrp_sums_to_the_logit_without_biases(name):
     )
 
 
-def with_rules_as_backward_hooks(weights):
+def with_rules_as_backward_hooks(weights, mlps=True):
     """The same rules, written the other way: on the plain model's modules, in the backward pass."""
 
     def scale(factor):
@@ -51,11 +51,13 @@ def with_rules_as_backward_hooks(weights):
     thirds = torch.tensor([0.25, 0.25, 0.5]).repeat_interleave(tiny.WIDTH)
     rules = {
         ("q_proj", "k_proj", "self.query", "self.key"): scale(0.25),
-        ("v_proj", "self.value", "gate_proj", "up_proj"): scale(0.5),
+        ("v_proj", "self.value"): scale(0.5),
         ("c_attn",): scale(thirds),
-        ("act_fn", "mlp.act", "pooler.activation"): activation,
         ("norm", "LayerNorm", "ln_1", "ln_2", "ln_f"): norm,
     }
+    if mlps:
+        rules["gate_proj", "up_proj"] = scale(0.5)
+        rules["act_fn", "mlp.act", "pooler.activation"] = activation
     for name, module in weights.named_modules():
         for endings, rule in rules.items():
             if name.endswith(endings):

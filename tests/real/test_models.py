@@ -40,7 +40,8 @@ def test_a_chat_model_end_to_end():
 
 def test_real_tokenizers_on_the_hard_cases():
     gpt2, bert = pair(GPT2)[1], pair(SST2)[1]
-    assert gpt2.example("The capital is ", "Paris now").target_labels == ("Paris", " now")
+    with pytest.warns(ma.MechattrWarning, match="ends in a space"):
+        assert gpt2.example("The capital is ", "Paris now").target_labels == ("Paris", " now")
     assert gpt2.example("A", " cat", foil=" hippopotamus").target_labels == (" cat vs hipp",)
     for model in (gpt2, bert):
         made = model.example("unbelievable\nnews , Grüße 你好")

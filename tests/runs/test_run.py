@@ -251,7 +251,7 @@ def test_version_1_opens_whole_and_a_newer_one_is_refused(tmp_path):
     assert run.failures()["reason"].tolist() == ["The column 'text' is empty."]
     header = json.loads((folder / "run.json").read_bytes())
     for content, message in [
-        (json.dumps(header | {"version": 2}), "version 2, newer"),
+        (json.dumps(header | {"version": 3}), "version 3, newer"),
         ("{", "damaged"),
     ]:
         (folder / "run.json").write_text(content)

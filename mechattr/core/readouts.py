@@ -1,0 +1,142 @@
+"""The number that is explained, as a function of the logits."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, cast, get_args
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from mechattr.core.errors import MechattrError, unknown
+
+TokenReadout = Literal["logit", "log_prob", "probability", "log_odds"]
+NamedReadout = Literal[TokenReadout, "kl"]
+Readout = NamedReadout | Callable[..., Any]
+
+
+class UnnamedReadout(str):
+    """Equal to "logit", but it shows that the user chose no readout, and so may need a warning."""
+
+
+DEFAULT_READOUT = cast(Readout, UnnamedReadout("logit"))
+
+
+@dataclass(frozen=True)
+class StoredReadout:
+    """What a file says of a readout that it cannot hold: a function's name, or a site."""
+
+    kind: Literal["function", "site"]
+    name: str
+    address: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        raise self.refusal()
+
+    def refusal(self) -> MechattrError:
+        if self.kind == "site":
+            return MechattrError(
+                f"This example reads the site {self.name}, which this release cannot run. Upgrade "
+                "mechattr, or read something else with example.reading('log_odds')."
+            )
+        return MechattrError(
+            f"This example's readout is the function {self.name!r}, and a file holds only its "
+            "name. Give the function again, as in "
+            "`attribution.example = attribution.example.reading(fn)`."
+        )
+
+
+@dataclass(frozen=True)
+class AnyOf:
+    members: tuple[Any, ...]
+
+
+def any_of(members: Iterable[str | int]) -> AnyOf:
+    """A target or foil that is a set of tokens or classes, whose probabilities are added.
+
+    Each member is one token's text or id. The set's "logit" is the log-sum-exp of its members'.
+    """
+    listed = members.tolist() if hasattr(members, "tolist") else members
+    if isinstance(listed, str | bytes) or not isinstance(listed, Iterable):
+        raise MechattrError("ma.any_of takes a list, as in ma.any_of([' he', ' she']).")
+    # A Python set has no order that lasts from one process to the next.
+    ordered = tuple(sorted(listed, key=str) if isinstance(listed, set | frozenset) else listed)
+    if not ordered:
+        raise MechattrError("ma.any_of got no members. Give at least one token or class.")
+    return AnyOf(ordered)
+
+
+def check_readout(readout: Any) -> None:
+    if not callable(readout) and readout not in get_args(NamedReadout):
+        raise unknown("readout", readout, [*get_args(NamedReadout), "a function of the logits"])
+
+
+def readout_name(readout: Readout) -> str:
+    if isinstance(readout, str):
+        return str(readout)
+    return getattr(readout, "__name__", type(readout).__name__)
+
+
+def reads_tokens(readout: Readout) -> bool:
+    """Whether it reads the target's own token, and not the whole prediction."""
+    return isinstance(readout, str) and readout != "kl"
+
+
+def log_prob_unless_special(readout: Readout) -> Readout:
+    """For the methods defined on the log-probability. KL and a function ask something else."""
+    return "log_prob" if reads_tokens(readout) else readout
+
+
+def of_tokens(
+    logits: Float[Tensor, "*batch target vocab"], sets: Sequence[Sequence[int]], readout: Readout
+) -> Float[Tensor, "*batch target"]:
+    """The readout of one set of ids for each target. Most sets hold a single id."""
+    values = logits if readout in ("logit", "log_odds") else logits.log_softmax(-1)
+    if all(len(ids) == 1 for ids in sets):
+        own = values[..., list(range(len(sets))), [ids[0] for ids in sets]]
+    else:
+        totals = [values[..., row, list(ids)].logsumexp(-1) for row, ids in enumerate(sets)]
+        own = torch.stack(totals, dim=-1)
+    if readout == "probability":
+        return own.exp()
+    if readout == "log_odds":
+        # From the logits, since 1 - p rounds to 0 for a confident answer.
+        return own - logits.masked_fill(membership(sets, logits), -math.inf).logsumexp(-1)
+    return own
+
+
+def membership(
+    sets: Sequence[Sequence[int]], logits: Float[Tensor, "*batch target vocab"]
+) -> Bool[Tensor, "target vocab"]:
+    is_member = torch.zeros(logits.shape[-2:], dtype=torch.bool)
+    for row, ids in enumerate(sets):
+        is_member[row, list(ids)] = True
+    return is_member.to(logits.device)
+
+
+def negative_kl(
+    logits: Float[Tensor, "*batch target vocab"], clean: Float[Tensor, "target vocab"]
+) -> Float[Tensor, "*batch target"]:
+    """-KL(clean ‖ this run). Like every readout, it falls when the prediction is damaged."""
+    log_p = clean.to(logits).log_softmax(-1)
+    return (log_p.exp() * (logits.log_softmax(-1) - log_p)).sum(-1)
+
+
+def of_function(
+    logits: Float[Tensor, "*batch target vocab"], fn: Callable[..., Any]
+) -> Float[Tensor, "*batch target"]:
+    """The user's function sees a copy of the logits, as one [row, vocab] matrix."""
+    rows = logits.reshape(-1, logits.shape[-1]).clone()
+    values = fn(rows)
+    if not isinstance(values, Tensor) or values.shape != rows.shape[:1]:
+        got = list(values.shape) if isinstance(values, Tensor) else f"a {type(values).__name__}"
+        raise MechattrError(
+            f"The readout {readout_name(fn)} gave {got} for logits of shape {list(rows.shape)}. It "
+            "must give a tensor with one number for each row, as `logits[..., 7]` does."
+        )
+    return values.to(logits.dtype).reshape(logits.shape[:-1])

@@ -1,0 +1,147 @@
+"""From the target and foil that a user gives, to an example: text, ids, sets and classes."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from mechattr.core import prompts
+from mechattr.core.backend import Backend
+from mechattr.core.errors import MechattrError, QuestionWarning, unknown, warn
+from mechattr.core.example import NO_FOIL, Example
+from mechattr.core.readouts import AnyOf
+
+_NAMES_SHOWN = 3
+
+
+def with_answer(backend: Backend, prompt: Example, target: Any, foil: Any) -> Example:
+    """A decoder's example. The first member of a set stands for it in the text."""
+    target_set = _token_set(backend, prompt, target, "target")
+    ids = target_set[:1] or prompts.continuation(backend, prompt, target, "target")
+    backend.check_fits(prompt.n_prompt + len(ids), "The prompt with its target")
+    example = prompts.with_target(backend, prompt, ids)
+    if target_set:
+        label = _token_set_label(backend, prompt, target_set)
+        example = dataclasses.replace(example, target_set=target_set, target_labels=(label,))
+    return _with_foil(backend, prompt, example, foil)
+
+
+def _with_foil(backend: Backend, prompt: Example, example: Example, foil: Any) -> Example:
+    """Token i of the foil is paired with token i of the target, and a set with its first."""
+    if foil is None:
+        return example
+    if foil_set := _token_set(backend, prompt, foil, "foil"):
+        foils: Sequence[int] = foil_set[:1]
+        rivals = [_token_set_label(backend, prompt, foil_set)]
+    else:
+        foils = prompts.continuation(backend, prompt, foil, "foil")[: len(example.targets)]
+        rivals = [_shown(label) for label in prompts.labels_after(backend, prompt, foils)]
+    labels = example.target_labels
+    pairs = [f"{own} vs {rival}" for own, rival in zip(labels, rivals, strict=False)]
+    example = dataclasses.replace(
+        example,
+        foils=(*foils, *[NO_FOIL] * (len(labels) - len(foils))),
+        foil_set=foil_set,
+        target_labels=(*pairs, *labels[len(pairs) :]),
+    )
+    paired = zip(example.target_sets, example.foil_sets[: len(foils)], strict=False)
+    if all(set(own) == set(rival) for own, rival in paired):
+        raise MechattrError(
+            "The target and the foil begin with the same tokens, so their contrast is zero. "
+            "Move the shared part into the prompt."
+        )
+    return example
+
+
+def _token_set(backend: Backend, prompt: Example, given: Any, what: str) -> tuple[int, ...]:
+    """The distinct ids of an `any_of`, and nothing for any other target or foil."""
+    if not isinstance(given, AnyOf):
+        return ()
+    found = []
+    for member in given.members:
+        ids = prompts.continuation(backend, prompt, member, what)
+        if len(ids) > 1:
+            raise MechattrError(
+                f"Each member of ma.any_of must be one token, but {member!r} is "
+                f"{prompts.labels_after(backend, prompt, ids)}. Check its leading space, or give "
+                "its first token."
+            )
+        found.append(ids[0])
+    return _distinct(found, backend.cfg.d_vocab)
+
+
+def _distinct(ids: Sequence[int], possible: int) -> tuple[int, ...]:
+    distinct = tuple(dict.fromkeys(ids))
+    if len(distinct) == possible:
+        raise MechattrError("This set holds every answer, so it is certain. Leave some out.")
+    return distinct
+
+
+def _shown(label: str) -> str:
+    return label.strip() or repr(label)
+
+
+def _token_set_label(backend: Backend, prompt: Example, ids: Sequence[int]) -> str:
+    labels = [prompts.labels_after(backend, prompt, [id_])[0] for id_ in ids[:_NAMES_SHOWN]]
+    return _set_label(labels, len(ids))
+
+
+def _set_label(labels: Sequence[str], size: int) -> str:
+    names = ", ".join(map(_shown, labels[:_NAMES_SHOWN]))
+    more = size - _NAMES_SHOWN
+    return f"any of {names} and {more} more" if more > 0 else f"any of {names}"
+
+
+def with_class(backend: Backend, prompt: Example, target: Any, foil: Any) -> Example:
+    own, name = _classes(backend, target)
+    rivals, rival_name = ((NO_FOIL,), "") if foil is None else _classes(backend, foil)
+    if set(own) == set(rivals):
+        raise MechattrError(f"The target and the foil are both {name!r}. Change one.")
+    return dataclasses.replace(
+        prompt,
+        targets=own[:1],
+        foils=rivals[:1],
+        target_set=own if isinstance(target, AnyOf) else (),
+        foil_set=rivals if isinstance(foil, AnyOf) else (),
+        target_labels=(name if foil is None else f"{name} vs {rival_name}",),
+        output=name,
+    )
+
+
+def _classes(backend: Backend, given: Any) -> tuple[tuple[int, ...], str]:
+    """The indices of a class or a set of them, and its name."""
+    classes = backend.cfg.classes
+    if not isinstance(given, AnyOf):
+        index = _class_index(classes, given)
+        return (index,), classes[index]
+    indices = _distinct([_class_index(classes, label) for label in given.members], len(classes))
+    return indices, _set_label([classes[index] for index in indices], len(indices))
+
+
+def _class_index(classes: Sequence[str], label: Any) -> int:
+    label = label.item() if hasattr(label, "item") else label
+    if isinstance(label, str) and label.isdecimal() and label not in classes:
+        label = int(label)
+    if isinstance(label, int) and 0 <= label < len(classes):
+        return label
+    names = classes if label in classes else [name.casefold() for name in classes]
+    name = label if label in classes else str(label).strip().casefold()
+    if name not in names:
+        raise unknown("class", label, classes)
+    return names.index(name)
+
+
+def warn_of_split_space(backend: Backend, example: Example, generated: bool) -> None:
+    """Most tokenizers join a space to the next word, so a prompt that ends in one is unnatural."""
+    if not example.prompt.endswith(" ") or not getattr(backend.tokenizer, "is_fast", False):
+        return
+    following = example.output
+    # What a model writes after a stray space is odd too, and says nothing of what was meant.
+    if generated and not following[:1].isdigit():
+        following = "is"
+    if prompts.splits_a_token(backend, example.prompt, following):
+        warn(
+            "The prompt ends in a space, which this tokenizer would join to the next word. The "
+            "model has rarely seen them apart, so its answer will be odd or improbable. Remove the "
+            "space from the prompt, and begin any target and foil with it.",
+            QuestionWarning,
+        )

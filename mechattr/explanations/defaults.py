@@ -1,0 +1,25 @@
+"""What `ma.explain` and the commands do unless they are told otherwise.
+
+The readout is the one that `docs/choosing.md` supports. The classes keep the defaults that they
+were released with.
+"""
+
+import dataclasses
+from typing import Any
+
+from mechattr.core.readouts import Readout
+from mechattr.core.settings import has_setting
+from mechattr.metrics.soft import PiSoftNC, PiSoftNS
+
+READOUT: Readout = "log_odds"
+
+
+def metrics(seed: int) -> list[Any]:
+    return [dataclasses.replace(kind.small(), seed=seed) for kind in (PiSoftNC, PiSoftNS)]
+
+
+def following_the_question(metric: Any) -> Any:
+    """The metric, made to judge a contrast, KL or function unless it was told what to follow."""
+    if not has_setting(metric, "follow") or metric.follow or getattr(metric, "distance", None):
+        return metric
+    return dataclasses.replace(metric, follow="readout")

@@ -1,0 +1,70 @@
+"""`ma.explain`, which `mechattr explain` calls too."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from mechattr.core.attribution import attribute
+from mechattr.core.checks import question_beyond_target, require_model
+from mechattr.core.errors import MechattrError
+from mechattr.core.example import Example
+from mechattr.core.model import Model, Prompt
+from mechattr.core.readouts import Readout, UnnamedReadout
+from mechattr.explanations import defaults
+from mechattr.explanations.explanation import Explanation, scored
+from mechattr.methods.grad_ellm import GradELLM
+from mechattr.metrics.evaluate import Scorer
+
+
+def explain(
+    model: Model,
+    prompt: Prompt,
+    target: Any = None,
+    *,
+    foil: Any = None,
+    max_tokens: int = 4,
+    readout: Readout | None = None,
+    method: Any = None,
+    metrics: Sequence[Any] | None = None,
+    seed: int = 0,
+) -> Explanation:
+    """Explain the model's answer, or `target`, and say how far to trust the explanation.
+
+    `prompt` is text, ids, chat messages or an example, which keeps its target and any readout that
+    it names. The defaults are the readout "log_odds", `GradELLM.recommended()`, and `PiSoftNC` and
+    `PiSoftNS` in their small presets. With a foil, the metrics judge the contrast. `metrics=[]`
+    skips the scoring and the verdict. `seed` is for the default metrics and the controls.
+    """
+    require_model(model)
+    if metrics is None:
+        metrics = defaults.metrics(seed)
+    _check_metrics(metrics)
+    example = _example(model, prompt, target, foil, max_tokens, readout)
+    method = GradELLM.recommended() if method is None else method
+    attribution = attribute(method, model, example)
+    if question_beyond_target(attribution.example):
+        metrics = [defaults.following_the_question(metric) for metric in metrics]
+    return scored(Scorer(model), method, attribution, metrics, seed)
+
+
+def _example(
+    model: Model, prompt: Any, target: Any, foil: Any, max_tokens: int, readout: Readout | None
+) -> Example:
+    if isinstance(prompt, list | tuple) and any(isinstance(x, str | Example) for x in prompt):
+        raise MechattrError("ma.explain takes one prompt. For many, loop over them or use ma.run.")
+    is_example = isinstance(prompt, Example)
+    if readout is None and (not is_example or isinstance(prompt.readout, UnnamedReadout)):
+        readout = defaults.READOUT
+    if is_example and prompt.targets and target is None:
+        if foil is not None:
+            raise MechattrError("This example has its target. Give the foil to model.example too.")
+        return prompt.reading(readout)
+    if target is None and not model.engine.backend.is_classifier:
+        return model.generate(prompt, max_tokens, foil=foil, readout=readout)
+    return model.example(prompt, target, foil=foil, readout=readout)
+
+
+def _check_metrics(metrics: Any) -> None:
+    if not isinstance(metrics, list | tuple) or not all(
+        callable(metric) and not isinstance(metric, type) for metric in metrics
+    ):
+        raise MechattrError("`metrics` is a list, as in metrics=[ma.Deletion()].")

@@ -1,0 +1,85 @@
+"""A metric's score for an attribution's shuffles, and how sure the gain over them is."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import scipy.stats
+import torch
+
+from mechattr.core.attribution import Attribution
+from mechattr.core.score import Score
+from mechattr.metrics.common import mean
+from mechattr.metrics.evaluate import Scorer
+from mechattr.metrics.soft import SoftMetric
+
+SHUFFLES = 5
+"""For a metric that draws no masks, so that each shuffle costs a whole score."""
+
+
+class Gain(NamedTuple):
+    """How much better than its shuffles an attribution scores, with a 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+def control(scorer: Scorer, metric: Any, attribution: Attribution, seed: int) -> Score:
+    """The mean score over many shuffles, with each one's in `draws`."""
+    if isinstance(metric, SoftMetric):
+        return metric.control(scorer.model, attribution, scorer.reference(metric, attribution))
+    seeds = range(seed * SHUFFLES, (seed + 1) * SHUFFLES)
+    return _mean_of([scorer.score(metric, attribution.shuffled(one)) for one in seeds])
+
+
+def _mean_of(scores: Sequence[Score]) -> Score:
+    defined = [score for score in scores if not math.isnan(score.value)]
+    if not defined:
+        return scores[0]
+    steps = set.intersection(*(set(score.steps) for score in defined))
+    draws = {step: [score.steps[step] for score in defined] for step in sorted(steps)}
+    curves = [score.curve for score in defined if score.curve is not None]
+    values = [score.value for score in defined]
+    return dataclasses.replace(
+        defined[0],
+        value=mean(values),
+        steps={step: mean(found) for step, found in draws.items()},
+        draws=draws,
+        curve=torch.stack(curves).mean(dim=0) if curves else None,
+        details={"shuffles": values},
+    )
+
+
+def gain(own: Score, shuffled: Score, target: int | None) -> Gain | None:
+    """At one target, or with None for a metric that scores the whole output at once.
+
+    It is None where the metric is undefined or does not rank. One draw gives no interval.
+    """
+    if own.higher_is_better is None:
+        return None
+    if target is None:
+        value, draws = own.value - shuffled.value, shuffled.details.get("shuffles", ())
+        differences = [own.value - draw for draw in draws]
+    elif target in own.steps and target in shuffled.steps:
+        value, draws = own.steps[target] - shuffled.steps[target], shuffled.draws[target]
+        # A soft metric's draws are paired: both sides use the same random numbers.
+        own_draws = own.draws.get(target) or [own.steps[target]] * len(draws)
+        differences = [a - b for a, b in zip(own_draws, draws, strict=False)]
+    else:
+        return None
+    if math.isnan(value):
+        return None
+    value = value if own.higher_is_better else -value
+    margin = _margin(differences)
+    return Gain(value, value - margin, value + margin)
+
+
+def _margin(differences: Sequence[float]) -> float:
+    """Half the width of Student's 95% interval for their mean."""
+    n = len(differences)
+    if n < 2:
+        return math.inf
+    return float(scipy.stats.t.ppf(0.975, n - 1)) * statistics.stdev(differences) / math.sqrt(n)

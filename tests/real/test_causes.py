@@ -1,0 +1,65 @@
+"""The defaults on pretrained models, where the right answer is known."""
+
+import shlex
+
+import pytest
+import torch
+
+import mechattr as ma
+from mechattr.cli.main import main
+from tests.real.conftest import GPT2, pair
+
+pytestmark = pytest.mark.real
+PROMPT = "The Eiffel Tower is in the city of"
+STORY = "Anna lives in Paris. The cat is black. Tom plays tennis."
+REASONING = " Anna is in Paris. Paris is in France. So she speaks French."
+
+
+def test_the_default_points_at_the_tower_and_depends_on_the_answer():
+    model = pair(GPT2)[1]
+    paris = ma.explain(model, PROMPT, max_tokens=1)
+    words = paris.attribution.by(ma.words)
+    assert paris.attribution.example.output == " Paris"
+    assert [words.labels[at] for at in words.scores[0].topk(2).indices] == ["Eiffel", "Tower"]
+    assert paris.verdict[0].specific
+    banana = ma.explain(model, PROMPT, " banana", metrics=[]).attribution
+    assert torch.corrcoef(torch.cat([paris.attribution.scores, banana.scores]))[0, 1] < 0.5
+
+
+def test_the_plain_logit_gives_a_banana_the_same_scores_and_is_flagged():
+    with pytest.warns(ma.MechattrWarning, match="unrelated answers much the same scores"):
+        found = ma.explain(pair(GPT2)[1], PROMPT, " banana", method=ma.GradELLM(), readout="logit")
+    assert found.verdict[0].likeness > 0.95
+    assert "Do not trust it" in str(found.verdict)
+
+
+def test_greater_than_equals_the_sum_over_years():
+    weights, model = pair(GPT2)
+    years = [f"{year:02}" for year in range(100)]
+    prompt = "The war lasted from the year 1732 to the year 17"
+    later, earlier = ma.any_of(years[33:]), ma.any_of(years[:33])
+    example = model.example(prompt, later, foil=earlier, readout="probability")
+    p = weights(example.tokens[None, :-1]).logits[0, -1].softmax(-1)
+    p = p[model.hooked.tokenizer.convert_tokens_to_ids(years)]
+    assert float(model.score(example)) == pytest.approx((p[33:].sum() - p[:33].sum()).item(), 1e-3)
+    assert model.score(example) > 0.5
+
+
+def test_lrp_of_the_plain_logit_is_clipped_away_and_the_graph_says_so():
+    model = pair(GPT2)[1]
+    example = model.example(f"{STORY} The sky is grey.", REASONING, readout="logit")
+    with pytest.warns(ma.MechattrWarning) as caught:
+        ma.cage(model, example, ma.AttnLRP())
+    assert any("discarded" in str(w.message) and "log_odds" in str(w.message) for w in caught)
+    assert ma.cage(model, example.reading("log_odds"), ma.AttnLRP()).sources().argmax() == 0
+
+
+def test_the_graph_command_does_not_favour_an_irrelevant_last_sentence(tmp_path):
+    def credit(flags):
+        command = f"graph '{STORY}' --target '{REASONING}' {flags} --out {tmp_path / 'a.json'}"
+        assert main(shlex.split(command)) == 0
+        return ma.Graph.load(tmp_path / "a.json").sources()
+
+    assert credit("").argsort().tolist() == [2, 1, 0]
+    assert credit("--model distilbert/distilgpt2").argmax() == 0
+    assert credit("--model distilbert/distilgpt2 --class-defaults").argmax() == 2
