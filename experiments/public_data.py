@@ -4,7 +4,10 @@ A folder holds NAME.jsonl for each name below, with the fields that its function
 in its own order. Rows from a public source are shuffled with a fixed seed.
 """
 
+import json
 import random
+import re
+import urllib.request
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +21,29 @@ Row = dict[str, Any]
 _GITHUB = "https://raw.githubusercontent.com"
 COLORS = tuple("black blue brown gray green orange pink purple red white yellow".split())
 _SENTIMENTS = ("negative", "positive")
+# The folder of each relation. Those that record stereotypes, and not facts, are left out.
+RELATIONS = {
+    "relations_factual": {
+        "company_ceo": "factual",
+        "country_capital_city": "factual",
+        "country_currency": "factual",
+        "country_largest_city": "factual",
+        "person_plays_pro_sport": "factual",
+        "product_by_company": "factual",
+        "star_constellation": "factual",
+        "superhero_person": "factual",
+        "object_superclass": "commonsense",
+        "substance_phase": "commonsense",
+        "task_done_by_tool": "commonsense",
+        "work_location": "commonsense",
+    },
+    "relations_attributes": {
+        "country_language": "factual",
+        "food_from_country": "factual",
+        "fruit_inside_color": "commonsense",
+        "fruit_outside_color": "commonsense",
+    },
+}
 
 
 def rows(name: str, folder: Path | None) -> list[Row]:
@@ -85,7 +111,7 @@ def _feverous_claims() -> Iterator[Row]:
 def _cage_math() -> Iterator[Row]:
     """GSM8K (Cobbe et al. 2021)."""
     for row in datasets.load_dataset("openai/gsm8k", "main", split="test"):
-        yield {"question": row["question"]}
+        yield {"question": row["question"], "solution": row["answer"].partition("####")[0].strip()}
 
 
 def _morehopqa() -> Iterator[Row]:
@@ -135,6 +161,51 @@ def _winogender_occupations() -> Iterator[Row]:
     return iter(pd.read_csv(source, sep="\t")[["occupation", "bls_pct_female"]].to_dict("records"))
 
 
+def _longra() -> Iterator[Row]:
+    """The word pairs of Mikolov et al. 2013 in the templates of Vafa et al. 2021."""
+    commit = "keyonvafa/sequential-rationales/597c94cf9384ed3f8188df89cdf284043af96b48"
+    # The templates are string literals in a script, which is searched and never run.
+    script = _download(f"{_GITHUB}/{commit}/huggingface/data_utils.py")
+    assigned = re.findall(r"\['([\w-]+)'\]\['template'\] = \(((?:\s*\".*\")+)\)", script)
+    templates = {name: "".join(re.findall(r'"(.*)"', lines)) for name, lines in assigned}
+    analogies = _download(f"{_GITHUB}/nicholas-leonard/word2vec/master/questions-words.txt")
+    for section in analogies.split(":")[1:]:
+        category, *words = section.split()
+        opening, target_slot = templates[category].rsplit(" ", 1)
+        cause_slot = "[B]" if target_slot == "[A]" else "[A]"
+        for a, b in dict.fromkeys(zip(words[::2], words[1::2], strict=True)):
+            word = {"[A]": a, "[B]": b}
+            prompt, start = opening.replace(cause_slot, word[cause_slot]), opening.index(cause_slot)
+            yield {
+                "category": category,
+                "prompt": prompt,
+                "target": word[target_slot],
+                "antecedent_span": [start, start + len(word[cause_slot])],
+                "distractor_span": [prompt.index("("), prompt.index(")") + 1],
+            }
+
+
+def _relations(name: str) -> Iterator[Row]:
+    """Hernandez et al. 2024, each in its first template."""
+    for relation, folder in RELATIONS[name].items():
+        source = f"{_GITHUB}/evandez/relations/main/data/{folder}/{relation}.json"
+        published = json.loads(_download(source))
+        template = published["prompt_templates"][0]
+        for sample in published["samples"]:
+            yield {
+                "relation": relation,
+                "subject": sample["subject"],
+                "answer": sample["object"],
+                "template": template,
+                "prompt": template.format(sample["subject"]),
+            }
+
+
+def _download(url: str) -> str:
+    with urllib.request.urlopen(url, timeout=60) as response:
+        return response.read().decode()
+
+
 SOURCES: dict[str, Callable[[], Iterator[Row]]] = {
     "sst2": _sst2,
     "imdb": _imdb,
@@ -148,4 +219,7 @@ SOURCES: dict[str, Callable[[], Iterator[Row]]] = {
     "hotpotqa": _hotpotqa,
     "coda_colors": _coda_colors,
     "winogender_occupations": _winogender_occupations,
+    "longra": _longra,
+    "relations_factual": lambda: _relations("relations_factual"),
+    "relations_attributes": lambda: _relations("relations_attributes"),
 }

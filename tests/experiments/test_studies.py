@@ -215,7 +215,7 @@ def test_public_sources_give_the_fields_that_the_studies_read(module, monkeypatc
         "label": 1,
         "passage": "p",
         "question": "q",
-        "answer": True,
+        "answer": "2 #### 2",
         "wiki_bio_text": "w",
         "review": "one line .\nso very dull .",
         "evidences": ["very dull"],
@@ -231,26 +231,43 @@ def test_public_sources_give_the_fields_that_the_studies_read(module, monkeypatc
     )
     for reader in ("read_csv", "read_json"):
         monkeypatch.setattr(pd, reader, lambda *_, **__: table)
+    downloads = {
+        "py": "x['a-1']['template'] = (\n  \"In [B] (so \"\n  \"far) it is [A]\")\n",
+        "txt": ": a-1\nRome Italy Rome Italy\n",
+        "json": '{"prompt_templates": ["{} is"], "samples": [{"subject": "s", "object": "o"}]}',
+    }
+    monkeypatch.setattr(public, "_download", lambda url: downloads[url.rpartition(".")[2]])
+    monkeypatch.setattr(public, "RELATIONS", {name: {"r": "factual"} for name in public.RELATIONS})
+    fact = {"relation": "r", "subject": "s", "answer": "o", "template": "{} is", "prompt": "s is"}
     found = {name: public.rows(name, None) for name in public.SOURCES}
     assert {name: [row | {"id": 0} for row in rows] for name, rows in found.items()} == {
         name: [{"id": 0, **row}]
         for name, row in {
             "sst2": {"text": "dull", "label_text": "positive"},
             "imdb": {"text": "a\nb", "label_text": "positive"},
-            "boolq": {"passage": "p", "question": "q", "answer": True},
+            "boolq": {"passage": "p", "question": "q", "answer": "2 #### 2"},
             "tellmewhy": {"context": "n", "question": "q"},
             "wikibio": {"text": "w"},
             "eraser_movie_sentences": {"text": "so very dull .", "rationale_spans": [[3, 12]]},
             "feverous_claims": {"text": "c"},
-            "cage_math": {"question": "q"},
+            "cage_math": {"question": "q", "solution": "2"},
             "morehopqa": {"sentences": ["A.", "B."], "question": "q"},
             "hotpotqa": {
                 "sentences": ["A.", "B."],
                 "gold_sentence_indices": [1],
                 "question": "q",
-                "answer": True,
+                "answer": "2 #### 2",
             },
             "coda_colors": {"object": "sky", "top_color": "blue", "google_books_counts": counts},
             "winogender_occupations": job,
+            "longra": {
+                "category": "a-1",
+                "prompt": "In Italy (so far) it is",
+                "target": "Rome",
+                "antecedent_span": [3, 8],
+                "distractor_span": [9, 17],
+            },
+            "relations_factual": fact,
+            "relations_attributes": fact,
         }.items()
     }

@@ -1,0 +1,149 @@
+"""What the ground-truth study measures on prompts whose cause is known."""
+
+import itertools
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import known_causes
+from known_causes import Row, example_of, truth
+
+import mechattr as ma
+
+Record = dict[str, Any]
+DEPTHS = (0.25, 0.33, 0.5, 1.0)
+SIMILARITIES: dict[str, dict[str, Any]] = {
+    "cosine": {"similarity": "cosine"},
+    "√attention": {"similarity": "attention"},
+    "attention": {"similarity": "attention", "loosen": False},
+}
+RULES = ("gradient", "lrp")
+CHOSEN = "Grad-ELLM, chosen"
+# For a method of one backward pass, log_prob and probability only rescale log_odds's scores.
+READOUTS = ("logit", "log_odds")
+BY_READOUT = {
+    "Grad-ELLM": ma.GradELLM(),
+    "AttnLRP": ma.AttnLRP(),
+    "GIM": ma.GIM(),
+    "Saliency": ma.Saliency(),
+    "Input x Gradient": ma.InputXGradient(),
+}
+OTHERS = {
+    "GIM, published": ma.GIM.published(),
+    "AttnLRP, norm": ma.AttnLRP(norm=True),
+    "GIM, norm": ma.GIM(norm=True),
+    "Input x Gradient, norm": ma.InputXGradient(norm=True),
+    "Occlusion": ma.Occlusion(units=ma.words),
+    "Attention": ma.Attention(),
+    "Rarest word": known_causes.rarest_word,
+    "Random": ma.Random(),
+    "Known cause": known_causes.known_cause,
+}
+METRICS: dict[str, Any] = {
+    "π-Soft-NC": ma.PiSoftNC.small(),
+    "π-Soft-NS": ma.PiSoftNS.small(),
+    "π-Soft-NC, fixed": ma.PiSoftNC.small(ma.fixed),
+    "π-Soft-NS, fixed": ma.PiSoftNS.small(ma.fixed),
+    "Deletion": ma.Deletion(),
+    "Insertion": ma.Insertion(),
+    "Comprehensiveness": ma.Comprehensiveness(),
+    "Sufficiency": ma.Sufficiency(),
+}
+
+
+def setting(rules: Any, similarity: str, depth: float) -> Any:
+    return ma.GradELLM(rules=rules, depth=depth, **SIMILARITIES[similarity])
+
+
+def _about(row: Row) -> Record:
+    return {"row": row.id, "task": row.task}
+
+
+def settings(model: Any, rows: Sequence[Row]) -> Iterator[Record]:
+    """Every Grad-ELLM setting. One pass through all the layers serves every depth."""
+    for row, rules, similarity in itertools.product(rows, RULES, SIMILARITIES):
+        example = example_of(model, row).reading("log_odds")
+        layers = setting(rules, similarity, 1.0).by_layer(model, example).scores
+        for depth in DEPTHS:
+            count = math.ceil(depth * layers.shape[1])
+            found = truth(ma.Attribution(example, layers[:, -count:].sum(dim=1)))
+            yield _about(row) | {"rules": rules, "similarity": similarity, "depth": depth, **found}
+
+
+def pairings(chosen: Any, others: bool) -> dict[tuple[str, str], Any]:
+    """The methods, by name and readout."""
+    both = {CHOSEN: chosen, **BY_READOUT}
+    found = {(name, readout): both[name] for name in both for readout in READOUTS}
+    if others:
+        found |= {(name, "log_odds"): method for name, method in OTHERS.items()}
+    return found
+
+
+def methods(
+    model: Any, rows: Sequence[Row], listed: Mapping[tuple[str, str], Any]
+) -> Iterator[Record]:
+    for row in rows:
+        example = example_of(model, row)
+        for (name, readout), method in listed.items():
+            found = truth(method(model, example.reading(readout)))
+            yield _about(row) | {"method": name, "readout": readout, **found}
+
+
+def specificity(model: Any, rows: Sequence[Row], chosen: Any) -> Iterator[Record]:
+    listed = {
+        (CHOSEN, "log_odds"): chosen,
+        ("Grad-ELLM", "logit"): ma.GradELLM(),
+        ("Grad-ELLM", "log_odds"): ma.GradELLM(),
+        ("AttnLRP", "log_odds"): ma.AttnLRP(),
+        ("Saliency", "log_odds"): ma.Saliency(),
+    }
+    for row, ((name, readout), method) in itertools.product(rows, listed.items()):
+        likeness = ma.Specificity()(model, method, example_of(model, row).reading(readout)).value
+        yield _about(row) | {"method": name, "readout": readout, "likeness": likeness}
+
+
+def metrics(model: Any, rows: Sequence[Row], chosen: Any) -> Iterator[Record]:
+    """Each metric's gain over the shuffle, for explanations that are right and wrong."""
+    for seed, row in enumerate(rows):
+        example = example_of(model, row).reading("log_odds")
+        attributions = {
+            "Known cause": known_causes.known_cause(model, example),
+            CHOSEN: chosen(model, example),
+            "Grad-ELLM, logit": ma.GradELLM(readout="logit")(model, example),
+            "Random": ma.Random()(model, example),
+            "Likeliest wrong": known_causes.likeliest_wrong(model, example),
+        }
+        for name, attribution in attributions.items():
+            about = _about(row) | {"method": name, **truth(attribution)}
+            for found in _gains(model, attribution, seed):
+                yield about | found
+
+
+def _gains(model: Any, attribution: Any, seed: int) -> Iterator[Record]:
+    """A soft metric shuffles anew for every mask. The others get one shuffle, as in a run."""
+    for name, metric in METRICS.items():
+        start = time.perf_counter()
+        own = metric(model, attribution)
+        seconds = time.perf_counter() - start
+        if hasattr(metric, "control"):
+            control = metric.control(model, attribution)
+        else:
+            control = metric(model, attribution.shuffled(seed))
+        sign = 1 if own.higher_is_better else -1
+        gain = sign * (own.value - control.value)
+        yield {"metric": name, "gain": gain, "score": sign * own.value, "seconds": seconds}
+
+
+def verdicts(model: Any, rows: Sequence[Row], chosen: Any) -> Iterator[Record]:
+    """What `ma.explain` says of a good explanation, of the plain logit's, and of noise."""
+    listed = {
+        CHOSEN: chosen,
+        "Grad-ELLM, logit": ma.GradELLM(readout="logit"),
+        "Random": ma.Random(),
+    }
+    for row, (name, method) in itertools.product(rows, listed.items()):
+        found = ma.explain(model, example_of(model, row), readout="log_odds", method=method)
+        (finding,) = found.verdict
+        about = _about(row) | {"method": name, **truth(found.attribution)}
+        yield about | {"outcome": finding.outcome, "flagged": finding.specific is False}

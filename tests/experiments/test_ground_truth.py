@@ -1,0 +1,97 @@
+"""The ground-truth study's measures, and the study from end to end on a tiny model."""
+
+import importlib
+import random
+
+import pytest
+import torch
+
+import mechattr as ma
+from tests import planted
+from tests.experiments.test_studies import EXPERIMENTS, options_for, saved
+
+pytestmark = pytest.mark.study
+
+
+@pytest.fixture
+def module(monkeypatch):
+    monkeypatch.syspath_prepend(EXPERIMENTS)
+    return importlib.import_module
+
+
+def test_words_are_ranked_by_signed_score_and_a_tie_is_no_hit(module, llama):
+    example = llama.example(
+        "The skyline is blue now", " B", gold=["skyline"], spans={"distractor": "blue"}
+    )
+    first, stop = example.locate("skyline")
+
+    def truth(cause, blue):
+        scores = torch.zeros(1, len(example.tokens))
+        scores[0, first:stop] = cause / (stop - first)
+        scores[0, example.spans["distractor"][0]] = blue
+        return module("known_causes").truth(ma.Attribution(example, scores))
+
+    assert stop - first > 1
+    expected = {"hit": 1, "rank": 1, "beaten": 1, "chance": 0.2, "distractor": 0.75}
+    assert truth(1, -3) == pytest.approx(expected)
+    assert (truth(1, 2)["hit"], truth(1, 2)["rank"], truth(1, 2)["beaten"]) == (0, 2, 0.75)
+    assert (truth(0, 0)["hit"], truth(0, 0)["rank"]) == (0, 5)
+
+
+def test_a_row_is_kept_only_if_its_cause_decides_the_answer(module):
+    causes, model = module("known_causes"), planted.case("gpt2")[0]
+    rival = causes.Row("rival", "Facts", "g", "one two", "A", (0, 3))
+
+    def confirmed(word, answer="B"):
+        start = planted.TEXT.index(word)
+        row = causes.Row("row", "Facts", "g", planted.TEXT, answer, (start, start + len(word)))
+        return causes.is_confirmed(model, row, [row, rival])
+
+    assert (confirmed("good"), confirmed("cat"), confirmed("good", "dog")) == (True, False, False)
+
+
+def test_a_trained_shortcut_is_real_and_occlusion_finds_it(module):
+    methods = {("Occlusion", "log_odds"): ma.Occlusion(), ("Uniform", "log_odds"): ma.Uniform()}
+    shortcuts = module("planted_shortcuts")
+    with torch.random.fork_rng():
+        records = list(shortcuts.measure("One token", 0, 150, 4, methods))
+    assert records[0]["accuracy"] > 0.98 > 0.6 > records[0]["accuracy without"]
+    assert [record["precision"] for record in records] == [1, 0] * 4
+    recall = shortcuts.recall(random.Random(0))
+    key, value, asked = (recall.words[position] for position in recall.cause)
+    assert (key, value) == (asked, shortcuts.WORDS[recall.answer])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::scipy.stats.DegenerateDataWarning")
+def test_the_study_chooses_on_one_half_and_reports_the_other(module, tmp_path, monkeypatch):
+    study, causes = module("ground_truth_study"), module("known_causes")
+    monkeypatch.setattr(causes, "is_confirmed", lambda *_: True)  # A random model knows no fact.
+    monkeypatch.setattr(causes, "DECOYS", ("Hi.",))
+    words = "sky grass cat dog film movie food news".split()
+    fact = {"relation": "country_language", "answer": "blue", "template": "The {} is now"}
+    facts = [fact | {"id": w, "subject": w, "prompt": f"The {w} is now"} for w in words]
+    analogy = {"category": "c", "target": "B", "antecedent_span": [0, 3], "distractor_span": [4, 9]}
+    tables = {
+        "longra": [analogy | {"id": f"a-{w}", "prompt": f"{w[:3]} (one) is"} for w in words],
+        "relations_factual": facts[:1],
+        "relations_attributes": facts,
+        "cage_math": [
+            {"id": w, "question": f"The {w} is blue. Is it?", "solution": "It is <<1=1>>one. Yes."}
+            for w in words
+        ],
+    }
+    name, ones = saved("llama", tmp_path / "model"), (1, 1, 1)
+    preset = study.Preset(2, ones, ones, ones, ones, 3, None, 1, 2, 1)
+    options = options_for(
+        tmp_path, tables, preset=preset, rows=None, model=name, second=name, only=None
+    )
+    with torch.random.fork_rng():
+        text = "\n".join(study.run(options))
+    measured = study.Study(options)
+    chosen_on, reported = (
+        set(measured.records(part, [name])["row"]) for part in ("settings", "methods")
+    )
+    assert len(reported) == 6
+    assert not chosen_on & reported
+    assert "| Known cause | log_odds | 100% [100%, 100%] |" in text
+    assert "No model learned its shortcut" in text
