@@ -2,12 +2,12 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mechattr.core import prompts
 from mechattr.core.backend import Backend
-from mechattr.core.errors import MechattrError
+from mechattr.core.errors import MechattrError, QuestionWarning, warn
 from mechattr.core.example import Example
 
 
@@ -18,8 +18,19 @@ def with_spans(example: Example, spans: Mapping[str, Any] | None) -> Example:
     return dataclasses.replace(example, spans={**example.spans, **located})
 
 
+def warn_of_characters(prompt: Any, pieces: Iterable[Any]) -> None:
+    """Someone who gives ids has never seen the text that (start, end) would count in."""
+    is_ids = not isinstance(prompt, str | Example) and not prompts.is_chat(prompt)
+    if is_ids and any(not isinstance(piece, str | range) for piece in pieces):
+        warn(
+            "The prompt is ids, but (start, end) counts characters of their decoded text. For "
+            "token positions, give range(start, end).",
+            QuestionWarning,
+        )
+
+
 def with_gold(example: Example, gold: Sequence[Any]) -> Example:
-    pieces = [gold] if isinstance(gold, str) else gold
+    pieces = [gold] if isinstance(gold, str | range) else gold
     positions = {position for where in pieces for position in range(*example.locate(where))}
     return dataclasses.replace(example, gold=tuple(sorted({*example.gold, *positions})))
 

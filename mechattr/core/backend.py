@@ -3,8 +3,11 @@
 Whatever differs between them while a model runs is in this file.
 """
 
+import collections
 import contextlib
 import functools
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +22,7 @@ from transformers.activations import NewGELUActivation
 
 from mechattr.core.encoder import HookedClassifier
 from mechattr.core.errors import MechattrError
+from mechattr.core.example import Example
 
 # Decoders on which the tests hold every shortcut equal to the plain path. Others take that path.
 _TESTED = (
@@ -31,6 +35,8 @@ _TESTED = (
     "Gemma2For",
 )
 _LIBRARIES = ("transformers.", "accelerate.", "transformer_lens.model_bridge.")
+# Not on the backend: several may wrap one model, and a lock cannot be copied with it.
+_LOCKS: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,8 @@ class Backend:
                 f"ma.Model wraps a HookedTransformer or a TransformerBridge, not a "
                 f"{type(hooked).__name__}. For a hub name or a folder use ma.load."
             )
-        self.hooked, self.cfg, self.usage = hooked, hooked.cfg, Usage()
+        self.hooked, self.cfg = hooked, hooked.cfg
+        self._usage_by_thread = collections.defaultdict[int, Usage](Usage)
         self.warned_of_plain_logit = False
         self.is_bridge = "TransformerBridge" in kinds
         self.is_classifier = isinstance(hooked, HookedClassifier)
@@ -91,6 +98,15 @@ class Backend:
         ]
         architecture = getattr(self.cfg, "architecture", None) or self.cfg.original_architecture
         self.is_tested = self.is_classifier or not architecture or architecture.startswith(_TESTED)
+
+    @property
+    def usage(self) -> Usage:
+        return self._usage_by_thread[threading.get_ident()]
+
+    @property
+    def lock(self) -> Any:
+        """Hooks sit on the shared modules during a pass, so threads take turns."""
+        return _LOCKS.setdefault(self.hooked, threading.RLock())
 
     @property
     def tokenizer(self) -> Any:
@@ -135,6 +151,11 @@ class Backend:
             rows = module.forward(tokens.reshape(1, -1).to(self.embedding.device))
         return rows.reshape(*tokens.shape, -1)
 
+    def fed(self, example: Example) -> Int[Tensor, "pos"]:
+        """All its tokens, but for a last target that is past the context: nothing reads that."""
+        overhangs = len(example.tokens) == self.cfg.n_ctx + 1 > example.n_prompt
+        return example.tokens[:-1] if overhangs else example.tokens
+
     def check_fits(self, length: int, what: str = "The input") -> None:
         if length > self.cfg.n_ctx:
             raise MechattrError(
@@ -143,11 +164,10 @@ class Backend:
             )
 
     def has_user_hooks(self) -> bool:
-        for module in self.modules:
-            if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
-                hooks = module._forward_hooks | module._forward_pre_hooks | module._backward_hooks
-                homes = (getattr(hook, "__module__", None) or "" for hook in hooks.values())
-                if not all(home.startswith(_LIBRARIES) for home in homes):
+        with self.lock:
+            for module in self.modules:
+                kinds = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks
+                if any(kinds) and any(_is_users(hook) for kind in kinds for hook in kind.values()):
                     return True
         return False
 
@@ -238,7 +258,7 @@ class Backend:
             return result if shape is None or result is None else shape.revert(result)
 
         edited = {hook.name for hook in hooks if not hook.watches}
-        with contextlib.ExitStack() as undo:
+        with self.lock, contextlib.ExitStack() as undo:
             for module in self.modules:
                 if module.training:
                     module.training = False
@@ -277,6 +297,10 @@ class _OnePassCache(DynamicCache):
     def update(self, keys: Tensor, values: Tensor, index: int, *_: Any, **__: Any) -> Any:
         layer = self.layers[index]
         return torch.cat([layer.keys, keys], dim=2), torch.cat([layer.values, values], dim=2)
+
+
+def _is_users(hook: Any) -> bool:
+    return not (getattr(hook, "__module__", None) or "").startswith(_LIBRARIES)
 
 
 def _refuse_dropped_adapters(bridge: Any) -> None:

@@ -45,7 +45,7 @@ def read_each(
 
     def run(indices: list[int]) -> list[Tensor]:
         batch = [examples[index] for index in indices]
-        tokens = _padded([example.tokens for example in batch])
+        tokens = _padded([engine.backend.fed(example) for example in batch])
         logits = engine.run(batch, tokens, _padded([reads[index] for index in indices]))
         rows = zip(indices, logits, strict=True)
         return [reduce(examples[index], row[: len(reads[index])]) for index, row in rows]
@@ -77,7 +77,9 @@ def record_each(
 
     def run(indices: list[int]) -> list[Tensor]:
         batch = [examples[index] for index in indices]
-        found = record(engine, batch, _padded([example.tokens for example in batch]), [site])
+        found = record(
+            engine, batch, _padded([engine.backend.fed(example) for example in batch]), [site]
+        )
         layers = [found[name].cpu() for name in site.names(engine.backend).values()]
         return list(torch.stack(layers, dim=1))
 

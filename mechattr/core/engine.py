@@ -15,6 +15,7 @@ from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example, widen
 from mechattr.core.intervention import Frame, Intervention, Reach
 from mechattr.core.progress import progress
+from mechattr.core.prompts import is_spelled_alike
 from mechattr.core.site import UNEMBED_INPUT
 
 T = TypeVar("T")
@@ -86,7 +87,7 @@ class Engine:
     def window(self, example: Example, targets: slice = ALL) -> Int[Tensor, "pos"]:
         """The tokens to feed in order to read `targets`."""
         last = example.read_positions[targets][-1]
-        return example.tokens[: int(last) + 1] if self.shortcuts else example.tokens
+        return example.tokens[: int(last) + 1] if self.shortcuts else self.backend.fed(example)
 
     def prefix(self, example: Example, stop: int, hooks: Sequence[Hook] = ()) -> Any:
         """The keys and values of the positions before `stop`, for `new_cache` to share."""
@@ -205,9 +206,10 @@ class Engine:
             or int(example.tokens.max()) >= backend.cfg.d_vocab
             or max(example.targets + example.foils + example.target_set + example.foil_set)
             >= outputs
+            or not is_spelled_alike(backend, example)
         ):
             raise MechattrError("This example was made by another model. Make it with this one.")
-        backend.check_fits(len(example.tokens), "The example")
+        backend.check_fits(len(backend.fed(example)), "The example")
         for edit in self.intervention.edits:
             edit.check(example)
         if not self.shortcuts and not backend.is_classifier:
@@ -239,6 +241,10 @@ def _free_memory(gpu: torch.device) -> int:
     return torch.cuda.mem_get_info(gpu)[0] + spare
 
 
+class OutOfMemoryError(MechattrError, torch.OutOfMemoryError):
+    """The user's to put right, unless an outer batch can still be halved."""
+
+
 def in_batches(count: int, size: int, run: Callable[[slice], T], label: str) -> Iterator[T]:
     """`run` on consecutive slices of `range(count)`, halving the batch when memory runs out."""
     done = 0
@@ -250,7 +256,7 @@ def in_batches(count: int, size: int, run: Callable[[slice], T], label: str) -> 
             except torch.OutOfMemoryError as error:
                 size = (rows.stop - rows.start) // 2
                 if not size:
-                    raise MechattrError(
+                    raise OutOfMemoryError(
                         "One sequence does not fit in memory. Shorten it, or load the model in "
                         "bfloat16."
                     ) from error

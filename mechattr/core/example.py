@@ -94,6 +94,11 @@ class Example:
         return self.text[: self.offsets[self.n_prompt - 1][1]]
 
     @property
+    def whole(self) -> "Example":
+        """The example that sites are looked up in."""
+        return self
+
+    @property
     def is_classification(self) -> bool:
         return bool(self.targets) and self.n_prompt == len(self.tokens)
 
@@ -191,13 +196,23 @@ class Example:
         return (values[..., paired] if paired else values).sum(-1)
 
     def locate(self, where: Any) -> Span:
-        """The run of positions that holds a piece of the text, or (start, end) characters."""
+        """The run of positions that holds a piece of the text, or (start, end) characters.
+
+        A `range` is positions already.
+        """
+        if isinstance(where, range):
+            if where.step != 1 or not 0 <= where.start < where.stop <= len(self.tokens):
+                raise MechattrError(
+                    f"{where} is no run of positions; the example has {len(self.tokens)} tokens."
+                )
+            return where.start, where.stop
         if not isinstance(where, str):
             try:
                 start, end = map(operator.index, where)
             except (TypeError, ValueError):
                 raise MechattrError(
-                    f"A span is a piece of the text or (start, end) characters, not {where!r}."
+                    "A span is a piece of the text, (start, end) characters or a range of "
+                    f"positions, not {where!r}."
                 ) from None
             if not 0 <= start < end <= len(self.text) or not (run := self._covering(start, end)):
                 raise MechattrError(
@@ -229,3 +244,18 @@ class Example:
         inks = enumerate(map(self.ink, range(len(self.tokens))))
         hit = [position for position, (a, b) in inks if max(a, start) < min(b, end)]
         return (hit[0], hit[-1] + 1) if hit else None
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Shortened(Example):
+    """An example with tokens deleted. Edits follow the tokens that they name in the original."""
+
+    original: Example
+    moved_to: Int[Tensor, "original_pos"]
+    """Each original token's position here, or -1."""
+    has_stand_in: bool
+    """Whether BOS was put first, in the place of a prompt that was deleted whole."""
+
+    @property
+    def whole(self) -> Example:
+        return self.original

@@ -1,6 +1,7 @@
 """Writing a file whole or not at all."""
 
 import os
+import threading
 from pathlib import Path
 
 from mechattr.core.errors import MechattrError
@@ -31,7 +32,7 @@ def write_bytes(path: PathLike, data: bytes) -> None:
 
 def _write(file: Path, data: bytes, keep: bool) -> None:
     real = file.resolve()
-    draft = real.with_name(DRAFTS.replace("*", str(os.getpid())))
+    draft = real.with_name(DRAFTS.replace("*", f"{os.getpid()}-{threading.get_ident()}"))
     if real.exists() and not (real.is_file() and os.access(real, os.W_OK)):
         raise MechattrError(f"Cannot write {file}: it is read-only or not a regular file.")
     try:

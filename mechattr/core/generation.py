@@ -76,8 +76,10 @@ def is_stop(engine: Engine, ids: Int[Tensor, "*shape"]) -> Tensor:
 
 def streams_per_batch(engine: Engine, example: Example, max_tokens: int) -> int:
     """How many continuations of this prompt fit the budget. Raises if it would get too long."""
-    what = f"The prompt ({example.n_prompt} tokens) with {max_tokens} to generate"
-    engine.backend.check_fits(example.n_prompt + max_tokens, what)
+    what = (
+        f"The prompt ({example.n_prompt} tokens) with all but the last of {max_tokens} to generate"
+    )
+    engine.backend.check_fits(example.n_prompt + max_tokens - 1, what)
     return (
         engine.rows_per_batch(example.n_prompt + max_tokens, 1, start=1) if engine.shortcuts else 1
     )

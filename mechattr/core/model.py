@@ -69,10 +69,11 @@ class Model:
         A decoder's `target` and `foil` are text or ids, and a classifier's are classes; either may
         be an `ma.any_of`. `readout` is "logit" (the default), "log_odds", "log_prob",
         "probability", "kl", or a function from [row, vocab] logits to [row]. Each of `spans` and
-        `gold` is a piece of the prompt, or its (start, end) characters.
+        `gold` is a piece of the prompt, its (start, end) characters, or a `range` of positions.
         """
         backend = self.engine.backend
         example = annotations.with_gold(self._encode(prompt, spans, readout), gold)
+        annotations.warn_of_characters(prompt, [gold] if isinstance(gold, str | range) else gold)
         if id is not None:
             example = dataclasses.replace(example, id=str(id))
         if counterfactual is not None:
@@ -203,17 +204,20 @@ class Model:
         listed: list[Site] = [site for group in sites for site in as_sites(group)]
         for site in listed:
             site.position_indices(example)
-        return self.engine.backend.activation_cache(
-            batches.record(self.engine, [example], rows, listed)
-        )
+        recorded = batches.record(self.engine, [example], rows, listed)
+        cache = self.engine.backend.activation_cache(recorded)
+        cache.n_prompt = example.n_prompt  # So that ma.patch can tell whether -1 means the same.
+        return cache
 
     def embed(self, tokens: Any) -> Float[Tensor, "... d_model"]:
         """Token embeddings, before positions are added and before any edit."""
-        rows = self.engine.backend.embed(self._rows(tokens)[1])
+        example, ids = self._rows(tokens)
+        rows = self.engine.backend.embed(example.tokens[None] if len(ids) == 1 else ids)
         return rows if getattr(tokens, "ndim", 1) == 2 else rows[0]
 
     def _encode(self, prompt: Any, spans: Mapping[str, Any] | None, readout: Any) -> Example:
         example = prompts.encode(self.engine.backend, prompt)
+        annotations.warn_of_characters(prompt, (spans or {}).values())
         return annotations.with_spans(example.reading(readout), spans)
 
     def _rows(self, tokens: Any) -> tuple[Example, Tensor]:
@@ -222,10 +226,10 @@ class Model:
         if isinstance(tokens, str) or prompts.is_chat(tokens):
             tokens = prompts.encode(backend, tokens)
         if isinstance(tokens, Example):
-            example, rows = tokens, [tokens.tokens.tolist()]
+            example, rows = tokens, [backend.fed(tokens).tolist()]
         else:
             listed = tokens if getattr(tokens, "ndim", 1) == 2 and len(tokens) else [tokens]
             rows = [prompts.as_ids(backend, row, "input") for row in listed]
             example = prompts.bare(rows[0])
-        backend.check_fits(len(example.tokens))
+        backend.check_fits(len(rows[0]))
         return example, torch.tensor(rows)

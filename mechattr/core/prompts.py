@@ -1,8 +1,10 @@
 """Text, ids and chat messages to examples. Ids are kept end to end, and never re-tokenised."""
 
 import dataclasses
+import itertools
 import operator
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,8 +14,11 @@ import torch
 from mechattr.core.backend import Backend
 from mechattr.core.errors import MechattrError
 from mechattr.core.example import NO_FOIL, Example, Span
+from mechattr.core.indices import is_mask
 
 _MARK = "\ue000"  # A private-use character, which no template changes.
+_PLAIN_WORD = re.compile(r"\s*[A-Za-z]+")  # Which no tokenizer normalises beyond its case.
+_WORDS_COMPARED = 8
 
 
 def encode(backend: Backend, prompt: Any) -> Example:
@@ -57,6 +62,8 @@ def as_ids(backend: Backend, value: Any, what: str) -> list[int]:
     ids = [ids] if isinstance(ids, int | bytes) else ids  # Bytes are not a list of ids.
     if isinstance(ids, list) and len(ids) == 1 and isinstance(ids[0], list):
         ids = ids[0]  # The [1, pos] tensor that `to_tokens` returns.
+    if is_mask(ids):
+        raise MechattrError(f"The {what} is a boolean mask. Give token ids, as `mask.nonzero()`.")
     try:
         ids = [operator.index(id_) for id_ in ids]
     except TypeError:
@@ -209,6 +216,20 @@ def _spell(backend: Backend, ids: list[int], hidden: list[bool]) -> str:
         return "".join(f" {id_}" for id_ in ids)
     shown = [id_ for id_, hide in zip(ids, hidden, strict=True) if not hide]
     return backend.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
+
+
+def is_spelled_alike(backend: Backend, example: Example) -> bool:
+    """Whether this tokenizer reads most of a few of the example's ids as their labels do."""
+    if backend.tokenizer is None:
+        return True
+    pairs = zip(example.tokens.tolist(), example.labels, strict=True)
+    words = ((id_, label.strip()) for id_, label in pairs if _PLAIN_WORD.fullmatch(label))
+    alike = [
+        backend.tokenizer.decode([id_]).strip().removeprefix("##").casefold() == word.casefold()
+        for id_, word in itertools.islice(words, _WORDS_COMPARED)
+        if id_ != backend.tokenizer.unk_token_id
+    ]
+    return 2 * sum(alike) >= len(alike)
 
 
 def special_ids(backend: Backend) -> set[int]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from mechattr.core.attribution import Attribution
 from mechattr.core.errors import MechattrError
+from mechattr.core.indices import is_mask
 
 Rows = int | str | tuple[int | str, ...] | None
 """Rows by number, by span name or by a piece of their text. None is the answer."""
@@ -25,6 +26,8 @@ def chosen_rows(attribution: Attribution, of: Any) -> list[int]:
         ]
         return [int(rows.owners[written[-1]]) if written else len(rows) - 1]
     listed = of if isinstance(of, list | tuple | range) else [of]
+    if is_mask(listed):
+        raise MechattrError("Choose parts of the output by their numbers, not by a mask.")
     if not listed:
         raise MechattrError("Choose at least one part of the output to explain.")
     return sorted({row for one in listed for row in _rows(attribution, one)})

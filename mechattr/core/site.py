@@ -1,7 +1,6 @@
 """Addresses inside a model. Only this file knows hook names and the order of their axes."""
 
 import inspect
-import operator
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -13,7 +12,8 @@ from torch import Tensor
 
 from mechattr.core.backend import Backend, Hook
 from mechattr.core.errors import MechattrError, unknown
-from mechattr.core.example import Example
+from mechattr.core.example import Example, Shortened
+from mechattr.core.indices import as_indices, require_mask_fits, within
 from mechattr.core.intervention import Edit, Frame, Intervention, NamedPoint, Reach
 
 _NAMES = {
@@ -57,8 +57,12 @@ class Place:
     row: int
     example: Example
     positions: Int[Tensor, "pos"]
+    """In `example`, which is whole even where the pass has some of its tokens deleted."""
+    fed_at: Int[Tensor, "pos"]
+    """Where those tokens are in the pass."""
     order: Int[Tensor, "pos"]
     """The rank of each of those positions among all that the site names in this example."""
+    has_deletions: bool
 
 
 Change = Callable[[Tensor, Place], Any]
@@ -71,7 +75,8 @@ class Site:
     Positions are indices or the name of a span: one of the example's own, "prompt" or "target".
     They count each example's real tokens from 0, and -1 is the last token of its *prompt*, so they
     mean the same in a batch, in generation and under teacher forcing. In a pattern they are the
-    queries. Under grouped-query attention the heads of `k` and `v` are the key-value heads.
+    queries. Under grouped-query attention the heads of `k` and `v` are the key-value heads. A
+    boolean mask may stand for any of the indices.
     """
 
     kind: str
@@ -97,11 +102,11 @@ class Site:
         if layers is not None and kind == "embed":
             raise MechattrError("'embed' comes before every layer; leave out `layers`.")
         if not isinstance(positions, str):
-            positions = _indices("positions", positions)
+            positions = as_indices("positions", positions)
         vars(self).update(
             kind=kind,
-            layers=_indices("layers", layers),
-            heads=_indices("heads", heads),
+            layers=as_indices("layers", layers),
+            heads=as_indices("heads", heads),
             positions=positions,
         )
 
@@ -155,7 +160,7 @@ class Site:
                 raise unknown("hook name", self.kind, first_block)
             return {0: self.kind}
         n_layers = 1 if self.kind == "embed" else backend.cfg.n_layers
-        layers = _within("layer", self.layers, n_layers, "The model has")
+        layers = within("layer", self.layers, n_layers, "The model has")
         names = {layer: hook_name(self.kind, layer) for layer in layers}
         if not backend.points.keys() >= set(names.values()):
             kinds = ", ".join(kind for kind in _NAMES if hook_name(kind, 0) in backend.points)
@@ -167,8 +172,8 @@ class Site:
         if self.kind in ("k", "v") and backend.n_kv_heads != backend.cfg.n_heads:
             size = backend.cfg.n_heads // backend.n_kv_heads
             owner = f"Query head h reads key-value head h // {size}, so {self.kind!r} has"
-            return _within("head", self.heads, backend.n_kv_heads, owner)
-        return _within("head", self.heads, backend.cfg.n_heads, "The model has")
+            return within("head", self.heads, backend.n_kv_heads, owner)
+        return within("head", self.heads, backend.cfg.n_heads, "The model has")
 
     def position_indices(self, example: Example) -> Int[Tensor, "pos"]:
         length, n_prompt = len(example.tokens), example.n_prompt
@@ -181,6 +186,7 @@ class Site:
                 error = unknown("span", self.positions, spans)
                 raise MechattrError(f"{error} Spans belong to an example; its bare ids have none.")
             return torch.arange(*spans[self.positions])
+        require_mask_fits("position", self.positions, length, n_prompt)
         for position in self.positions:
             if not -n_prompt <= position < length:
                 raise MechattrError(
@@ -206,10 +212,11 @@ class Site:
             names = self.names(frame.backend).values()
             picks = []
             for row, example in enumerate(frame.examples):
-                positions = self.position_indices(example)
-                fed = (positions >= frame.offset) & (positions < frame.offset + frame.width)
+                positions, moved = self._followed(example)
+                fed = (moved >= frame.offset) & (moved < frame.offset + frame.width)
                 if fed.any():
-                    picks.append((row, example, positions[fed], fed.nonzero()[:, 0]))
+                    where = positions[fed], moved[fed] - frame.offset, fed.nonzero()[:, 0]
+                    picks.append((row, example.whole, *where, isinstance(example, Shortened)))
             if frame.examples and not picks:
                 return []
             change = bind(frame)
@@ -220,6 +227,16 @@ class Site:
         # Nothing is known about the axes of a raw point, so it gets the whole sequence.
         reach = max(reach, Reach.SEQUENCE) if self.is_raw else reach
         return Intervention((Edit(hooks, reach, kind, (repr(self),), self.require_seen),))
+
+    def _followed(self, example: Example) -> tuple[Int[Tensor, "pos"], Int[Tensor, "pos"]]:
+        """The positions that the site names, and where deletions have left them: -1 if gone."""
+        positions = self.position_indices(example.whole)
+        if not isinstance(example, Shortened):
+            return positions, positions
+        moved = example.moved_to[positions]
+        if self.positions is None and example.has_stand_in:
+            moved[0] = 0  # A site at every position also covers the BOS of an emptied prompt.
+        return positions, moved
 
     def require_seen(self, example: Example) -> None:
         last_read = int(example.read_positions[-1])
@@ -236,7 +253,7 @@ class Site:
             edited = x.clone()
             for place in places:
                 rows = slice(place.row, place.row + 1) if len(frame.examples) > 1 else slice(None)
-                index = self._index(rows, place.positions - frame.offset, x)
+                index = self._index(rows, place.fed_at, x)
                 if self.is_raw and self.positions is None:
                     index = (...,)
                 old = x[index]
@@ -254,7 +271,7 @@ class Site:
         heads: Any = slice(None)
         if self.heads is not None:
             n_heads = x.shape[1 if self.has_keys else 2]
-            heads = torch.tensor(_within("head", self.heads, n_heads, "The model has"))
+            heads = torch.tensor(within("head", self.heads, n_heads, "The model has"))
         outer, inner = (heads, pos) if self.has_keys else (pos, heads)
         if isinstance(outer, Tensor) and isinstance(inner, Tensor):
             outer = outer[:, None]
@@ -268,26 +285,6 @@ def as_sites(sites: Any) -> list[Site]:
     if not listed or not all(isinstance(site, Site) for site in listed):
         raise MechattrError(f"Expected a Site or a list of them, not {sites!r}.")
     return listed
-
-
-def _indices(axis: str, value: Any) -> tuple[int, ...] | None:
-    if value is None:
-        return None
-    value = value.tolist() if hasattr(value, "tolist") else value
-    try:
-        indices = tuple(map(operator.index, value if isinstance(value, Iterable) else [value]))
-    except TypeError:
-        raise MechattrError(f"`{axis}` takes whole numbers, not {value!r}.") from None
-    if not indices:
-        raise MechattrError(f"`{axis}` is empty, so the site matches nothing. Use None for all.")
-    return indices
-
-
-def _within(axis: str, chosen: tuple[int, ...] | None, size: int, owner: str) -> list[int]:
-    for index in chosen or ():
-        if not -size <= index < size:
-            raise MechattrError(f"There is no {axis} {index}. {owner} {axis}s 0 to {size - 1}.")
-    return list(range(size) if chosen is None else dict.fromkeys(i % size for i in chosen))
 
 
 def _fit(new: Any, old: Tensor, name: str) -> Tensor:

@@ -17,7 +17,7 @@ def with_answer(backend: Backend, prompt: Example, target: Any, foil: Any) -> Ex
     """A decoder's example. The first member of a set stands for it in the text."""
     target_set = _token_set(backend, prompt, target, "target")
     ids = target_set[:1] or prompts.continuation(backend, prompt, target, "target")
-    backend.check_fits(prompt.n_prompt + len(ids), "The prompt with its target")
+    backend.check_fits(prompt.n_prompt + len(ids) - 1, "The prompt with all but its last target")
     example = prompts.with_target(backend, prompt, ids)
     if target_set:
         label = _token_set_label(backend, prompt, target_set)

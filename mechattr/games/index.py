@@ -10,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechattr.core.errors import MechattrError, unknown
+from mechattr.core.indices import is_mask
 
 
 class Interaction(NamedTuple):
@@ -77,4 +78,8 @@ def resolve(names: Sequence[str], players: Any) -> tuple[int, ...]:
             raise unknown("player", player, names)
         return found[0]
 
+    if is_mask(players):
+        if len(players) != len(names):
+            raise MechattrError(f"The mask has {len(players)} entries for {len(names)} players.")
+        return tuple(index for index, is_chosen in enumerate(players) if is_chosen)
     return tuple(sorted(set(map(find, [players] if np.isscalar(players) else players))))

@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechattr.core.errors import MechattrError
+from mechattr.core.limits import require_few_masks
 from mechattr.games.game import Game
 
 
@@ -20,6 +21,7 @@ def kernel_shap(
     Shapley kernel on n players, restricted to fewer, is the Shapley kernel on those.
     """
     n = len(game.players)
+    require_few_masks(min(budget, 2**n), n, "budget")
     masks, weights = _enumerate(n) if 2**n <= budget else _sample(n, budget - 2, rng)
     _require_rank(masks, budget)
     ends = torch.tensor([[False], [True]]).expand(2, n)

@@ -1,6 +1,5 @@
 """The game whose players are pieces of an example's text."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,7 @@ from mechattr.core.batches import read_each
 from mechattr.core.checks import check, explained
 from mechattr.core.engine import ALL, finite
 from mechattr.core.errors import MechattrError
-from mechattr.core.example import NO_FOIL, Example
+from mechattr.core.example import NO_FOIL, Example, Shortened
 from mechattr.core.model import Model
 from mechattr.core.site import EMBED
 from mechattr.core.units import Units, group, named_runs
@@ -119,20 +118,20 @@ class TokenGame(Game):
         example, backend = self.example, self.engine.backend
         ids = example.tokens[kept].tolist()
         moved = torch.nn.functional.pad(kept.cumsum(dim=0), (1, 0))
-        if not moved[example.n_prompt]:
+        is_emptied = not moved[example.n_prompt]
+        if is_emptied:
             # A model cannot be run on nothing: its BOS stands for the empty prompt.
             if (bos := getattr(backend.tokenizer, "bos_token_id", None)) is None:
                 raise MechattrError("Deletion left no token, and there is no BOS. Use a baseline.")
             ids, moved = [bos, *ids], moved + 1
         n_prompt = int(moved[example.n_prompt])
-        runs = {name: (int(moved[a]), int(moved[b])) for name, (a, b) in example.spans.items()}
         rest = tuple(ids[n_prompt:])
-        short = dataclasses.replace(
-            prompts.bare(ids),
-            n_prompt=n_prompt,
-            targets=rest,
-            foils=(NO_FOIL,) * len(rest),
-            target_labels=("",) * len(rest),
-            spans={name: run for name, run in runs.items() if run[0] < run[1]},
-        )
+        fields = vars(prompts.bare(ids)) | {
+            "n_prompt": n_prompt,
+            "targets": rest,
+            "foils": (NO_FOIL,) * len(rest),
+            "target_labels": ("",) * len(rest),
+        }
+        moved_to = moved[:-1].where(kept, -1)
+        short = Shortened(**fields, original=example, moved_to=moved_to, has_stand_in=is_emptied)
         return short, moved

@@ -80,7 +80,8 @@ def _at_site(model: Model, examples: Sequence[Example], site: Site) -> Iterator[
             "Ablate 'z' instead, or use ma.patch."
         )
     for index, layers in record_each(model.engine, examples, site):
-        yield site.take(layers, site.position_indices(examples[index]))
+        positions = site.position_indices(examples[index])
+        yield site.take(layers, positions[positions < model.hooked.cfg.n_ctx])
 
 
 def _listed(examples: Iterable[Example]) -> list[Example]:

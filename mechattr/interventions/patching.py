@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mechattr.core.batches import record_each
 from mechattr.core.engine import Engine
-from mechattr.core.errors import MechattrError, unknown
+from mechattr.core.errors import MechattrError, QuestionWarning, unknown, warn
 from mechattr.core.example import Example
 from mechattr.core.intervention import Frame, Intervention
 from mechattr.core.site import Change, Place, Site, as_sites
@@ -45,6 +45,7 @@ def _from_cache(site: Site, cache: Any) -> Intervention:
         sources = {name: source(name) for name in site.names(frame.backend).values()}
 
         def change(x: Tensor, place: Place) -> Tensor:
+            _require_same_keys(site, place)
             recorded = sources[place.name]
             length, n_prompt = site.by_position(recorded).shape[1], place.example.n_prompt
             needed = n_prompt if site.positions is None else int(place.positions[-1]) + 1
@@ -55,6 +56,7 @@ def _from_cache(site: Site, cache: Any) -> Intervention:
                     f"The cache holds {length} positions of {place.name}, but this input needs "
                     f"{max(needed, n_prompt)}. Record a run of the same length, or name positions."
                 )
+            _warn_if_ends_differ(site, getattr(cache, "n_prompt", length), n_prompt)
             return _overwrite(site, x, recorded, place.positions[place.positions < length])
 
         return change
@@ -66,18 +68,38 @@ def _from_counterfactual(site: Site) -> Intervention:
     site = on_the_prompt(site)
 
     def bind(frame: Frame) -> Change:
-        positions = [source_positions(site, example) for example in frame.examples]
-        others = [example.counterfactual for example in frame.examples]
+        positions = [source_positions(site, example.whole) for example in frame.examples]
+        others = [example.whole.counterfactual for example in frame.examples]
         sources = dict(record_each(Engine(frame.backend), others, site))
         layers = list(site.names(frame.backend).values())
 
         def change(x: Tensor, place: Place) -> Tensor:
+            _require_same_keys(site, place)
             recorded = sources[place.row][layers.index(place.name), None]
             return _overwrite(site, x, recorded, positions[place.row][place.order])
 
         return change
 
     return site.rewrite("patch", bind)
+
+
+def _require_same_keys(site: Site, place: Place) -> None:
+    if site.has_keys and place.has_deletions:
+        raise MechattrError(
+            f"Recorded {site.kind!r} has a column for each token, so it does not fit a text with "
+            "some deleted. Use a baseline other than 'delete', or patch 'z'."
+        )
+
+
+def _warn_if_ends_differ(site: Site, recorded: int, n_prompt: int) -> None:
+    counts_back = isinstance(site.positions, tuple) and min(site.positions) < 0
+    if counts_back and recorded != n_prompt:
+        warn(
+            f"{site} counts from the end of a prompt of {n_prompt} tokens, but the cache was "
+            f"recorded on {recorded}. It takes the same index there, and not that run's last "
+            "token. To pair the ends, give the example a counterfactual and call ma.patch(site).",
+            QuestionWarning,
+        )
 
 
 def on_the_prompt(site: Site) -> Site:

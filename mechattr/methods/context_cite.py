@@ -16,6 +16,7 @@ from mechattr.core.attribution import Attribution, method
 from mechattr.core.checks import unheeded
 from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example
+from mechattr.core.limits import require_few_masks
 from mechattr.core.model import Model
 from mechattr.core.readouts import log_prob_unless_special, reads_tokens
 from mechattr.core.seeds import stream
@@ -47,6 +48,7 @@ class ContextCite(Settings):
     def __call__(self, model: Model, example: Example) -> Attribution:
         units = group(example, self.units)
         playing = source_units(example, units, self.context)
+        require_few_masks(self.ablations, len(example.tokens), "ablations")
         rng = stream("context-cite", self.seed)
         masks = torch.rand(self.ablations, int(playing.sum()), generator=rng) < 0.5
         asked = example.without_foil().reading(log_prob_unless_special(example.readout))

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
-import torch
 from torch import Tensor
 
 from mechattr.core.example import Example
@@ -15,7 +14,7 @@ from mechattr.core.model import Model
 from mechattr.games import baselines
 from mechattr.games.baselines import Baseline
 from mechattr.interventions.rescale import Rescale
-from mechattr.methods.gradient import GradientMethod, Terms, feed
+from mechattr.methods.gradient import GradientMethod, OneSlope, Terms, feed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +44,9 @@ class DeepLIFT(GradientMethod):
             with rules:  # The readout must conserve too.
                 return plain_read(logits)
 
-        with rules.as_captum(engine.backend.modules) if captum else contextlib.nullcontext():
+        scope = rules.as_captum(engine.backend.modules) if captum else contextlib.nullcontext()
+        with engine.backend.lock, scope:
             at_start = trace(engine, example, names, feed(start[None]), rules=rules, read=read)
             rules.replay()
             actual = trace(engine, example, names, rules=rules, read=read)
-        return Terms.between(at_start, actual, [(actual, torch.ones(1))])
+        return Terms.between(at_start, actual, OneSlope(actual))

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Annotated, Self
 
 import pydantic
-import torch
 
 from mechattr.core.example import Example
 from mechattr.core.gradients import trace
@@ -14,7 +13,7 @@ from mechattr.core.model import Model
 from mechattr.games import baselines
 from mechattr.games.baselines import Baseline
 from mechattr.interventions.rules import ConstantNorms, gim_hooks
-from mechattr.methods.gradient import GradientMethod, Terms, feed
+from mechattr.methods.gradient import GradientMethod, OneSlope, Terms, feed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,4 +42,4 @@ class GIM(GradientMethod):
         start = baselines.embeddings(model, example, self.baseline)
         at_start = trace(engine, example, names, feed(start[None]))
         # These rules do not conserve, so there is no rise for the scores to add up to.
-        return dataclasses.replace(Terms.between(at_start, run, [(run, torch.ones(1))]), rise=None)
+        return dataclasses.replace(Terms.between(at_start, run, OneSlope(run)), rise=None)

@@ -1,6 +1,6 @@
 """What the gradient methods share: a slope times a gap, at the embeddings or at any site."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -24,27 +24,35 @@ from mechattr.core.site import EMBED, Site, as_sites
 from mechattr.core.units import Units
 
 LARGE_GAP = 0.05
+Backward = Callable[[Trace, Tensor], Any]
+"""From a batch's forward pass and the weight of each of its rows, to what is kept of it."""
+Slopes = Callable[[Backward], Iterable[Any]]
+"""Gives `backward` of each batch. It runs both passes, so it can halve a batch for either."""
+
+
+@dataclass(frozen=True)
+class OneSlope:
+    run: Trace
+
+    def __call__(self, backward: Backward) -> list[Any]:
+        return [backward(self.run, torch.ones(1))]
 
 
 @dataclass(frozen=True)
 class Terms:
     """A method's score is the sum over `slopes` of weight · gradient, times the gap."""
 
-    slopes: Iterable[tuple[Trace, Float[Tensor, "_batch"]]]
+    slopes: Slopes
     gaps: dict[str, Tensor]
     rise: Float[Tensor, "target"] | None = None
     """f(input) - f(baseline), for the methods whose scores should add up to it."""
 
     @classmethod
     def times_input(cls, run: Trace) -> "Terms":
-        return cls(
-            [(run, torch.ones(1))], {n: widen(x.detach()) for n, x in run.activations.items()}
-        )
+        return cls(OneSlope(run), {n: widen(x.detach()) for n, x in run.activations.items()})
 
     @classmethod
-    def between(
-        cls, baseline: Trace, actual: Trace, slopes: Iterable[tuple[Trace, Tensor]]
-    ) -> "Terms":
+    def between(cls, baseline: Trace, actual: Trace, slopes: Slopes) -> "Terms":
         gaps = {
             name: widen(x.detach()) - widen(baseline.activations[name].detach())
             for name, x in actual.activations.items()
@@ -90,18 +98,19 @@ class GradientMethod(Settings):
         sums = torch.nn.functional.one_hot(rows.owners).T.float()
         terms = self.terms(model, example, [EMBED])
         # A norm of a sum must wait for the whole sum. Anything else shrinks at once.
-        wait = self.norm and not isinstance(terms.slopes, list)
-        total = torch.zeros(())
-        for run, weights in terms.slopes:
+        wait = self.norm and not isinstance(terms.slopes, OneSlope)
 
-            def reduce(gradients: dict[str, Tensor], _: slice, weights: Tensor = weights) -> Tensor:
+        def backward(run: Trace, weights: Tensor) -> Tensor:
+            def reduce(gradients: dict[str, Tensor], _: slice) -> Tensor:
                 slope = einops.einsum(
                     gradients[EMBED], weights.to(gradients[EMBED]), "t b p d, b -> t p d"
                 )
                 product = slope * terms.gaps[EMBED]
                 return product if wait else _sum_and_norm(product)
 
-            total = total + run.of_each(reduce, sums)
+            return run.of_each(reduce, sums)
+
+        total = sum(terms.slopes(backward), torch.zeros(()))
         signed, size = (_sum_and_norm(total) if wait else total).cpu().unbind(dim=-1)
         visible = example.visible[[stop - 1 for _, stop in rows.runs]]
         scores = on_all_positions(example, size if self.norm else signed) * visible
@@ -128,8 +137,7 @@ class GradientMethod(Settings):
         names = site.names(model.engine.backend)
         terms = self.terms(model, example, list(dict.fromkeys([EMBED, *names.values()])))
         slopes: dict[str, Any] = dict.fromkeys(names.values(), 0)
-        for run, weights in terms.slopes:
-            gradients = run.of_total()
+        for gradients, weights in terms.slopes(lambda run, weights: (run.of_total(), weights)):
             for name in slopes:
                 slopes[name] += torch.tensordot(weights.to(gradients[name]), gradients[name], 1)[
                     None
@@ -177,7 +185,7 @@ class Saliency(GradientMethod):
 
     def terms(self, model: Model, example: Example, names: Sequence[str]) -> Terms:
         run = trace(model.engine, example, names)
-        return Terms([(run, torch.ones(1))], dict.fromkeys(names, torch.ones(())))
+        return Terms(OneSlope(run), dict.fromkeys(names, torch.ones(())))
 
 
 @dataclass(frozen=True, kw_only=True)

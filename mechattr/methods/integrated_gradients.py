@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-import numpy as np
+import scipy.special
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -14,13 +14,16 @@ from mechattr.core.attribution import Attribution
 from mechattr.core.engine import in_batches
 from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example, widen
-from mechattr.core.gradients import Trace, trace
+from mechattr.core.gradients import trace
 from mechattr.core.model import Model
 from mechattr.core.settings import Count
 from mechattr.core.units import Units
 from mechattr.games import baselines
 from mechattr.games.baselines import Baseline
-from mechattr.methods.gradient import LARGE_GAP, GradientMethod, Terms, feed
+from mechattr.methods.gradient import LARGE_GAP, Backward, GradientMethod, Terms, feed
+
+# Finding Gauss's nodes takes time that grows with the square of their number.
+_MOST_STEPS = {"gauss": 20_000, "trapezoid": 10_000_000}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +48,11 @@ class IntegratedGradients(GradientMethod):
         super().__post_init__()
         if self.rule == "trapezoid" and self.steps < 2:
             raise MechattrError("The trapezoid rule needs at least 2 steps.")
+        if self.steps > _MOST_STEPS[self.rule]:
+            raise MechattrError(
+                f"steps={self.steps} is too many. The limit is {_MOST_STEPS['gauss']}, or "
+                f"{_MOST_STEPS['trapezoid']} with rule='trapezoid'."
+            )
 
     @classmethod
     def cage(cls) -> Self:
@@ -57,8 +65,9 @@ class IntegratedGradients(GradientMethod):
 
     def attribute(self, model: Model, example: Example, rows: Units | None = None) -> Attribution:
         result = super().attribute(model, example, rows)
-        if result.checks["relative_gap"] > LARGE_GAP and self.steps < (self.max_steps or 0):
-            finer = dataclasses.replace(self, steps=min(2 * self.steps, self.max_steps or 0))
+        most = min(self.max_steps or 0, _MOST_STEPS[self.rule])
+        if result.checks["relative_gap"] > LARGE_GAP and self.steps < most:
+            finer = dataclasses.replace(self, steps=min(2 * self.steps, most))
             return finer.attribute(model, example, rows)
         result.checks["steps"] = self.steps
         return result
@@ -71,19 +80,25 @@ class IntegratedGradients(GradientMethod):
         nodes, weights = self._quadrature()
         read = engine.reader(example)
 
-        def run(rows: slice) -> tuple[Trace, Tensor]:
-            path = start + nodes[rows].to(gap)[:, None, None] * gap
-            return trace(engine, example, names, feed(path), len(path), read=read), weights[rows]
-
         size = engine.rows_per_batch(len(example.tokens), len(example.targets), backward=True)
-        slopes: Iterator[tuple[Trace, Tensor]] = in_batches(self.steps, size, run, "path")
+
+        def slopes(backward: Backward) -> Iterator[Any]:
+            def run(rows: slice) -> Any:
+                path = start + nodes[rows].to(gap)[:, None, None] * gap
+                forward = trace(engine, example, names, feed(path), len(path), read=read)
+                return backward(forward, weights[rows])
+
+            return in_batches(self.steps, size, run, "path")
+
         at_start = trace(engine, example, names, feed(start[None]), read=read)
         return Terms.between(at_start, trace(engine, example, names, read=read), slopes)
 
     def _quadrature(self) -> tuple[Float[Tensor, "node"], Float[Tensor, "node"]]:
         """Nodes in [0, 1], and weights that add up to 1."""
         if self.rule == "gauss":
-            nodes, weights = map(torch.from_numpy, np.polynomial.legendre.leggauss(self.steps))
+            nodes, weights = map(torch.from_numpy, scipy.special.roots_legendre(self.steps))
             return (nodes + 1) / 2, weights / 2
         nodes = torch.linspace(0, 1, self.steps, dtype=torch.float64)
-        return nodes, torch.trapezoid(torch.eye(self.steps, dtype=torch.float64), nodes)
+        weights = torch.full_like(nodes, 1 / (self.steps - 1))
+        weights[[0, -1]] /= 2
+        return nodes, weights

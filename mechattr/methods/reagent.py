@@ -13,6 +13,7 @@ from mechattr.core.backend import Hook
 from mechattr.core.checks import unheeded
 from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example, widen
+from mechattr.core.limits import require_few_masks
 from mechattr.core.model import Model
 from mechattr.core.progress import progress
 from mechattr.core.seeds import stream
@@ -50,6 +51,7 @@ class ReAGent(Settings):
 
     @method
     def __call__(self, model: Model, example: Example) -> Attribution:
+        require_few_masks(self.probes, len(example.tokens), "probes")
         # The game only lays out the players: its readout is never taken.
         plain = example.reading("probability")
         game = token_game(model, plain, self.units, baseline="zero", output=True)

@@ -8,6 +8,7 @@ import pydantic
 import scipy.stats
 import torch
 
+from mechattr.core.limits import require_few_masks
 from mechattr.core.model import Model
 from mechattr.core.score import Score
 from mechattr.core.seeds import stream
@@ -62,6 +63,7 @@ class LDS(CitationMetric):
     def __call__(self, model: Model, attribution: Any, held: dict | None = None) -> Score:
         sources = self.sources(attribution)
         scores = sources.scores
+        require_few_masks(self.masks, len(attribution.example.tokens), "masks")
         masks = torch.rand(self.masks, len(scores), generator=stream("lds", self.seed)) < 0.5
         true = self.likelihood(model, sources, held)(masks)[:, sources.targets].sum(dim=1)
         sides = [side.numpy() for side in (true, (masks * scores).sum(dim=1))]

@@ -25,6 +25,7 @@ from mechattr.core.backend import Hook
 from mechattr.core.engine import ALL
 from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example
+from mechattr.core.limits import require_few_masks
 from mechattr.core.model import Model
 from mechattr.core.progress import progress
 from mechattr.core.score import Score
@@ -110,6 +111,7 @@ class SoftMetric(Settings):
             if not scaled.any():
                 flags.add("constant scores")
             levels = self.levels(scaled)
+            require_few_masks(self.draws * len(levels), len(scaled), "draws")
             retained.append(levels.mean(dim=1))
             if shuffle:
                 masks = self._shuffled_levels(attribution, scores, step, len(levels))

@@ -107,7 +107,7 @@ def _reworded(model: Model, example: Example, edit: Callable[[str], str]) -> Exa
     prompt = annotations.with_counterfactual(backend, example, prompt).counterfactual
     if not example.is_classification:
         prompt = prompts.with_target(backend, prompt, example.targets)
-    model.engine.backend.check_fits(len(prompt.tokens), "The reworded example")
+    model.engine.backend.check_fits(len(backend.fed(prompt)), "The reworded example")
     same = "targets foils target_set foil_set target_labels output readout counterfactual".split()
     return dataclasses.replace(prompt, **{name: getattr(example, name) for name in same})
 
