@@ -36,8 +36,9 @@ class Preset:
     causes: int = 40
     readouts: Counts = (15, 15, 15)
     specificity: Counts = (6, 6, 6)
-    metrics: Counts = (2, 5, 5)
-    verdicts: Counts = (4, 8, 8)
+    metrics_choose: Counts = (2, 5, 5)
+    metrics_report: Counts = (0, 5, 5)
+    verdicts: Counts = (2, 6, 6)
     problems: int = 24
     problem_words: int | None = 70
     planted_seeds: int = 3
@@ -48,7 +49,7 @@ class Preset:
 _MANY = (100, 100, 100)
 PRESETS = {
     "two-cores": Preset(),
-    "large": Preset(1000, _MANY, _MANY, _MANY, _MANY, 100, None, 10, 3000, 200),
+    "large": Preset(1000, _MANY, _MANY, _MANY, _MANY, _MANY, 100, None, 10, 3000, 200),
 }
 
 
@@ -125,9 +126,8 @@ class Study:
                 return on(REPORT, preset.specificity, measures.specificity, self.chosen)
             case "metrics-choose" | "metrics-report":
                 half = part.removeprefix("metrics-")
-                return self.on_causes(
-                    part, half, preset.metrics, measures.metrics, names, self.chosen
-                )
+                counts = preset.metrics_choose if half == CHOOSE else preset.metrics_report
+                return self.on_causes(part, half, counts, measures.metrics, names, self.chosen)
             case "verdicts":
                 return on(REPORT, preset.verdicts, measures.verdicts, self.chosen)
             case "fillers":

@@ -81,7 +81,7 @@ def test_the_study_chooses_on_one_half_and_reports_the_other(module, tmp_path, m
         ],
     }
     name, ones = saved("llama", tmp_path / "model"), (1, 1, 1)
-    preset = study.Preset(2, ones, ones, ones, ones, 3, None, 1, 2, 1)
+    preset = study.Preset(2, ones, ones, ones, ones, ones, 3, None, 1, 2, 1)
     options = options_for(
         tmp_path, tables, preset=preset, rows=None, model=name, second=name, only=None
     )
