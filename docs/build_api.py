@@ -8,13 +8,15 @@ from typing import Any
 
 import mechattr as ma
 from mechattr.core.settings import Settings, describe
+from mechattr.explanations.explanation import Explanation
+from mechattr.explanations.verdict import Finding, Verdict
 from mechattr.games.heads import HeadGame
 from mechattr.games.index import Index
 from mechattr.lenses.lens import Lens
 from mechattr.lenses.readings import Readings
 from mechattr.viz.page import View
 
-RETURNED = [HeadGame, Index, Lens, Readings, View]
+RETURNED = [Explanation, Finding, HeadGame, Index, Lens, Readings, Verdict, View]
 # A method is public once the manual calls it; the rest serve the package itself.
 MANUAL = "".join(
     page.read_text(encoding="utf-8")

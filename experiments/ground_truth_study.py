@@ -145,6 +145,7 @@ class Study:
 
     def planted(self) -> pd.DataFrame:
         listed = cause_measures.pairings(self.chosen, others=True)
+        del listed["Rarest word", "log_odds"]  # These ids say nothing of frequency.
         sizes = self.preset.planted_steps, self.size(self.preset.planted_rows)
         found = [
             study.kept(

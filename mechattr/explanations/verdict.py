@@ -22,17 +22,20 @@ _OPENINGS = {
 
 @dataclass(frozen=True)
 class Finding:
-    """The verdict on one target. `str(finding)` says it in words."""
+    """The verdict on one target. `str(finding)` says it in words.
+
+    `outcome` is "better" if some metric's interval is above 0 and none is below, "worse" for the
+    reverse, and otherwise "undecided". `gains` has, for each metric, the `value`, `low` and `high`
+    of the gain over the control. `likeness` is the correlation with the explanations of unrelated
+    answers. `specific` is False if that is 0.8 or more, and None if it is unknown or is high by the
+    method's construction.
+    """
 
     target: str
     outcome: Outcome
-    """"better" if some metric's interval is above 0 and none is below; "worse" is the reverse."""
     gains: Mapping[str, Gain]
-    """For each metric, the `value`, `low` and `high` of the gain over the control."""
     likeness: float
-    """The correlation with the explanations of unrelated answers, or NaN."""
     specific: bool | None
-    """False if that is 0.8 or more. None if it is unknown, or so by the method's construction."""
     sentence: str
 
     def __str__(self) -> str:

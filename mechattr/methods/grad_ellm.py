@@ -137,7 +137,9 @@ class GradELLM(Settings):
                 weight, constant = self._similarity(heads.q.flatten(1), k.flatten(1), visible)
                 weight = weight[:, None]
             else:
-                weight, constant = heads.pattern.sqrt() if self.loosen else heads.pattern, False
+                # The user's edit may have made a weight negative.
+                root = heads.pattern.abs().sqrt().copysign(heads.pattern)
+                weight, constant = root if self.loosen else heads.pattern, False
             w = heads.gradient.reshape(heads.q.shape)
             flow = einops.einsum(w, v, "target head d, pos head d -> target head pos")
             yield heads.layer, (weight * flow).cpu(), constant

@@ -24,7 +24,10 @@ COMMANDS = [
     for found in re.findall(r'mechattr ((?:explain|graph|interactions|patchscope) ".*)', text)
 ]
 
-pytestmark = pytest.mark.real
+pytestmark = [
+    pytest.mark.real,
+    pytest.mark.filterwarnings("error:This explains the target's plain logit"),
+]
 
 
 @pytest.mark.parametrize("page", [name for name, text in TEXTS.items() if "```python" in text])
