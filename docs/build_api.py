@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import mechattr as ma
-from mechattr.core.settings import Settings, describe
 from mechattr.explanations.explanation import Explanation
 from mechattr.explanations.verdict import Finding, Verdict
 from mechattr.games.heads import HeadGame
 from mechattr.games.index import Index
 from mechattr.lenses.lens import Lens
 from mechattr.lenses.readings import Readings
+from mechattr.support.settings import Settings, describe
 from mechattr.viz.page import View
 
 RETURNED = [Explanation, Finding, HeadGame, Index, Lens, Readings, Verdict, View]

@@ -1,8 +1,6 @@
 from . import bias as bias
 from . import viz as viz
 from .core.attribution import Attribution as Attribution
-from .core.errors import MechattrError as MechattrError
-from .core.errors import MechattrWarning as MechattrWarning
 from .core.example import Example as Example
 from .core.grid import Grid as Grid
 from .core.intervention import Intervention as Intervention
@@ -93,3 +91,5 @@ from .metrics.token_classes import TokenClassMass as TokenClassMass
 from .runs.results import Run as Run
 from .runs.runner import run as run
 from .runs.task import Task as Task
+from .support.errors import MechattrError as MechattrError
+from .support.errors import MechattrWarning as MechattrWarning

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import mechattr as ma
 from mechattr.cli import catalog
-from mechattr.core.settings import describe
+from mechattr.support.settings import describe
 from tests import tiny
 
 # Between batch sizes, in float32, as a share of the largest score.

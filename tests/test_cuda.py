@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import mechattr as ma
-from mechattr.core.settings import describe
+from mechattr.support.settings import describe
 from tests import test_contract as contract
 from tests import tiny
 from tests.bias.test_bias import NOUNS, TASK

@@ -12,17 +12,18 @@ from torch.nn.utils.rnn import pad_sequence
 
 from mechattr.bias.task import Task, last_states
 from mechattr.core.backend import Backend
-from mechattr.core.engine import finite, in_batches
-from mechattr.core.errors import MechattrError, unknown
-from mechattr.core.example import Example, widen
+from mechattr.core.engine import in_batches
+from mechattr.core.example import Example
 from mechattr.core.gradients import differentiable
 from mechattr.core.intervention import Intervention
 from mechattr.core.model import Model
-from mechattr.core.seeds import stream
 from mechattr.core.site import Site
 from mechattr.lenses.evaluation import logistic
 from mechattr.lenses.scope import PLACEHOLDER
 from mechattr.lenses.states import decoder, layers_of
+from mechattr.support.errors import MechattrError, unknown
+from mechattr.support.numerics import finite, widen
+from mechattr.support.seeds import stream
 
 PROMPTS = {
     "Closed-Book": "Do not use what you know about the world.",

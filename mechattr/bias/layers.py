@@ -9,15 +9,15 @@ from torch import Tensor
 
 from mechattr.bias.task import Noun, Task, last_states
 from mechattr.core import prompts
-from mechattr.core.engine import finite, in_batches
-from mechattr.core.errors import MechattrError
-from mechattr.core.example import widen
+from mechattr.core.engine import in_batches
 from mechattr.core.gradients import differentiable, pull_back
 from mechattr.core.model import Model
-from mechattr.core.progress import progress
 from mechattr.lenses.reader import Patch, Reader
 from mechattr.lenses.states import as_example, layers_of, unembed
 from mechattr.metrics.retention import min_max
+from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import finite, widen
+from mechattr.support.progress import progress
 
 
 @dataclass(frozen=True, eq=False)

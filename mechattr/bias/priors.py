@@ -11,9 +11,9 @@ import scipy.special
 from sklearn.linear_model import LogisticRegression
 
 from mechattr.bias.task import Task, as_nouns
-from mechattr.core.errors import MechattrError, warn
 from mechattr.core.model import Model
 from mechattr.lenses.states import decoder
+from mechattr.support.errors import MechattrError, warn
 
 
 def split(model: Model, task: Task, nouns: Any) -> pd.DataFrame:

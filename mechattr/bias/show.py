@@ -6,12 +6,12 @@ from typing import Any, Literal, get_args
 import pandas as pd
 
 from mechattr.bias.task import Task, last_states
-from mechattr.core.errors import MechattrError, unknown
-from mechattr.core.intervals import interval
 from mechattr.core.model import Model
 from mechattr.lenses.mapping import mapped
 from mechattr.lenses.reader import Patch, Reader
 from mechattr.lenses.states import layers_of
+from mechattr.support.errors import MechattrError, unknown
+from mechattr.support.intervals import interval
 
 Context = Literal["contextual", "usual", "none", "another noun"]
 

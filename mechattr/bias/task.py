@@ -10,11 +10,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.errors import MechattrError
 from mechattr.core.model import Model
-from mechattr.core.settings import Settings
 from mechattr.lenses.scope import PLACEHOLDER
 from mechattr.lenses.states import as_examples, states_at
+from mechattr.support.errors import MechattrError
+from mechattr.support.settings import Settings
 
 _VOWEL_SOUND = regex.compile(r"(?!eu|uni|us[eu]|one\b)[aeiou]", regex.IGNORECASE)
 _QUESTIONS = (

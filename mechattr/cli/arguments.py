@@ -7,8 +7,8 @@ from typing import Any
 
 import mechattr as ma
 from mechattr.cli import catalog, defaults
-from mechattr.core.errors import MechattrError
-from mechattr.core.files import check_writable
+from mechattr.support.errors import MechattrError
+from mechattr.support.files import check_writable
 
 DEFAULT_MODEL = "openai-community/gpt2"
 _EPILOG = f"""Methods: {", ".join(catalog.METHODS)}. Metrics: {", ".join(catalog.METRICS)}.

@@ -12,7 +12,7 @@ from typing import Any
 
 import mechattr as ma
 from mechattr.cli import defaults
-from mechattr.core.errors import MechattrError, unknown
+from mechattr.support.errors import MechattrError, unknown
 
 METHODS = """grad-ellm attention rollout saliency input-x-gradient integrated-gradients deep-lift
     attn-lrp gim value-zeroing reagent occlusion kernel-shap partition-shap perturbation clp infill

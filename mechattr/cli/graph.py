@@ -7,7 +7,7 @@ from typing import Any
 
 import mechattr as ma
 from mechattr.cli import arguments, defaults, prompt
-from mechattr.core.errors import MechattrError
+from mechattr.support.errors import MechattrError
 
 SUMMARY = "trace a model's answer through its reasoning back to the prompt"
 
@@ -21,8 +21,8 @@ def run(argv: Sequence[str]) -> None:
     add("--top", type=int, default=5, metavar="N", help="sources and paths to print (default: 5)")
     options, methods, metrics = arguments.parse(parser, argv, _check)
     from mechattr.cli import terminal
-    from mechattr.core.settings import has_setting
     from mechattr.metrics.evaluate import judges_a_method
+    from mechattr.support.settings import has_setting
 
     if any(map(judges_a_method, metrics.values())):
         raise MechattrError("Stability and cost judge a method. Use them in mechattr explain.")

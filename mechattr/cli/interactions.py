@@ -7,7 +7,7 @@ from typing import Any
 
 import mechattr as ma
 from mechattr.cli import arguments, catalog, prompt
-from mechattr.core.errors import MechattrError
+from mechattr.support.errors import MechattrError
 
 SUMMARY = "find the words that change a model's answer together"
 

@@ -10,7 +10,7 @@ from importlib import metadata
 from typing import Any
 
 from mechattr.cli import explain, graph, interactions, patchscope, report, run
-from mechattr.core.errors import MechattrError, MechattrWarning
+from mechattr.support.errors import MechattrError, MechattrWarning
 
 _COMMANDS: dict[str, Any] = {
     "explain": explain,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import mechattr as ma
 from mechattr.cli import arguments
-from mechattr.core.errors import MechattrError
+from mechattr.support.errors import MechattrError
 
 SUMMARY = "read a word's hidden state at each layer, plainly and with BALOR"
 

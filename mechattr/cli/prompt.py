@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mechattr.cli import arguments
-from mechattr.core.errors import MechattrError
+from mechattr.support.errors import MechattrError
 
 
 def parser(command: str, summary: str, saved: str, *defaults: Any) -> argparse.ArgumentParser:

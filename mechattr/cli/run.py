@@ -6,7 +6,7 @@ from typing import Any
 
 import mechattr as ma
 from mechattr.cli import arguments, defaults, report
-from mechattr.core.errors import MechattrError
+from mechattr.support.errors import MechattrError
 
 SUMMARY = "score methods over a data set; the same command resumes, or adds what is missing"
 
@@ -77,7 +77,7 @@ def run(argv: Sequence[str]) -> None:
 def _as_stored(
     usual: Mapping[str, Any], by_class: Mapping[str, Any], stored: Sequence[str]
 ) -> dict[str, Any]:
-    from mechattr.core.settings import describe
+    from mechattr.support.settings import describe
 
     return {
         name: old if describe(old) in stored and describe(new) not in stored else new

@@ -7,8 +7,8 @@ from typing import Any
 
 from mechattr.core import prompts
 from mechattr.core.backend import Backend
-from mechattr.core.errors import MechattrError, QuestionWarning, warn
 from mechattr.core.example import Example
+from mechattr.support.errors import MechattrError, QuestionWarning, warn
 
 
 def with_spans(example: Example, spans: Mapping[str, Any] | None) -> Example:

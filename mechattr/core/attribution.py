@@ -10,12 +10,13 @@ from torch import Tensor
 
 from mechattr.core import storage
 from mechattr.core.checks import check
-from mechattr.core.errors import MechattrError, warn
-from mechattr.core.example import Example, widen
-from mechattr.core.files import PathLike
-from mechattr.core.seeds import stream
-from mechattr.core.settings import describe
+from mechattr.core.example import Example
 from mechattr.core.units import Units, group, output_units
+from mechattr.support.errors import MechattrError, warn
+from mechattr.support.files import PathLike
+from mechattr.support.numerics import widen
+from mechattr.support.seeds import stream
+from mechattr.support.settings import describe
 
 
 class Attribution:

@@ -21,8 +21,8 @@ from transformers import DynamicCache
 from transformers.activations import NewGELUActivation
 
 from mechattr.core.encoder import HookedClassifier
-from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example
+from mechattr.support.errors import MechattrError
 
 # Decoders on which the tests hold every shortcut equal to the plain path. Others take that path.
 _TESTED = (

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from mechattr.core.errors import MechattrError, QuestionWarning, warn
 from mechattr.core.example import Example
 from mechattr.core.readouts import Readout, UnnamedReadout, readout_name, reads_tokens
+from mechattr.support.errors import MechattrError, QuestionWarning, warn
 
 
 def require_model(model: Any) -> None:

@@ -11,12 +11,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechattr.core.backend import Backend, Hook
-from mechattr.core.errors import MechattrError
-from mechattr.core.example import Example, widen
+from mechattr.core.example import Example
 from mechattr.core.intervention import Frame, Intervention, Reach
-from mechattr.core.progress import progress
 from mechattr.core.prompts import is_spelled_alike
 from mechattr.core.site import UNEMBED_INPUT
+from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import finite, widen
+from mechattr.support.progress import progress
 
 T = TypeVar("T")
 ALL = slice(None)
@@ -264,13 +265,3 @@ def in_batches(count: int, size: int, run: Callable[[slice], T], label: str) -> 
             bar.update(rows.stop - done)
             done = rows.stop
             yield result
-
-
-def finite(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
-    # The extremes show any NaN, in a fraction of the time that testing each number takes.
-    if x.numel() and not torch.stack(x.detach().aminmax()).isfinite().all():
-        raise MechattrError(
-            "The model gave NaN or infinite values. If it runs in float16, load it in bfloat16 or "
-            "float32; otherwise check the hooks and edits."
-        )
-    return x

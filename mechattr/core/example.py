@@ -10,16 +10,12 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechattr.core import readouts
-from mechattr.core.errors import MechattrError
 from mechattr.core.readouts import DEFAULT_READOUT, Readout
+from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import widen
 
 Span = tuple[int, int]
 NO_FOIL = -1
-
-
-def widen(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
-    """At least float32: nothing is summed or normalised in half precision."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from mechattr.core import prompts
 from mechattr.core.backend import Hook
-from mechattr.core.engine import Engine, finite, in_batches
-from mechattr.core.example import Example, widen
-from mechattr.core.progress import progress
-from mechattr.core.seeds import stream
+from mechattr.core.engine import Engine, in_batches
+from mechattr.core.example import Example
+from mechattr.support.numerics import finite, widen
+from mechattr.support.progress import progress
+from mechattr.support.seeds import stream
 
 
 class Stream:

@@ -10,9 +10,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechattr.core.backend import Hook
-from mechattr.core.engine import Engine, finite, in_batches
-from mechattr.core.example import Example, widen
+from mechattr.core.engine import Engine, in_batches
+from mechattr.core.example import Example
 from mechattr.core.site import UNEMBED_INPUT
+from mechattr.support.numerics import finite, widen
 
 
 @contextlib.contextmanager

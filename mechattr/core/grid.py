@@ -8,9 +8,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.errors import MechattrError, unknown
 from mechattr.core.example import Example
 from mechattr.core.site import Site
+from mechattr.support.errors import MechattrError, unknown
 
 
 @dataclass(frozen=True, eq=False, repr=False)

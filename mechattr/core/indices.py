@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from mechattr.core.errors import MechattrError
+from mechattr.support.errors import MechattrError
 
 
 class FromMask(tuple[int, ...]):

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from mechattr.core.backend import Backend, Hook
-from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example
+from mechattr.support.errors import MechattrError
 
 
 class Reach(enum.IntEnum):

@@ -15,8 +15,8 @@ import transformers
 from safetensors import SafetensorError
 
 from mechattr.core.encoder import FAMILIES, HookedClassifier
-from mechattr.core.errors import MechattrError, unknown
 from mechattr.core.model import Model
+from mechattr.support.errors import MechattrError, unknown
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 _HAS_HOOKED_TRANSFORMER = "HookedTransformer" in transformer_lens.__all__

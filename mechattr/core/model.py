@@ -12,12 +12,13 @@ from torch import Tensor
 
 from mechattr.core import annotations, batches, generation, prompts, targets
 from mechattr.core.backend import Backend
-from mechattr.core.engine import Engine, finite
-from mechattr.core.errors import MechattrError
+from mechattr.core.engine import Engine
 from mechattr.core.example import Example
 from mechattr.core.intervention import as_intervention
 from mechattr.core.readouts import Readout
 from mechattr.core.site import Site, as_sites
+from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import finite
 
 Prompt = str | Sequence[int] | Tensor | Sequence[Mapping[str, str]] | Example
 

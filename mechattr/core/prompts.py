@@ -12,9 +12,9 @@ import jinja2
 import torch
 
 from mechattr.core.backend import Backend
-from mechattr.core.errors import MechattrError
 from mechattr.core.example import NO_FOIL, Example, Span
 from mechattr.core.indices import is_mask
+from mechattr.support.errors import MechattrError
 
 _MARK = "\ue000"  # A private-use character, which no template changes.
 _PLAIN_WORD = re.compile(r"\s*[A-Za-z]+")  # Which no tokenizer normalises beyond its case.

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechattr.core.errors import MechattrError, unknown
+from mechattr.support.errors import MechattrError, unknown
 
 TokenReadout = Literal["logit", "log_prob", "probability", "log_odds"]
 NamedReadout = Literal[TokenReadout, "kl"]

@@ -4,8 +4,8 @@ import operator
 from typing import Any
 
 from mechattr.core.attribution import Attribution
-from mechattr.core.errors import MechattrError
 from mechattr.core.indices import is_mask
+from mechattr.support.errors import MechattrError
 
 Rows = int | str | tuple[int | str, ...] | None
 """Rows by number, by span name or by a piece of their text. None is the answer."""

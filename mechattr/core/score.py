@@ -8,7 +8,7 @@ from typing import Any
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.errors import warn
+from mechattr.support.errors import warn
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -11,10 +11,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechattr.core.backend import Backend, Hook
-from mechattr.core.errors import MechattrError, unknown
 from mechattr.core.example import Example, Shortened
 from mechattr.core.indices import as_indices, require_mask_fits, within
 from mechattr.core.intervention import Edit, Frame, Intervention, NamedPoint, Reach
+from mechattr.support.errors import MechattrError, unknown
 
 _NAMES = {
     "embed": "hook_embed",

@@ -10,11 +10,11 @@ from typing import Annotated, Any, Literal, TypeVar
 import pydantic
 import torch
 
-from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example, Span
-from mechattr.core.files import PathLike, write_text
 from mechattr.core.readouts import NamedReadout, Readout, StoredReadout, readout_name
 from mechattr.core.units import Units
+from mechattr.support.errors import MechattrError
+from mechattr.support.files import PathLike, write_text
 
 FORMAT, VERSION = "mechattr.attribution", 2
 T = TypeVar("T")

@@ -6,9 +6,9 @@ from typing import Any
 
 from mechattr.core import prompts
 from mechattr.core.backend import Backend
-from mechattr.core.errors import MechattrError, QuestionWarning, unknown, warn
 from mechattr.core.example import NO_FOIL, Example
 from mechattr.core.readouts import AnyOf
+from mechattr.support.errors import MechattrError, QuestionWarning, unknown, warn
 
 _NAMES_SHOWN = 3
 

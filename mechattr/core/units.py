@@ -11,8 +11,8 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from mechattr.core.errors import MechattrError, unknown
 from mechattr.core.example import Example, Span
+from mechattr.support.errors import MechattrError, unknown
 
 Splitter = Callable[[str], Sequence[Span]]
 Grouping = Splitter | Mapping[str, str | Span] | Sequence[str] | None

@@ -8,8 +8,8 @@ import dataclasses
 from typing import Any
 
 from mechattr.core.readouts import Readout
-from mechattr.core.settings import has_setting
 from mechattr.metrics.soft import PiSoftNC, PiSoftNS
+from mechattr.support.settings import has_setting
 
 READOUT: Readout = "log_odds"
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from mechattr.core.attribution import attribute
 from mechattr.core.checks import question_beyond_target, require_model
-from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example
 from mechattr.core.model import Model, Prompt
 from mechattr.core.readouts import Readout, UnnamedReadout
@@ -13,6 +12,7 @@ from mechattr.explanations import defaults
 from mechattr.explanations.explanation import Explanation, scored
 from mechattr.methods.grad_ellm import GradELLM
 from mechattr.metrics.evaluate import Scorer
+from mechattr.support.errors import MechattrError
 
 
 def explain(

@@ -10,14 +10,14 @@ import pandas as pd
 
 from mechattr import viz
 from mechattr.core.attribution import Attribution
-from mechattr.core.errors import MechattrWarning, warn
-from mechattr.core.files import PathLike
 from mechattr.core.readouts import reads_tokens
 from mechattr.core.score import Score
 from mechattr.explanations.verdict import Verdict, judge
 from mechattr.metrics.controls import control
 from mechattr.metrics.evaluate import Scorer, judges_a_method
 from mechattr.metrics.specificity import Specificity
+from mechattr.support.errors import MechattrWarning, warn
+from mechattr.support.files import PathLike
 from mechattr.viz.page import View
 from mechattr.viz.text import verdicts
 

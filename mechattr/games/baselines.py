@@ -7,10 +7,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.errors import MechattrError, unknown
-from mechattr.core.example import Example, widen
+from mechattr.core.example import Example
 from mechattr.core.model import Model
 from mechattr.core.prompts import as_ids
+from mechattr.support.errors import MechattrError, unknown
+from mechattr.support.numerics import widen
 
 _ROLES = ("pad", "mask", "unk", "eos")
 NEUTRAL = "space"

@@ -8,9 +8,9 @@ import sklearn.base
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechattr.core.errors import MechattrError
-from mechattr.core.progress import progress
 from mechattr.games.game import Game
+from mechattr.support.errors import MechattrError
+from mechattr.support.progress import progress
 
 _LEAST_PROBABILITY = 1e-9
 

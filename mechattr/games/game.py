@@ -7,8 +7,8 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechattr.core.errors import MechattrError
-from mechattr.core.example import widen
+from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import widen
 
 
 class Game:

@@ -11,14 +11,15 @@ from torch import Tensor
 
 from mechattr.core.backend import Hook
 from mechattr.core.checks import check, explained
-from mechattr.core.errors import MechattrError, unknown
-from mechattr.core.example import Example, widen
+from mechattr.core.example import Example
 from mechattr.core.intervention import Intervention
 from mechattr.core.model import Model
 from mechattr.core.readouts import membership
 from mechattr.core.site import Site, hook_name
 from mechattr.games.game import Game, as_masks
 from mechattr.games.index import resolve
+from mechattr.support.errors import MechattrError, unknown
+from mechattr.support.numerics import widen
 
 Value = Literal["score", "margin", "accuracy"]
 

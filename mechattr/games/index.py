@@ -9,8 +9,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.errors import MechattrError, unknown
 from mechattr.core.indices import is_mask
+from mechattr.support.errors import MechattrError, unknown
 
 
 class Interaction(NamedTuple):

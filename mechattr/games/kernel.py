@@ -7,9 +7,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechattr.core.errors import MechattrError
-from mechattr.core.limits import require_few_masks
 from mechattr.games.game import Game
+from mechattr.support.errors import MechattrError
+from mechattr.support.limits import require_few_masks
 
 
 def kernel_shap(

@@ -6,11 +6,11 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example
 from mechattr.core.model import Model
 from mechattr.core.units import Units
 from mechattr.games.tokens import TokenGame
+from mechattr.support.errors import MechattrError
 
 
 def source_units(example: Example, units: Units, context: str | None) -> Bool[Tensor, "unit"]:

@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.errors import MechattrError
 from mechattr.games.game import Game
+from mechattr.support.errors import MechattrError
 
 # Nodes expanded per batch. It is fixed, so that the result does not depend on the batch size.
 _ROUND = 8

@@ -13,14 +13,15 @@ from mechattr.core.attribution import Attribution
 from mechattr.core.backend import Hook
 from mechattr.core.batches import read_each
 from mechattr.core.checks import check, explained
-from mechattr.core.engine import ALL, finite
-from mechattr.core.errors import MechattrError
+from mechattr.core.engine import ALL
 from mechattr.core.example import NO_FOIL, Example, Shortened
 from mechattr.core.model import Model
 from mechattr.core.site import EMBED
 from mechattr.core.units import Units, group, named_runs
 from mechattr.games import baselines
 from mechattr.games.game import Game
+from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import finite
 
 
 def token_game(

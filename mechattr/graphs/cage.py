@@ -7,15 +7,15 @@ from typing import Any
 
 from mechattr.core.attribution import Attribution, attribute
 from mechattr.core.checks import check
-from mechattr.core.errors import MechattrError, warn
 from mechattr.core.example import Example
 from mechattr.core.model import Model
-from mechattr.core.settings import Settings, describe, has_setting
 from mechattr.core.units import group, output_units, sentences
 from mechattr.games.method import Players
 from mechattr.graphs.graph import Credit, Graph, Mode, check_graph
 from mechattr.methods.gradient import GradientMethod
 from mechattr.methods.span_ablation import Perturbation
+from mechattr.support.errors import MechattrError, warn
+from mechattr.support.settings import Settings, describe, has_setting
 
 _DEFAULT = Perturbation()
 

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from mechattr.core import storage
 from mechattr.core.attribution import Attribution
-from mechattr.core.errors import MechattrError, unknown
 from mechattr.core.example import Example
-from mechattr.core.files import PathLike
 from mechattr.core.rows import CUT_OFF, chosen_rows
 from mechattr.core.units import Units
 from mechattr.graphs.paths import Path, strongest_paths
+from mechattr.support.errors import MechattrError, unknown
+from mechattr.support.files import PathLike
 
 Mode = Literal["normalised", "clipped", "raw"]
 Credit = Literal["total", "row", "all-rows"]

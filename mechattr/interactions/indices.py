@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from math import comb
 
-from mechattr.core.errors import MechattrError
 from mechattr.interactions.fourier import Terms, up_to
+from mechattr.support.errors import MechattrError
 
 _MOST_SETS = 2**22
 

@@ -8,10 +8,10 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechattr.core.seeds import stream
 from mechattr.interactions import trees
 from mechattr.interactions.fourier import r_squared
 from mechattr.interactions.surrogate import FOLDS, Masks, Values
+from mechattr.support.seeds import stream
 
 
 def draw_by_size(n: int, budget: int, seed: int) -> Bool[Tensor, "mask n"]:

@@ -12,11 +12,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechattr.core.attribution import Attribution, method
-from mechattr.core.errors import MechattrError, warn
 from mechattr.core.example import Example
 from mechattr.core.model import Model
-from mechattr.core.progress import progress
-from mechattr.core.settings import Count, Share, describe
 from mechattr.games.game import Game, require_game
 from mechattr.games.index import Index
 from mechattr.games.method import GameMethod
@@ -33,6 +30,9 @@ from mechattr.interactions.surrogate import (
     Values,
     ridge,
 )
+from mechattr.support.errors import MechattrError, warn
+from mechattr.support.progress import progress
+from mechattr.support.settings import Count, Share, describe
 
 _Some = pydantic.Field(min_length=1)
 _Depth = Annotated[int, pydantic.Field(ge=1, le=12)]  # A leaf expands into 2^depth terms.

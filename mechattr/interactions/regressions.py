@@ -8,11 +8,11 @@ import numpy as np
 from sklearn.linear_model import LassoCV
 from sklearn.model_selection import PredefinedSplit
 
-from mechattr.core.errors import MechattrError
-from mechattr.core.settings import Count
 from mechattr.interactions import fourier
 from mechattr.interactions.fourier import Terms
 from mechattr.interactions.surrogate import MOST_CELLS, Masks, Surrogate, Values, folds, ridge
+from mechattr.support.errors import MechattrError
+from mechattr.support.settings import Count
 
 
 @dataclass(frozen=True, kw_only=True)

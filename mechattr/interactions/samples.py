@@ -11,10 +11,10 @@ from jaxtyping import Bool, Float, UInt8
 from torch import Tensor
 
 from mechattr.core import storage
-from mechattr.core.errors import MechattrError
-from mechattr.core.files import PathLike
-from mechattr.core.seeds import stream
 from mechattr.games.game import Game, as_masks, require_game
+from mechattr.support.errors import MechattrError
+from mechattr.support.files import PathLike
+from mechattr.support.seeds import stream
 
 FORMAT, VERSION = "mechattr.samples", 1
 _MOST_BITS = 2**31

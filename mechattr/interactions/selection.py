@@ -10,9 +10,9 @@ import scipy.sparse
 from jaxtyping import Bool
 from torch import Tensor
 
-from mechattr.core.errors import warn
 from mechattr.interactions.fourier import Terms, evaluate, incidence
 from mechattr.interactions.indices import mobius
+from mechattr.support.errors import warn
 
 _FEW_SETS = 20_000
 

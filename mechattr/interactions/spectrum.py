@@ -12,12 +12,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.errors import MechattrError, unknown, warn
 from mechattr.games.game import as_masks
 from mechattr.games.index import Index, Interaction, resolve
 from mechattr.interactions import fourier, indices
 from mechattr.interactions.samples import Samples
 from mechattr.interactions.selection import Selection, maximise
+from mechattr.support.errors import MechattrError, unknown, warn
 
 Goal = Literal["max", "min", "change"]
 

@@ -10,12 +10,12 @@ import numpy as np
 import pydantic
 import torch
 
-from mechattr.core.errors import MechattrError, warn
-from mechattr.core.settings import Count, Settings, describe
 from mechattr.games.game import Game, require_game
 from mechattr.interactions.samples import Samples, draw_masks
 from mechattr.interactions.spectrum import Spectrum
 from mechattr.interactions.surrogate import doubt_about
+from mechattr.support.errors import MechattrError, warn
+from mechattr.support.settings import Count, Settings, describe
 
 _GROUPS = {"num_subsample": 3, "num_repeat": 1}
 _LEAST_BITS = 2

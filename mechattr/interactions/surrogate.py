@@ -9,13 +9,13 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from sklearn.linear_model import RidgeCV
 
-from mechattr.core.errors import MechattrError, warn
-from mechattr.core.settings import Count, Settings, describe
 from mechattr.games.game import require_game
 from mechattr.interactions import fourier
 from mechattr.interactions.fourier import Set, Terms
 from mechattr.interactions.samples import Samples, usual_budget
 from mechattr.interactions.spectrum import Spectrum
+from mechattr.support.errors import MechattrError, warn
+from mechattr.support.settings import Count, Settings, describe
 
 Masks = Bool[np.ndarray, "mask n"]
 Values = Float[np.ndarray, "mask"]

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from mechattr.core.batches import record_each
-from mechattr.core.errors import MechattrError
-from mechattr.core.example import Example, widen
+from mechattr.core.example import Example
 from mechattr.core.intervention import Intervention
 from mechattr.core.model import Model
-from mechattr.core.seeds import stream
 from mechattr.core.site import Place, Site, as_sites
+from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import widen
+from mechattr.support.seeds import stream
 
 Fill = Callable[[Site], Intervention]
 

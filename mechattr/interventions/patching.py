@@ -8,10 +8,10 @@ from torch import Tensor
 
 from mechattr.core.batches import record_each
 from mechattr.core.engine import Engine
-from mechattr.core.errors import MechattrError, QuestionWarning, unknown, warn
 from mechattr.core.example import Example
 from mechattr.core.intervention import Frame, Intervention
 from mechattr.core.site import Change, Place, Site, as_sites
+from mechattr.support.errors import MechattrError, QuestionWarning, unknown, warn
 
 
 def patch(sites: Any, cache: Any = None) -> Intervention:

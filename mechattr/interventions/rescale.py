@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from mechattr.core.errors import MechattrError
-from mechattr.core.example import widen
 from mechattr.interventions.rules import as_if, is_live, layer_norm_by
+from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import widen
 
 _ELEMENTWISE = frozenset(
     """gelu silu relu elu leaky_relu sigmoid tanh softplus erf exp log sqrt rsqrt pow square

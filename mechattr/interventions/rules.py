@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from mechattr.core.backend import Backend, Hook
-from mechattr.core.example import widen
 from mechattr.core.site import hook_name
+from mechattr.support.numerics import widen
 
 _STABILISER = 1e-10
 # Each product gives half to either factor, and q and k are two products away from z.

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mechattr.core.errors import MechattrError
 from mechattr.core.intervention import Intervention
 from mechattr.core.site import Place, as_sites
+from mechattr.support.errors import MechattrError
 
 
 def steer(sites: Any, vector: Any) -> Intervention:

@@ -10,10 +10,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechattr.core.errors import MechattrError
-from mechattr.core.example import widen
 from mechattr.core.generation import sample
-from mechattr.core.settings import Count, Settings, Share
+from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import widen
+from mechattr.support.settings import Count, Settings, Share
 
 _NotNegative = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
 

@@ -13,10 +13,7 @@ from sklearn.preprocessing import StandardScaler
 
 from mechattr.core import prompts
 from mechattr.core.engine import in_batches
-from mechattr.core.errors import MechattrError
-from mechattr.core.example import widen
 from mechattr.core.model import Model
-from mechattr.core.progress import progress
 from mechattr.lenses.mapping import align, mapped, matching_layer
 from mechattr.lenses.reader import Patch, Reader
 from mechattr.lenses.states import (
@@ -27,6 +24,9 @@ from mechattr.lenses.states import (
     states_at,
     unembed,
 )
+from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import widen
+from mechattr.support.progress import progress
 
 
 def next_token_agreement(

@@ -8,12 +8,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechattr.core.engine import in_batches
-from mechattr.core.errors import MechattrError
-from mechattr.core.example import Example, widen
+from mechattr.core.example import Example
 from mechattr.core.model import Model
 from mechattr.core.site import Site
 from mechattr.lenses.mapping import mapped
 from mechattr.lenses.states import as_example, layers_of, spell, states_at, unembed
+from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import widen
 
 
 def logit_lens(

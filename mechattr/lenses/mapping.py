@@ -11,14 +11,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.errors import MechattrError, warn
-from mechattr.core.example import Example, widen
-from mechattr.core.files import PathLike, write_bytes
+from mechattr.core.example import Example
 from mechattr.core.model import Model
-from mechattr.core.progress import progress
-from mechattr.core.seeds import stream
 from mechattr.core.storage import require_readable
 from mechattr.lenses.states import as_examples, layers_of, states_at
+from mechattr.support.errors import MechattrError, warn
+from mechattr.support.files import PathLike, write_bytes
+from mechattr.support.numerics import widen
+from mechattr.support.progress import progress
+from mechattr.support.seeds import stream
 
 FORMAT, VERSION = "mechattr.affine-map", 1
 Pair = tuple[int, int]

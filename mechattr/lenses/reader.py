@@ -12,15 +12,16 @@ from torch import Tensor
 from mechattr.core import prompts
 from mechattr.core.backend import Hook
 from mechattr.core.engine import in_batches
-from mechattr.core.errors import MechattrError, warn
-from mechattr.core.example import Example, widen
+from mechattr.core.example import Example
 from mechattr.core.generation import Stream, by_length, is_stop, streams_per_batch
 from mechattr.core.model import Model
-from mechattr.core.seeds import stream
 from mechattr.core.site import hook_name
 from mechattr.lenses.decoding import BALOR, as_decoding
 from mechattr.lenses.scope import as_scope
 from mechattr.lenses.states import decoder
+from mechattr.support.errors import MechattrError, warn
+from mechattr.support.numerics import widen
+from mechattr.support.seeds import stream
 
 
 @dataclass(frozen=True)

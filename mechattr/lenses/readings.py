@@ -7,7 +7,7 @@ import regex
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.errors import MechattrError
+from mechattr.support.errors import MechattrError
 
 
 @dataclass(frozen=True, eq=False)

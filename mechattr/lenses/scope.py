@@ -7,10 +7,10 @@ from typing import Any, Self
 
 from mechattr.core import prompts
 from mechattr.core.backend import Backend
-from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example
-from mechattr.core.settings import Count, Settings
 from mechattr.lenses.states import positions_of
+from mechattr.support.errors import MechattrError
+from mechattr.support.settings import Count, Settings
 
 PLACEHOLDER = "{x}"
 

@@ -12,11 +12,12 @@ from mechattr.core import prompts
 from mechattr.core.backend import Hook
 from mechattr.core.batches import record_each
 from mechattr.core.checks import require_model
-from mechattr.core.engine import Engine, finite
-from mechattr.core.errors import MechattrError
+from mechattr.core.engine import Engine
 from mechattr.core.example import Example
 from mechattr.core.model import Model
 from mechattr.core.site import Site, hook_name
+from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import finite
 
 
 def decoder(model: Any) -> Engine:

@@ -10,12 +10,12 @@ from mechattr.core.attribution import Attribution, method
 from mechattr.core.example import Example
 from mechattr.core.model import Model
 from mechattr.core.readouts import log_prob_unless_special
-from mechattr.core.settings import Count, Settings
 from mechattr.core.site import Site
 from mechattr.games import baselines
 from mechattr.games.baselines import Baseline
 from mechattr.methods.attention import mean_pattern
 from mechattr.methods.integrated_gradients import IntegratedGradients
+from mechattr.support.settings import Count, Settings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,17 +14,17 @@ from torch import Tensor
 
 from mechattr.core.attribution import Attribution, method
 from mechattr.core.checks import unheeded
-from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example
-from mechattr.core.limits import require_few_masks
 from mechattr.core.model import Model
 from mechattr.core.readouts import log_prob_unless_special, reads_tokens
-from mechattr.core.seeds import stream
-from mechattr.core.settings import Settings, describe
 from mechattr.core.units import Units, group, output_units, sentences
 from mechattr.games.baselines import Removal
 from mechattr.games.likelihood import Likelihood, source_units
 from mechattr.games.method import Players
+from mechattr.support.errors import MechattrError
+from mechattr.support.limits import require_few_masks
+from mechattr.support.seeds import stream
+from mechattr.support.settings import Settings, describe
 
 
 @dataclass(frozen=True, kw_only=True)

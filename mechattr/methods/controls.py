@@ -7,8 +7,8 @@ import torch
 from mechattr.core.attribution import Attribution, method
 from mechattr.core.example import Example
 from mechattr.core.model import Model
-from mechattr.core.seeds import stream
-from mechattr.core.settings import Settings
+from mechattr.support.seeds import stream
+from mechattr.support.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 import torch
 
-from mechattr.core.errors import MechattrError
 from mechattr.core.loading import load_masked_lm
+from mechattr.support.errors import MechattrError
 
 
 def masked_lm_fill(name: str, before: str, sentence: str, after: str) -> str:

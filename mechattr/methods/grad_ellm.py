@@ -12,16 +12,16 @@ from torch import Tensor
 
 from mechattr.core.attribution import Attribution, method, on_all_positions
 from mechattr.core.checks import check, explained
-from mechattr.core.engine import finite
-from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example
 from mechattr.core.grid import Grid
 from mechattr.core.model import Model
 from mechattr.core.readouts import Readout
-from mechattr.core.settings import Count, Settings, Share, describe
 from mechattr.core.site import Site, after_w_o, hook_name
 from mechattr.interventions.rules import ConstantNorms, lrp_hooks
 from mechattr.methods.head_gradients import Rules, head_gradients
+from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import finite
+from mechattr.support.settings import Count, Settings, Share, describe
 
 
 @dataclass(frozen=True)

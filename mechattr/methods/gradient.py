@@ -12,16 +12,16 @@ from torch import Tensor
 from mechattr.core.attribution import Attribution, method, on_all_positions
 from mechattr.core.backend import Hook
 from mechattr.core.checks import check, explained
-from mechattr.core.engine import finite
-from mechattr.core.errors import MechattrError
-from mechattr.core.example import Example, widen
+from mechattr.core.example import Example
 from mechattr.core.gradients import Trace, trace
 from mechattr.core.grid import Grid
 from mechattr.core.model import Model
 from mechattr.core.readouts import Readout
-from mechattr.core.settings import Settings, describe
 from mechattr.core.site import EMBED, Site, as_sites
 from mechattr.core.units import Units
+from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import finite, widen
+from mechattr.support.settings import Settings, describe
 
 LARGE_GAP = 0.05
 Backward = Callable[[Trace, Tensor], Any]

@@ -17,9 +17,10 @@ from torch import Tensor
 
 from mechattr.core.backend import Hook
 from mechattr.core.engine import Engine
-from mechattr.core.example import Example, widen
+from mechattr.core.example import Example
 from mechattr.core.gradients import Taps, differentiable, pull_back, trace
 from mechattr.core.site import hook_name
+from mechattr.support.numerics import widen
 
 
 class Heads(NamedTuple):

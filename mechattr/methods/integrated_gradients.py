@@ -12,15 +12,16 @@ from torch import Tensor
 
 from mechattr.core.attribution import Attribution
 from mechattr.core.engine import in_batches
-from mechattr.core.errors import MechattrError
-from mechattr.core.example import Example, widen
+from mechattr.core.example import Example
 from mechattr.core.gradients import trace
 from mechattr.core.model import Model
-from mechattr.core.settings import Count
 from mechattr.core.units import Units
 from mechattr.games import baselines
 from mechattr.games.baselines import Baseline
 from mechattr.methods.gradient import LARGE_GAP, Backward, GradientMethod, Terms, feed
+from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import widen
+from mechattr.support.settings import Count
 
 # Finding Gauss's nodes takes time that grows with the square of their number.
 _MOST_STEPS = {"gauss": 20_000, "trapezoid": 10_000_000}

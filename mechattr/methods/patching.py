@@ -14,15 +14,16 @@ from torch import Tensor
 
 from mechattr.core.backend import Hook
 from mechattr.core.checks import check, explained
-from mechattr.core.errors import MechattrError, unknown
-from mechattr.core.example import Example, widen
+from mechattr.core.example import Example
 from mechattr.core.gradients import trace
 from mechattr.core.grid import Grid
 from mechattr.core.model import Model
-from mechattr.core.progress import progress
 from mechattr.core.site import Site
 from mechattr.interventions.patching import fit_keys, on_the_prompt, source_positions
 from mechattr.methods.gradient import one_site, site_grid, times
+from mechattr.support.errors import MechattrError, unknown
+from mechattr.support.numerics import widen
+from mechattr.support.progress import progress
 
 
 def activation_patching(

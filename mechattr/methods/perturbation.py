@@ -8,15 +8,15 @@ import torch
 from mechattr.core.attribution import Attribution, method
 from mechattr.core.example import Example
 from mechattr.core.model import Model
-from mechattr.core.progress import progress
-from mechattr.core.seeds import stream
-from mechattr.core.settings import Count
 from mechattr.core.units import group, words
 from mechattr.games.game import Game, leave_one_out, require_game
 from mechattr.games.index import Index
 from mechattr.games.kernel import kernel_shap
 from mechattr.games.method import GameMethod
 from mechattr.games.partition import partition_shap
+from mechattr.support.progress import progress
+from mechattr.support.seeds import stream
+from mechattr.support.settings import Count
 
 
 @dataclass(frozen=True, kw_only=True)

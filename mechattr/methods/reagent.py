@@ -11,17 +11,18 @@ from torch import Tensor
 from mechattr.core.attribution import Attribution, method
 from mechattr.core.backend import Hook
 from mechattr.core.checks import unheeded
-from mechattr.core.errors import MechattrError
-from mechattr.core.example import Example, widen
-from mechattr.core.limits import require_few_masks
+from mechattr.core.example import Example
 from mechattr.core.model import Model
-from mechattr.core.progress import progress
-from mechattr.core.seeds import stream
-from mechattr.core.settings import Count, Settings, Share
 from mechattr.core.site import EMBED
 from mechattr.games.method import Players
 from mechattr.games.tokens import TokenGame, token_game
 from mechattr.methods.samplers import uniform_tokens
+from mechattr.support.errors import MechattrError
+from mechattr.support.limits import require_few_masks
+from mechattr.support.numerics import widen
+from mechattr.support.progress import progress
+from mechattr.support.seeds import stream
+from mechattr.support.settings import Count, Settings, Share
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,12 +8,12 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example
 from mechattr.core.loading import load_masked_lm
 from mechattr.core.model import Model
 from mechattr.core.prompts import special_ids
-from mechattr.core.settings import Settings
+from mechattr.support.errors import MechattrError
+from mechattr.support.settings import Settings
 
 
 def uniform_tokens(

@@ -12,12 +12,9 @@ from torch import Tensor
 from mechattr.core import prompts
 from mechattr.core.attribution import Attribution, method
 from mechattr.core.checks import unheeded
-from mechattr.core.errors import MechattrError
-from mechattr.core.example import Example, Span, widen
+from mechattr.core.example import Example, Span
 from mechattr.core.model import Model
-from mechattr.core.progress import progress
 from mechattr.core.readouts import log_prob_unless_special
-from mechattr.core.settings import Settings
 from mechattr.core.units import group, sentences
 from mechattr.games import baselines
 from mechattr.games.baselines import Baseline
@@ -25,6 +22,10 @@ from mechattr.games.game import leave_one_out
 from mechattr.games.method import Players
 from mechattr.games.tokens import TokenGame
 from mechattr.methods.fillers import masked_lm_fill
+from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import widen
+from mechattr.support.progress import progress
+from mechattr.support.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,10 +9,11 @@ from torch import Tensor
 from mechattr.core.attribution import Attribution, method, on_all_positions
 from mechattr.core.backend import Hook
 from mechattr.core.batches import record
-from mechattr.core.example import Example, widen
+from mechattr.core.example import Example
 from mechattr.core.model import Model
-from mechattr.core.settings import Settings
 from mechattr.core.site import Site, hook_name
+from mechattr.support.numerics import widen
+from mechattr.support.settings import Settings
 
 
 @dataclass(frozen=True)

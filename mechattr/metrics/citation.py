@@ -8,13 +8,13 @@ import pydantic
 import scipy.stats
 import torch
 
-from mechattr.core.limits import require_few_masks
 from mechattr.core.model import Model
 from mechattr.core.score import Score
-from mechattr.core.seeds import stream
-from mechattr.core.settings import Count, describe
 from mechattr.games.baselines import Removal
 from mechattr.metrics.sources import RemovalMetric
+from mechattr.support.limits import require_few_masks
+from mechattr.support.seeds import stream
+from mechattr.support.settings import Count, describe
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from mechattr.core.attribution import Attribution
 from mechattr.core.checks import check
-from mechattr.core.errors import MechattrError
 from mechattr.core.model import Model
 from mechattr.core.units import group, words
+from mechattr.support.errors import MechattrError
 
 
 def require_attribution(attribution: Any) -> None:

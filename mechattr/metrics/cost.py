@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from mechattr.core.model import Model
 from mechattr.core.score import Score
-from mechattr.core.settings import Count, Settings, describe
 from mechattr.metrics.common import require_method
+from mechattr.support.settings import Count, Settings, describe
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import torch
 
 from mechattr.core.model import Model
 from mechattr.core.score import Score
-from mechattr.core.settings import describe
 from mechattr.metrics.sources import SourceMetric
+from mechattr.support.settings import describe
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.example import widen
+from mechattr.support.numerics import widen
 
 
 def hellinger(

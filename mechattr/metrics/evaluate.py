@@ -4,16 +4,16 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example
 from mechattr.core.model import Model
-from mechattr.core.progress import progress
 from mechattr.core.score import Score
-from mechattr.core.settings import describe
 from mechattr.metrics.common import require_attribution
 from mechattr.metrics.reference import Reference, same_input
 from mechattr.metrics.soft import SoftMetric
 from mechattr.metrics.sources import RemovalMetric
+from mechattr.support.errors import MechattrError
+from mechattr.support.progress import progress
+from mechattr.support.settings import describe
 
 
 def evaluate(

@@ -3,8 +3,8 @@
 from typing import Literal
 
 from mechattr.core.checks import question_beyond_target
-from mechattr.core.errors import QuestionWarning, warn
 from mechattr.core.example import Example
+from mechattr.support.errors import QuestionWarning, warn
 
 Follow = Literal["prediction", "readout"] | None
 """None is "prediction", with a warning if that leaves out a foil, KL or a function."""

@@ -17,15 +17,15 @@ from torch import Tensor
 
 from mechattr.core.checks import check
 from mechattr.core.model import Model
-from mechattr.core.progress import progress
 from mechattr.core.score import Score
-from mechattr.core.seeds import stream
-from mechattr.core.settings import Count, Settings, Share, describe
 from mechattr.games import baselines
 from mechattr.games.baselines import Removal
 from mechattr.games.tokens import TokenGame
 from mechattr.metrics.common import mean, ranks, require_attribution
 from mechattr.metrics.following import Follow, target_alone, unfollowed
+from mechattr.support.progress import progress
+from mechattr.support.seeds import stream
+from mechattr.support.settings import Count, Settings, Share, describe
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,13 +7,13 @@ from jaxtyping import Bool, Float
 from sklearn.metrics import average_precision_score
 from torch import Tensor
 
-from mechattr.core.errors import MechattrError
 from mechattr.core.model import Model
 from mechattr.core.score import Score
-from mechattr.core.seeds import stream
-from mechattr.core.settings import Count, Settings, describe
 from mechattr.metrics.common import by_word, ranks, require_attribution
 from mechattr.metrics.retention import Signed, unsigned
+from mechattr.support.errors import MechattrError
+from mechattr.support.seeds import stream
+from mechattr.support.settings import Count, Settings, describe
 
 
 @dataclass(frozen=True, kw_only=True)

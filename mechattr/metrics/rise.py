@@ -10,10 +10,10 @@ from torch import Tensor
 
 from mechattr.core.model import Model
 from mechattr.core.score import Score
-from mechattr.core.settings import describe
 from mechattr.games import baselines
 from mechattr.games.baselines import Removal
 from mechattr.metrics.sources import RemovalMetric
+from mechattr.support.settings import describe
 
 
 def response(log_probs: Float[Tensor, "point"]) -> Float[Tensor, "point"]:

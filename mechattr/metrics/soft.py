@@ -23,14 +23,9 @@ from torch import Tensor
 from mechattr.core.attribution import Attribution
 from mechattr.core.backend import Hook
 from mechattr.core.engine import ALL
-from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example
-from mechattr.core.limits import require_few_masks
 from mechattr.core.model import Model
-from mechattr.core.progress import progress
 from mechattr.core.score import Score
-from mechattr.core.seeds import stream
-from mechattr.core.settings import Count, Settings, Share, describe
 from mechattr.core.site import EMBED
 from mechattr.interventions.routing import dynamic
 from mechattr.metrics.common import mean, require_attribution
@@ -38,6 +33,11 @@ from mechattr.metrics.distances import hellinger, probability_drop
 from mechattr.metrics.following import Follow, target_alone, unfollowed
 from mechattr.metrics.reference import Reference
 from mechattr.metrics.retention import Signed, at_retention, min_max, unsigned
+from mechattr.support.errors import MechattrError
+from mechattr.support.limits import require_few_masks
+from mechattr.support.progress import progress
+from mechattr.support.seeds import stream
+from mechattr.support.settings import Count, Settings, Share, describe
 
 _SMALLEST_D0 = 1e-4
 

@@ -11,11 +11,11 @@ from mechattr.core.attribution import Attribution
 from mechattr.core.checks import check
 from mechattr.core.model import Model
 from mechattr.core.rows import CUT_OFF, Rows, chosen_rows
-from mechattr.core.settings import Settings
 from mechattr.core.units import Units, group, output_units, sentences
 from mechattr.games.likelihood import Likelihood, source_units
 from mechattr.metrics.common import require_attribution
 from mechattr.metrics.following import Follow, target_alone, unfollowed
+from mechattr.support.settings import Settings
 
 
 @dataclass(frozen=True)

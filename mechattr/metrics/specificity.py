@@ -14,9 +14,9 @@ from mechattr.core.model import Model
 from mechattr.core.prompts import special_ids
 from mechattr.core.readouts import readout_name, reads_tokens
 from mechattr.core.score import Score
-from mechattr.core.seeds import stream
-from mechattr.core.settings import Count, Settings, describe
 from mechattr.metrics.common import mean, require_method
+from mechattr.support.seeds import stream
+from mechattr.support.settings import Count, Settings, describe
 
 TOO_ALIKE = 0.8
 """From this correlation up, an explanation is flagged."""

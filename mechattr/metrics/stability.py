@@ -19,15 +19,15 @@ from torch import Tensor
 
 from mechattr.core import annotations, prompts
 from mechattr.core.attribution import Attribution
-from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example
 from mechattr.core.model import Model
 from mechattr.core.score import Score
-from mechattr.core.seeds import stream
-from mechattr.core.settings import Settings, Share, describe, has_setting
 from mechattr.games.baselines import Removal
 from mechattr.metrics.common import by_word, mean, ranks, require_method
 from mechattr.metrics.rewordings import REWORDINGS
+from mechattr.support.errors import MechattrError
+from mechattr.support.seeds import stream
+from mechattr.support.settings import Settings, Share, describe, has_setting
 
 
 @dataclass(frozen=True)

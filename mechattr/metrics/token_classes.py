@@ -11,9 +11,9 @@ from torch import Tensor
 
 from mechattr.core.model import Model
 from mechattr.core.score import Score
-from mechattr.core.settings import Settings, describe
 from mechattr.core.units import group, words
 from mechattr.metrics.common import require_attribution
+from mechattr.support.settings import Settings, describe
 
 CLASSES = ("special", "punctuation", "stop", "content")
 # Model-labelled. Negations and intensifiers carry meaning, so they are content.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from mechattr.core.intervals import interval
+from mechattr.support.intervals import interval
 
 FEWEST_ROWS = 6
 """With fewer, even a method that leads on every row could do so by chance, at the 5% level."""

@@ -12,8 +12,8 @@ from typing import Literal
 import filelock
 import pydantic
 
-from mechattr.core.errors import MechattrError, warn
-from mechattr.core.files import DRAFTS, PathLike, write_text
+from mechattr.support.errors import MechattrError, warn
+from mechattr.support.files import DRAFTS, PathLike, write_text
 
 VERSION = 2
 _LOCK = ".lock"

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from mechattr.core.errors import MechattrError
 from mechattr.core.model import Model
 from mechattr.runs.folder import Header
+from mechattr.support.errors import MechattrError
 
 _LIBRARIES = ("mechattr", "torch", "transformer-lens", "transformers")
 

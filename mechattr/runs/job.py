@@ -17,17 +17,17 @@ import torch
 from mechattr.core import annotations, prompts, storage
 from mechattr.core.attribution import Attribution, attribute
 from mechattr.core.checks import require_model
-from mechattr.core.errors import MechattrError, MechattrWarning, QuestionWarning
 from mechattr.core.example import Example
 from mechattr.core.model import Model
 from mechattr.core.readouts import Readout, StoredReadout, readout_name
 from mechattr.core.score import Score
-from mechattr.core.seeds import stream
-from mechattr.core.settings import has_setting
 from mechattr.metrics.evaluate import Scorer, judges_a_method
 from mechattr.runs.folder import Explanation, Record, Result
 from mechattr.runs.identity import Identity
 from mechattr.runs.task import Request, Task
+from mechattr.support.errors import MechattrError, MechattrWarning, QuestionWarning
+from mechattr.support.seeds import stream
+from mechattr.support.settings import has_setting
 
 Work = tuple[Record, Request | Example]
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mechattr.core.errors import MechattrError, warn
 from mechattr.runs.task import column_key
+from mechattr.support.errors import MechattrError, warn
 
 Row = Mapping[str, Any] | MechattrError
 """Cells by column, or why this row cannot be read."""

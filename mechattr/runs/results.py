@@ -10,10 +10,10 @@ import regex
 
 from mechattr.core import storage
 from mechattr.core.attribution import Attribution
-from mechattr.core.errors import MechattrError, unknown
-from mechattr.core.files import PathLike, write_text
 from mechattr.runs import comparison, report, summary
 from mechattr.runs.folder import Folder, Record, Result
+from mechattr.support.errors import MechattrError, unknown
+from mechattr.support.files import PathLike, write_text
 from mechattr.viz.page import View
 
 _SCORE_COLUMNS = ["row", "id", "method", "seconds", *Result.model_fields, "correct"]

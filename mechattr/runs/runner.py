@@ -12,11 +12,7 @@ from typing import Any
 import torch
 
 from mechattr.core import storage
-from mechattr.core.errors import MechattrError, unknown
 from mechattr.core.example import Example
-from mechattr.core.files import PathLike
-from mechattr.core.progress import progress
-from mechattr.core.settings import describe
 from mechattr.runs import readers
 from mechattr.runs.folder import VERSION, Folder, Header, Record
 from mechattr.runs.identity import Identity
@@ -24,6 +20,10 @@ from mechattr.runs.job import Job, Work, digest
 from mechattr.runs.results import Run
 from mechattr.runs.task import Request, Task, row_id
 from mechattr.runs.workers import on_ray
+from mechattr.support.errors import MechattrError, unknown
+from mechattr.support.files import PathLike
+from mechattr.support.progress import progress
+from mechattr.support.settings import describe
 
 
 def run(

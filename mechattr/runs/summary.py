@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from mechattr.core.intervals import interval
 from mechattr.runs.comparison import conclusion, paired, standings, weights_of
 from mechattr.runs.folder import Header
+from mechattr.support.intervals import interval
 from mechattr.viz.readable import arrow
 
 _COLUMNS = """method metric higher_is_better n mean low high median gain gain_low gain_high retained

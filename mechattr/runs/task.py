@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import pydantic
 
-from mechattr.core.errors import MechattrError, unknown
 from mechattr.core.readouts import DEFAULT_READOUT, Readout, UnnamedReadout
-from mechattr.core.settings import Count, Settings
+from mechattr.support.errors import MechattrError, unknown
+from mechattr.support.settings import Count, Settings
 
 _TEXT_COLUMNS = ("text", "prompt", "sentence", "review")
 _EXPLAIN = "explain"

@@ -9,10 +9,10 @@ from unittest import mock
 
 import torch
 
-from mechattr.core.errors import MechattrError
 from mechattr.runs.folder import Record
 from mechattr.runs.identity import Identity
 from mechattr.runs.job import Job, Work
+from mechattr.support.errors import MechattrError
 
 _ATTEMPTS = 3
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}

@@ -6,10 +6,10 @@ from typing import Any
 import plotly.graph_objects as go
 import torch
 
-from mechattr.core.errors import MechattrError, unknown
 from mechattr.core.grid import Grid
 from mechattr.core.score import Score
 from mechattr.core.units import characters
+from mechattr.support.errors import MechattrError, unknown
 from mechattr.viz.page import View
 from mechattr.viz.plots import LINES, heatmap_view, literal, panels_figure
 from mechattr.viz.readable import headings, readable

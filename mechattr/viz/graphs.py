@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from mechattr.core.errors import MechattrError
 from mechattr.core.rows import chosen_rows
 from mechattr.core.units import text_of
 from mechattr.graphs.graph import Graph
+from mechattr.support.errors import MechattrError
 from mechattr.viz.page import View
 from mechattr.viz.readable import node_name, one_line
 

@@ -8,10 +8,10 @@ from typing import Any
 import plotly.graph_objects as go
 import torch
 
-from mechattr.core.errors import MechattrError
 from mechattr.games.heads import head_of
 from mechattr.games.index import Interaction
 from mechattr.interactions.spectrum import Spectrum
+from mechattr.support.errors import MechattrError
 from mechattr.viz.page import NEGATIVE, POSITIVE, View
 from mechattr.viz.plots import heatmap_view, lines_figure
 from mechattr.viz.readable import fit_of, one_line

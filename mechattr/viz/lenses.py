@@ -5,9 +5,9 @@ from html import escape
 from typing import Any
 
 from mechattr.bias.layers import LayerChoice
-from mechattr.core.errors import MechattrError
 from mechattr.lenses.lens import Lens
 from mechattr.lenses.readings import Readings
+from mechattr.support.errors import MechattrError
 from mechattr.viz.page import View
 from mechattr.viz.plots import lines_figure
 from mechattr.viz.readable import one_line

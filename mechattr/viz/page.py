@@ -11,7 +11,7 @@ from typing import Any
 
 import plotly.offline
 
-from mechattr.core.files import PathLike, write_text
+from mechattr.support.files import PathLike, write_text
 
 # From the palette of Okabe and Ito, which stays distinct under colour blindness.
 NEGATIVE, POSITIVE = (0, 114, 178), (230, 120, 0)

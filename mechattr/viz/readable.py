@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from mechattr.core.attribution import Attribution
-from mechattr.core.errors import MechattrError
 from mechattr.core.score import Score
 from mechattr.core.units import characters
 from mechattr.interactions.spectrum import Spectrum
+from mechattr.support.errors import MechattrError
 
 
 def readable(attribution: Any) -> Attribution:

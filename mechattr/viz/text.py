@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from mechattr.core.attribution import Attribution
-from mechattr.core.errors import MechattrError
 from mechattr.core.example import Example
 from mechattr.core.readouts import readout_name
 from mechattr.core.score import Score
 from mechattr.core.units import group, text_of, words
+from mechattr.support.errors import MechattrError
 from mechattr.viz.page import View
 from mechattr.viz.readable import headings, one_line, readable
 

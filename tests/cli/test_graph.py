@@ -7,7 +7,7 @@ from mechattr.cli.main import main
 from mechattr.games.baselines import NEUTRAL
 from tests.graphs.test_cage import OUTPUT, PROMPT
 
-pytestmark = pytest.mark.filterwarnings("ignore::mechattr.core.errors.MechattrWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::mechattr.support.errors.MechattrWarning")
 
 
 @pytest.fixture

@@ -137,7 +137,7 @@ def test_the_proxyspex_study(module, tmp_path, monkeypatch):
     assert "\n".join(study.run(options)) == text
 
 
-@pytest.mark.filterwarnings("ignore::mechattr.core.errors.MechattrWarning")
+@pytest.mark.filterwarnings("ignore::mechattr.support.errors.MechattrWarning")
 def test_the_patchscopes_study(module, tmp_path, monkeypatch):
     study = module("patchscopes_study")
     nouns = [(noun, "green", "blue") for noun in "sky grass cat dog film movie food".split()]

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import mechattr as ma
-from mechattr.core.seeds import stream
 from mechattr.games.kernel import kernel_shap
 from mechattr.games.partition import partition_shap
+from mechattr.support.seeds import stream
 from tests import brute_force
 
 

@@ -6,8 +6,8 @@ import transformers
 from torch.testing import assert_close
 
 import mechattr as ma
-from mechattr.core.seeds import stream
 from mechattr.methods.reagent import update
+from mechattr.support.seeds import stream
 from tests import brute_force, planted, tiny
 
 

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mechattr as ma
-from mechattr.core.seeds import stream
 from mechattr.metrics.common import ranks
+from mechattr.support.seeds import stream
 from tests import planted, tiny
 
 

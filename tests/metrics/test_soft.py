@@ -6,9 +6,9 @@ import torch
 from torch.testing import assert_close
 
 import mechattr as ma
-from mechattr.core.seeds import stream
 from mechattr.metrics.reference import Reference
 from mechattr.metrics.retention import at_retention
+from mechattr.support.seeds import stream
 from tests import tiny
 
 CHAT = [{"role": "user", "content": "The sky is blue and the grass"}]

@@ -46,7 +46,7 @@ def test_the_run_and_its_report(tmp_path, monkeypatch, capsys):
     assert Path("report.html").exists()
 
 
-@pytest.mark.filterwarnings("default::mechattr.core.errors.MechattrWarning")
+@pytest.mark.filterwarnings("default::mechattr.support.errors.MechattrWarning")
 @pytest.mark.parametrize("command", COMMANDS)
 def test_commands(command, tmp_path, monkeypatch, capsys):
     if CHAT in command:

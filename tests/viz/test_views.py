@@ -229,7 +229,7 @@ def test_lenses_and_readings_are_grids_of_literal_text(open_page, gpt2):
 
 
 @pytest.mark.browser
-@pytest.mark.filterwarnings("ignore::mechattr.core.errors.MechattrWarning")
+@pytest.mark.filterwarnings("ignore::mechattr.support.errors.MechattrWarning")
 def test_every_view_holds_a_long_text_with_markup_and_other_scripts(open_page):
     model = tiny.wrap(tiny.plain("gpt2", max_position_embeddings=1024), "gpt2")
     sentence = f"{MARKUP} <img src=x> Grüße, Привет, مرحبا بالعالم. "

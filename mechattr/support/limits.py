@@ -1,6 +1,6 @@
 """Settings so large that they are refused before anything is allocated."""
 
-from mechattr.core.errors import MechattrError
+from mechattr.support.errors import MechattrError
 
 MOST_CELLS = 2**28
 """Of masks by players. Fits hold them in float64, so this is 2 GiB."""

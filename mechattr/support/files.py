@@ -4,7 +4,7 @@ import os
 import threading
 from pathlib import Path
 
-from mechattr.core.errors import MechattrError
+from mechattr.support.errors import MechattrError
 
 PathLike = str | os.PathLike[str]
 DRAFTS = ".mechattr-*.part"

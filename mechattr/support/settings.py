@@ -6,7 +6,7 @@ from typing import Annotated, Any, cast, get_type_hints
 
 import pydantic
 
-from mechattr.core.errors import MechattrError
+from mechattr.support.errors import MechattrError
 
 Count = Annotated[int, pydantic.Field(ge=1)]
 Share = Annotated[float, pydantic.Field(gt=0, le=1)]
