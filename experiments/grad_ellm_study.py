@@ -68,8 +68,12 @@ BASELINES = {
     "ReAGent": ma.ReAGent.inseq(),
     "Random": ma.Random(),
 }
-METHODS = {OURS: ma.GradELLM(), PUBLISHED: ma.GradELLM.published(), "AttnLRP": ma.AttnLRP()}
-METHODS |= BASELINES
+METHODS = {
+    OURS: ma.GradELLM(),
+    PUBLISHED: ma.GradELLM.published(),
+    "AttnLRP": ma.AttnLRP(),
+    **BASELINES,
+}
 QUESTION = "Is this movie review positive or negative?\n"
 NEGATION = "there is very little positive to say about this film ."
 

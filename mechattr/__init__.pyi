@@ -4,8 +4,6 @@ from .core.attribution import Attribution as Attribution
 from .core.example import Example as Example
 from .core.grid import Grid as Grid
 from .core.intervention import Intervention as Intervention
-from .core.loading import load as load
-from .core.model import Model as Model
 from .core.readouts import any_of as any_of
 from .core.score import Score as Score
 from .core.site import Site as Site
@@ -91,5 +89,8 @@ from .metrics.token_classes import TokenClassMass as TokenClassMass
 from .runs.results import Run as Run
 from .runs.runner import run as run
 from .runs.task import Task as Task
+from .runtime.attributing import attribute as attribute
+from .runtime.loading import load as load
+from .runtime.model import Model as Model
 from .support.errors import MechattrError as MechattrError
 from .support.errors import MechattrWarning as MechattrWarning

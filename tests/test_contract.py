@@ -123,7 +123,7 @@ def outcome(thing, model, example):
 
 def state(model):
     hooked = model.hooked
-    modules = model.engine.backend.modules
+    modules = model.adapter.modules
     tokenizer = hooked.tokenizer
     return {
         "weights": [

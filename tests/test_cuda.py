@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import mechattr as ma
+from mechattr.runtime import budget
 from mechattr.support.settings import describe
 from tests import test_contract as contract
 from tests import tiny
@@ -111,16 +112,16 @@ def test_a_model_split_over_two_devices(thing):
     if dataclasses.is_dataclass(thing):
         example = contract.example_for(thing, "llama")
         compute = functools.partial(contract.outcome, thing, example=example)
-    assert split("llama").engine.shortcuts
+    assert not split("llama").shortcuts.missing
     assert_close(compute(split("llama")).cpu(), compute(tiny.model("llama")), atol=5e-3, rtol=1e-3)
 
 
 def test_batches_fit_the_memory_that_is_free():
     model = on_gpu("gpt2")
     game = ma.token_game(model, tiny.example(model))
-    masks, before = torch.rand(20_000, len(game.players)) < 0.5, model.engine.budget
+    masks, before = torch.rand(20_000, len(game.players)) < 0.5, budget.memory(model)
     expected, total = game(masks), torch.cuda.get_device_properties().total_memory
-    assert model.engine.budget > 0.5 * before
+    assert budget.memory(model) > 0.5 * before
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**26) / total)
     try:

@@ -18,7 +18,7 @@ from tokenizers import (
 )
 
 import mechattr as ma
-from mechattr.core.loading import hook_up
+from mechattr.adapters.loading import hook_up
 
 DECODERS = ("gpt2", "pythia", "llama", "mistral", "qwen2", "qwen3", "gemma2")
 CLASSIFIERS = ("distilbert", "bert", "roberta")

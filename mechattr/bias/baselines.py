@@ -1,28 +1,29 @@
 """Other ways to keep the prior out of a reading. The names are the paper's, and the rest ours."""
 
 import copy
-import dataclasses
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from sklearn.model_selection import GroupKFold, cross_val_score
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from mechattr.adapters.loading import adapt
 from mechattr.bias.task import Task, last_states
-from mechattr.core.backend import Backend
-from mechattr.core.engine import in_batches
 from mechattr.core.example import Example
-from mechattr.core.gradients import differentiable
 from mechattr.core.intervention import Intervention
-from mechattr.core.model import Model
 from mechattr.core.site import Site
 from mechattr.lenses.evaluation import logistic
 from mechattr.lenses.scope import PLACEHOLDER
 from mechattr.lenses.states import decoder, layers_of
+from mechattr.runtime.budget import by_example
+from mechattr.runtime.gradients import differentiable
+from mechattr.runtime.model import Model
+from mechattr.runtime.scoring import totals
+from mechattr.runtime.sweeps import together
 from mechattr.support.errors import MechattrError, unknown
-from mechattr.support.numerics import finite, widen
+from mechattr.support.numerics import widen
 from mechattr.support.seeds import stream
 
 PROMPTS = {
@@ -49,7 +50,7 @@ def fine_tune(
     "balanced" answers give both of a noun's attributes equally often; "usual" ones conflict with
     the test. Training changes the very states that are then explained.
     """
-    engine, listed = decoder(model), task.checked(nouns)
+    model, listed = decoder(model), task.checked(nouns)
     if answers not in ("balanced", "usual"):
         raise unknown("answers", answers, ("balanced", "usual"))
     if epochs < 1 or not learning_rate > 0:
@@ -61,10 +62,8 @@ def fine_tune(
     ]
     with differentiable():
         tuned = copy.copy(model)
-        tuned.engine = dataclasses.replace(engine, backend=Backend(copy.deepcopy(model.hooked)))
-        weights = list(
-            {id(w): w for m in tuned.engine.backend.modules for w in m.parameters()}.values()
-        )
+        tuned.adapter = adapt(copy.deepcopy(model.hooked))
+        weights = tuned.adapter.weights
         # Half-precision weights would round these small steps away.
         precise = [widen(weight.requires_grad_().detach()) for weight in weights]
         optimiser, rng = torch.optim.Adam(precise, learning_rate, fused=True), stream("tune", seed)
@@ -85,19 +84,14 @@ def _widened(gradient: Tensor | None) -> Tensor | None:
 
 def _descend(model: Model, examples: list[Example]) -> None:
     """Add the gradient of the answers' mean negative log-probability to the weights'."""
-    engine = model.engine
 
-    def run(rows: slice) -> None:
-        batch = examples[rows]
-        tokens = pad_sequence([example.tokens for example in batch], batch_first=True)
-        reads = pad_sequence([example.read_positions for example in batch], batch_first=True)
-        pairs = zip(batch, engine.run(batch, tokens, reads), strict=True)
-        total = torch.cat([one.read(logits[: len(one.targets)]) for one, logits in pairs]).sum()
-        finite(-total / len(examples)).backward()
+    def run(indices: Sequence[int]) -> Tensor:
+        found = together(totals(examples[index]) for index in indices).result(model, grad=True)
+        scores = torch.cat(found)
+        (-scores.sum() / len(examples)).backward()
+        return scores.detach()
 
-    longest = max(len(example.tokens) for example in examples)
-    size = engine.rows_per_batch(longest, 1, backward=True) if engine.shortcuts else 1
-    list(in_batches(len(examples), size, run, "training"))
+    list(by_example(model, examples, run, "backward"))
 
 
 def fair_steer(model: Model, task: Task, nouns: Any, *, strength: float = 1.0) -> Intervention:
@@ -129,6 +123,6 @@ def fair_steer(model: Model, task: Task, nouns: Any, *, strength: float = 1.0) -
 
     def steer(h: Tensor) -> Tensor:
         biased = widen(h) @ direction.to(widen(h)) < threshold
-        return h + biased[..., None] * shift.to(h)
+        return torch.where(biased[..., None], h + shift.to(h), h)
 
     return Site("resid_post", layer, positions=-1).edit(steer, pointwise=True)

@@ -1,5 +1,6 @@
 """Choosing the layer to read, by logit difference (LD) and gradient alignment (GSA)."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,16 +9,18 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechattr.bias.task import Noun, Task, last_states
-from mechattr.core import prompts
-from mechattr.core.engine import in_batches
-from mechattr.core.gradients import differentiable, pull_back
-from mechattr.core.model import Model
 from mechattr.lenses.reader import Patch, Reader
-from mechattr.lenses.states import as_example, layers_of, unembed
+from mechattr.lenses.states import as_example, layers_of
 from mechattr.metrics.retention import min_max
+from mechattr.runtime.budget import Sizer, in_batches
+from mechattr.runtime.gradients import differentiable, pull_back
+from mechattr.runtime.model import Model
+from mechattr.runtime.reading import unembed
+from mechattr.runtime.sweeps import Sweep, pending
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import finite, widen
 from mechattr.support.progress import progress
+from mechattr.text import prompts
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +53,7 @@ def choose_layer(model: Model, task: Task, nouns: Any, *, weight: float = 0.5) -
         states, usual = widen(last_states(model, sources, layers))
         example = as_example(model, sources[0])
         last = torch.tensor([example.n_prompt - 1])
-        ld = _lead(unembed(model.engine, example, states[:, None], last), pair).cpu()
+        ld = _lead(unembed(model, example, states[:, None], last), pair).cpu()
         gsa = torch.cosine_similarity(
             lead_gradients(reader, states, pair), states - usual, eps=1e-30
         )
@@ -61,8 +64,8 @@ def choose_layer(model: Model, task: Task, nouns: Any, *, weight: float = 0.5) -
 
 
 def first_tokens(reader: Reader, noun: Noun) -> list[int]:
-    backend, both = reader.engine.backend, (noun.contextual, noun.usual)
-    ids = [prompts.continuation(backend, reader.prompt, f" {a}", "attribute")[0] for a in both]
+    adapter, both = reader.adapter, (noun.contextual, noun.usual)
+    ids = [prompts.continuation(adapter, reader.prompt, f" {a}", "attribute")[0] for a in both]
     if ids[0] == ids[1]:
         raise MechattrError(f"The attributes of {noun} begin with the same token. Leave it out.")
     return ids
@@ -72,17 +75,18 @@ def lead_gradients(
     reader: Reader, states: Float[Tensor, "layer d_model"], pair: list[int]
 ) -> Float[Tensor, "layer d_model"]:
     """Row l is patched after block l, so one backward pass serves every layer."""
-    engine, prompt = reader.engine, reader.prompt
+    model, prompt = reader.model, reader.prompt
 
     def run(layers: slice) -> Tensor:
-        with differentiable():
+        with differentiable(), model.adapter.frozen():
             live = states[layers].clone().requires_grad_()
             patches = [Patch(layers.start + row, state[None]) for row, state in enumerate(live)]
-            tokens, read = prompt.tokens.repeat(len(live), 1), torch.tensor([[prompt.n_prompt - 1]])
-            leads = _lead(engine.run([prompt], tokens, read, reader.hooks(patches)), pair)
+            read = functools.partial(_lead, pair=pair)
+            sweep = Sweep(prompt, reader.edits(patches), read, at=[prompt.n_prompt - 1])
+            leads = pending(sweep).result(model, grad=True)
             return pull_back(leads, [live], torch.ones_like(leads))[0]
 
-    size = engine.rows_per_batch(prompt.n_prompt, 1, backward=True)
+    size = Sizer(model, "backward").rows(prompt.n_prompt, 1)
     return torch.cat(list(in_batches(len(states), size, run, "layers")))
 
 

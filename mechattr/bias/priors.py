@@ -11,8 +11,8 @@ import scipy.special
 from sklearn.linear_model import LogisticRegression
 
 from mechattr.bias.task import Task, as_nouns
-from mechattr.core.model import Model
 from mechattr.lenses.states import decoder
+from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError, warn
 
 

@@ -6,10 +6,10 @@ from typing import Any, Literal, get_args
 import pandas as pd
 
 from mechattr.bias.task import Task, last_states
-from mechattr.core.model import Model
 from mechattr.lenses.mapping import mapped
 from mechattr.lenses.reader import Patch, Reader
 from mechattr.lenses.states import layers_of
+from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError, unknown
 from mechattr.support.intervals import interval
 

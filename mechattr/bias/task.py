@@ -10,9 +10,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.model import Model
 from mechattr.lenses.scope import PLACEHOLDER
 from mechattr.lenses.states import as_examples, states_at
+from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
 from mechattr.support.settings import Settings
 

@@ -47,10 +47,10 @@ def run(argv: Sequence[str]) -> None:
 
 def _attribution(model: Any, example: Any, name: str, method: Any) -> Any:
     """A user's own method goes by the name that it was given, unless it signs its result."""
-    from mechattr.core.attribution import attribute
+    from mechattr.runtime.attributing import attribute_one
 
     def named(model: Any, example: Any) -> Any:
-        return attribute(method, model, example, name)
+        return attribute_one(method, model, example, name)
 
     return ma.explain(model, example, method=named, metrics=[]).attribution
 

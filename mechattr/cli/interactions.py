@@ -32,7 +32,7 @@ def run(argv: Sequence[str]) -> None:
 
     fit = ma.ProxySPEX(budget=options.budget, seed=options.seed or 0)
     model = arguments.load_model(options)
-    usual = "logit" if model.engine.backend.is_classifier else "log_prob"
+    usual = "logit" if model.adapter.is_classifier else "log_prob"
     example = prompt.example(model, options, options.readout or usual)
     terminal.answer(example, float(model.log_probs(example).sum()))
     units = None if options.by == "tokens" else getattr(ma, options.by)

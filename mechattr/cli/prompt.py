@@ -37,7 +37,7 @@ def check(options: argparse.Namespace, *suffixes: str) -> None:
 
 def example(model: Any, options: argparse.Namespace, readout: Any) -> Any:
     prompt = [{"role": "user", "content": options.input}] if options.chat else options.input
-    if options.target is not None or model.engine.backend.is_classifier:
+    if options.target is not None or model.adapter.is_classifier:
         return model.example(
             prompt, options.target, foil=options.foil, readout=readout, gold=options.gold
         )

@@ -1,1 +1,1 @@
-"""Sites, interventions, models, examples and attributions: what everything else stands on."""
+"""Values: sites, edits, examples and results. Nothing here runs a model."""

@@ -1,22 +1,20 @@
 """Signed scores for each target and each unit of the input."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechattr.core import storage
-from mechattr.core.checks import check
 from mechattr.core.example import Example
 from mechattr.core.units import Units, group, output_units
 from mechattr.support.errors import MechattrError, warn
 from mechattr.support.files import PathLike
 from mechattr.support.numerics import widen
 from mechattr.support.seeds import stream
-from mechattr.support.settings import describe
 
 
 class Attribution:
@@ -134,42 +132,6 @@ class Attribution:
 
     def _with(self, scores: Tensor, **changes: Any) -> "Attribution":
         return Attribution(**{**vars(self), "scores": scores, **changes})
-
-
-Call = TypeVar("Call", bound=Callable[..., Attribution])
-
-
-def method(call: Call) -> Call:
-    """Wrap a method's `__call__`: check the example first, then sign and vet the result."""
-
-    @functools.wraps(call)
-    def checked(self: Any, model: Any, example: Any, *more: Any) -> Attribution:
-        check(model, example)
-        usage = model.engine.backend.usage
-        forward, backward = usage.forward, usage.backward
-        result = call(self, model, example, *more)
-        result.method, result.origin = describe(self), model.engine.origin()
-        result.checks |= {"forward": usage.forward - forward, "backward": usage.backward - backward}
-        if not result.scores.any():
-            result.flags += ("all scores are zero",)
-        for flag in result.flags:
-            warn(f"{result.method}: {flag}.")
-        return result
-
-    return cast(Call, checked)
-
-
-def attribute(method: Any, model: Any, example: Example, name: str | None = None) -> Attribution:
-    """Call any method, ours or the user's, and give its result a name if it has none."""
-    name = name or describe(method)
-    if isinstance(method, type) or not callable(method):
-        raise MechattrError(f"{name} is not a method. Build one, as in ma.GradELLM().")
-    if not isinstance(result := method(model, example), Attribution):
-        raise MechattrError(f"{name} must return ma.Attribution(example, scores).")
-    if result.method == "custom":
-        result.method = name
-    result.origin = result.origin or model.engine.origin()
-    return result
 
 
 def on_all_positions(

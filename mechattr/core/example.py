@@ -15,6 +15,8 @@ from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
 
 Span = tuple[int, int]
+Piece = str | Span | range
+"""Part of a text: its words, its (start, end) characters, or a range of token positions."""
 NO_FOIL = -1
 
 
@@ -57,7 +59,7 @@ class Example:
     segments: tuple[int, ...] = ()
     """From a file: which sentence of a pair each token is in. Such an example cannot be run."""
     whole_foil: tuple[int, ...] = ()
-    """From a file: a foil that is read after its own tokens. Such an example cannot be run."""
+    """The paired `foils` again, if each is read after the foil's own earlier tokens."""
 
     def __post_init__(self) -> None:
         readouts.check_readout(self.readout)
@@ -139,9 +141,9 @@ class Example:
         """A file can hold an example that can be shown, but not run again."""
         if isinstance(self.readout, readouts.StoredReadout):
             raise self.readout.refusal()
-        if self.segments or self.whole_foil:
+        if self.segments or self.whole_foil != self.foils[: len(self.whole_foil)]:
             raise MechattrError(
-                "This example is a sentence pair, or has a foil that is read after its own tokens. "
+                "This example is a sentence pair, or its foil is not paired with its target. "
                 "This release can show it but not run it: upgrade mechattr."
             )
 
@@ -155,6 +157,11 @@ class Example:
 
         Only "kl" needs the `clean` logits.
         """
+        if self.whole_foil:
+            raise MechattrError(
+                "This foil is read after its own tokens, so the target's logits do not hold it. "
+                "Use model.score(example)."
+            )
         logits = widen(logits)
         if callable(self.readout):
             return readouts.of_function(logits, self.readout)
@@ -171,7 +178,7 @@ class Example:
             return own
         rival = readouts.of_tokens(logits, self.foil_sets[targets], self.readout)
         paired = torch.tensor(self.foils[targets], device=own.device) != NO_FOIL
-        return own - rival * paired
+        return torch.where(paired, own - rival, own)
 
     def log_probs(
         self, logits: Float[Tensor, "*batch target vocab"], targets: slice = slice(None)
@@ -186,12 +193,22 @@ class Example:
     def without_foil(self) -> "Example":
         return replace(self, foils=(NO_FOIL,) * len(self.foils), foil_set=(), whole_foil=())
 
+    def rival(self) -> "Rival":
+        """The `whole_foil` in the target's place, whose readout is taken from the target's.
+
+        Targets past the foil's end stay, unread, so that the two sequences are equally long.
+        """
+        ids = (*self.whole_foil, *self.targets[len(self.whole_foil) :])
+        tokens = torch.cat([self.tokens[: self.n_prompt], torch.tensor(ids)])
+        changes: dict[str, Any] = {"tokens": tokens, "targets": ids, "original": self}
+        return Rival(**vars(self.without_foil()) | changes)
+
     def total(self, values: Float[Tensor, "*batch target"]) -> Float[Tensor, "*batch"]:
         """One number for the example: the sum over its targets, or over those with a foil."""
         paired = [index for index, foil in enumerate(self.foils) if foil != NO_FOIL]
         return (values[..., paired] if paired else values).sum(-1)
 
-    def locate(self, where: Any) -> Span:
+    def locate(self, where: Piece) -> Span:
         """The run of positions that holds a piece of the text, or (start, end) characters.
 
         A `range` is positions already.
@@ -228,7 +245,7 @@ class Example:
             )
         return found.popitem()[1]
 
-    def ink(self, position: int) -> Span:
+    def trimmed_offsets(self, position: int) -> Span:
         """A token's characters without the white space around them, unless that is all it is."""
         start, end = self.offsets[position]
         piece = self.text[start:end]
@@ -237,21 +254,32 @@ class Example:
         return end - len(piece.lstrip()), start + len(piece.rstrip())
 
     def _covering(self, start: int, end: int) -> Span | None:
-        inks = enumerate(map(self.ink, range(len(self.tokens))))
-        hit = [position for position, (a, b) in inks if max(a, start) < min(b, end)]
+        trimmed = enumerate(map(self.trimmed_offsets, range(len(self.tokens))))
+        hit = [position for position, (a, b) in trimmed if max(a, start) < min(b, end)]
         return (hit[0], hit[-1] + 1) if hit else None
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Shortened(Example):
-    """An example with tokens deleted. Edits follow the tokens that they name in the original."""
+class Derived(Example):
+    """Another sequence that is run on behalf of an example. Edits name the original's tokens."""
 
     original: Example
-    moved_to: Int[Tensor, "original_pos"]
-    """Each original token's position here, or -1."""
-    has_stand_in: bool
-    """Whether BOS was put first, in the place of a prompt that was deleted whole."""
 
     @property
     def whole(self) -> Example:
         return self.original
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Rival(Derived):
+    """The foil in the target's place."""
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Shortened(Derived):
+    """Some tokens are deleted."""
+
+    moved_to: Int[Tensor, "original_pos"]
+    """Each original token's position here, or -1."""
+    has_stand_in: bool
+    """Whether BOS was put first, in the place of a prompt that was deleted whole."""

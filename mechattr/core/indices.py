@@ -2,9 +2,12 @@
 
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, SupportsIndex
 
 from mechattr.support.errors import MechattrError
+
+Indices = SupportsIndex | Iterable[SupportsIndex] | None
+"""One whole number, several, or a boolean mask. None is all of them."""
 
 
 class FromMask(tuple[int, ...]):
@@ -13,11 +16,10 @@ class FromMask(tuple[int, ...]):
     size: int
 
 
-def as_indices(axis: str, value: Any) -> tuple[int, ...] | None:
-    """One whole number, several, or a boolean mask. None stays None."""
-    if value is None:
+def as_indices(axis: str, given: Indices) -> tuple[int, ...] | None:
+    if given is None:
         return None
-    value = _plain(value)
+    value = _plain(given)
     is_several = isinstance(value, Iterable)
     listed = [_plain(one) for one in value] if is_several else [value]
     if any(isinstance(one, bool) for one in listed):
@@ -32,7 +34,7 @@ def as_indices(axis: str, value: Any) -> tuple[int, ...] | None:
     return indices
 
 
-def is_mask(value: Any) -> bool:
+def is_mask(value: object) -> bool:
     value = _plain(value)
     listed = value if isinstance(value, list | tuple) else []
     return bool(listed) and all(isinstance(_plain(one), bool) for one in listed)
@@ -52,7 +54,7 @@ def _from_mask(axis: str, listed: list[Any], is_several: bool) -> FromMask:
     return indices
 
 
-def require_mask_fits(axis: str, chosen: Any, *sizes: int) -> None:
+def require_mask_fits(axis: str, chosen: tuple[int, ...] | None, *sizes: int) -> None:
     if isinstance(chosen, FromMask) and chosen.size not in sizes:
         raise MechattrError(
             f"The mask has {chosen.size} entries for {sizes[0]} {axis}s. Give one for each, or "

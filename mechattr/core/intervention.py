@@ -1,13 +1,17 @@
-"""Edits of a model's activations, as values that add."""
+"""Edits of a model's activations, as values that add. Users and our own methods share them."""
 
 import enum
+import functools
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, Union
 
+import torch
+from jaxtyping import Int
 from torch import Tensor
 
-from mechattr.core.backend import Backend, Hook
+from mechattr.core.address import Address, HookNames, NamedPoint
 from mechattr.core.example import Example
 from mechattr.support.errors import MechattrError
 
@@ -24,25 +28,68 @@ class Reach(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Frame:
-    """What one pass feeds: positions `offset:offset + width` of its examples."""
+class Place:
+    """One example's share of a pass, at one hook point: what an edit gives values for."""
 
-    backend: Backend
-    examples: Sequence[Example] = ()
-    """One for each row, or one that all rows share. Empty when an edit is only being checked."""
-    offset: int = 0
-    width: int = 0
+    name: str
+    layer: int
+    example: Example
+    """Whole, even where the pass has some of its tokens deleted."""
+    variants: Int[Tensor, "variant"]
+    positions: Int[Tensor, "pos"]
+    """Those of the site's positions in `example` that the pass feeds."""
+    order: Int[Tensor, "pos"]
+    """The rank of each of them among all that the site names."""
+    keys: int
+    """How many keys a query has in this pass."""
+    is_causal: bool
+    has_deletions: bool
+    source: Tensor | None
+    """The counterfactual's whole activation here, if the edit asks for it."""
 
 
-@dataclass(frozen=True)
+Source = Literal["plain", "edited"]
+"""Whether a counterfactual is run without the view's edits, or under them."""
+
+
+@dataclass(frozen=True, eq=False)
 class Edit:
-    bind: Callable[[Frame], list[Hook]]
-    reach: Reach
+    """Replace the slice `x` at a site by `change(x, hook, *values(place))`.
+
+    `x` is [variant, pos, (head,) width], and each value broadcasts to it. Where a batch holds
+    several examples, all their positions and values are laid side by side as one row, so `change`
+    runs once. Edits with equal sites and the same `change` are joined in this way too. A `change`
+    that returns None only watches.
+    """
+
     kind: str
-    sites: tuple[str, ...]
-    """With `kind`, what a result records of the edit."""
-    check: Callable[[Example], None] = lambda _: None
-    """Raises if the edit cannot act on this example's targets."""
+    site: Address
+    change: Callable[..., Any]
+    values: Callable[[Place], Sequence[Tensor]] | None = None
+    reach: Reach = Reach.POSITION
+    variants: int | None = None
+    """How many it has values for. None is an edit of the model, the same in every variant."""
+    starts: Int[Tensor, "#variant"] | None = None
+    """The first position that each variant changes, if that is later than the site's first."""
+    comes_first: bool = False
+    """It acts before the other edits and the user's hooks at its points, and not after them."""
+    of_tokens: bool = False
+    """Its values stand for the example's own tokens, so a foil's tokens are left alone."""
+    source: Source | None = None
+    tensors: Sequence[Tensor] | None = None
+    """All that decides its values, or None if that is not known."""
+    require: Callable[[str], object] | None = None
+    """Raises if it cannot act at the hook point of this name."""
+
+    def record(self) -> dict[str, Any]:
+        """What a result stores of the edit."""
+        is_trained = any(tensor.requires_grad for tensor in self.tensors or ())
+        digest = _digest(self.tensors) if is_trained else self._lasting_digest
+        return {"kind": self.kind, "sites": [repr(self.site)], "digest": digest}
+
+    @functools.cached_property
+    def _lasting_digest(self) -> str | None:
+        return _digest(self.tensors)
 
 
 @dataclass(frozen=True)
@@ -54,64 +101,67 @@ class Intervention:
 
     edits: tuple[Edit, ...] = ()
 
-    def __add__(self, other: Any) -> "Intervention":
+    def __add__(self, other: "Edits") -> "Intervention":
         return Intervention(self.edits + as_intervention(other).edits)
 
-    def __radd__(self, other: Any) -> "Intervention":
-        # sum() starts from 0.
-        return self if isinstance(other, int) and other == 0 else as_intervention(other) + self
+    def __radd__(self, other: "Edits | int") -> "Intervention":
+        if isinstance(other, int) and other == 0:  # sum() starts from 0.
+            return self
+        return as_intervention(other) + self
 
     @property
     def reach(self) -> Reach:
         return max((edit.reach for edit in self.edits), default=Reach.POSITION)
 
-    def bind(self, frame: Frame) -> list[Hook]:
-        return [hook for edit in self.edits for hook in edit.bind(frame)]
+    @property
+    def variants(self) -> int:
+        return max((edit.variants or 1 for edit in self.edits), default=1)
 
 
-def as_intervention(thing: Any) -> Intervention:
+HookPair = tuple[str | Callable[[str], bool], Callable[..., Any]]
+Edits = Union[Intervention, Edit, HookPair, Sequence["Edits"]]  # noqa: UP007
+NO_EDITS = Intervention()
+
+
+def as_intervention(thing: object) -> Intervention:
     match thing:
         case Intervention():
             return thing
+        case Edit():
+            return Intervention((thing,))
         case (name, fn) if callable(fn) and (isinstance(name, str) or callable(name)):
             return _raw_hook(name, fn)
         case [*parts]:
-            return sum(map(as_intervention, parts), Intervention())
+            return Intervention(tuple(e for part in parts for e in as_intervention(part).edits))
     raise MechattrError(
         f"{thing!r} is not an intervention. Use ma.ablate, ma.patch, ma.steer, site.edit(fn), "
         "or a (hook name, fn(tensor, hook)) pair."
     )
 
 
+def overwrite(x: Tensor, hook: NamedPoint, new: Tensor, where: Tensor | None = None) -> Tensor:
+    """The commonest `change`."""
+    return new if where is None else torch.where(where, new, x)
+
+
+def multiply(x: Tensor, hook: NamedPoint, factor: Tensor) -> Tensor:
+    return x * factor
+
+
 def _raw_hook(where: str | Callable[[str], bool], fn: Callable[..., Any]) -> Intervention:
-    def bind(frame: Frame) -> list[Hook]:
-        points = frame.backend.points
-        names = [where] if isinstance(where, str) else list(filter(where, points))
-        # A bridge lists most points under two names.
-        unique = {frame.backend.point(name): name for name in names}
-        if not unique:
-            raise MechattrError("The name filter matches nothing in model.hooked.hook_dict.")
+    def change(x: Tensor, hook: NamedPoint) -> Tensor:
+        x = x.clone()  # Hooks often write in place.
+        result = fn(x, hook=hook)
+        return x if result is None else result
 
-        def hook(name: str) -> Hook:
-            def call(x: Tensor) -> Tensor:
-                x = x.clone()  # Hooks often write in place.
-                result = fn(x, hook=NamedPoint(name, points[name]))
-                return x if result is None else result
-
-            return Hook(name, call)
-
-        return [hook(name) for name in unique.values()]
-
-    sites = (where,) if isinstance(where, str) else ()
-    return Intervention((Edit(bind, Reach.BATCH, "hook", sites),))
+    return Intervention((Edit("hook", HookNames(where), change, reach=Reach.BATCH),))
 
 
-@dataclass(frozen=True)
-class NamedPoint:
-    """A hook point under the name that it was asked for by, as `cache[hook.name]` expects."""
-
-    name: str
-    point: Any
-
-    def __getattr__(self, attribute: str) -> Any:
-        return getattr(self.point, attribute)
+def _digest(tensors: Sequence[Tensor] | None) -> str | None:
+    if tensors is None:
+        return None
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
+        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:32]

@@ -10,10 +10,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechattr.core.backend import Backend, Hook
-from mechattr.core.example import Example, Shortened
-from mechattr.core.indices import as_indices, require_mask_fits, within
-from mechattr.core.intervention import Edit, Frame, Intervention, NamedPoint, Reach
+from mechattr.core.address import Address, Layout, NamedPoint
+from mechattr.core.example import Example
+from mechattr.core.indices import Indices, as_indices, require_mask_fits, within
+from mechattr.core.intervention import Edit, Intervention, Reach
 from mechattr.support.errors import MechattrError, unknown
 
 _NAMES = {
@@ -44,32 +44,24 @@ def hook_name(kind: str, layer: int) -> str:
     return _NAMES[kind].format(layer)
 
 
+def layer_of(name: str) -> int | None:
+    """None for a hook point outside the blocks."""
+    return int(name.split(".")[1]) if name.startswith("blocks.") else None
+
+
+def kind_of(name: str) -> str:
+    """The name itself, for a hook point of no known kind."""
+    template = re.sub(r"(?<=^blocks\.)\d+", "{}", name)
+    return next((kind for kind, own in _NAMES.items() if own == template), name)
+
+
 def after_w_o(layer: int) -> str:
     """The output of W_O itself; in Gemma `attn_out` has been through a norm."""
     return f"blocks.{layer}.attn.hook_out"
 
 
-@dataclass(frozen=True)
-class Place:
-    """Where the slice that an edit is handed comes from."""
-
-    name: str
-    row: int
-    example: Example
-    positions: Int[Tensor, "pos"]
-    """In `example`, which is whole even where the pass has some of its tokens deleted."""
-    fed_at: Int[Tensor, "pos"]
-    """Where those tokens are in the pass."""
-    order: Int[Tensor, "pos"]
-    """The rank of each of those positions among all that the site names in this example."""
-    has_deletions: bool
-
-
-Change = Callable[[Tensor, Place], Any]
-
-
 @dataclass(frozen=True, init=False)
-class Site:
+class Site(Address):
     """A kind of activation, or a raw hook name, narrowed to some layers, heads and positions.
 
     Positions are indices or the name of a span: one of the example's own, "prompt" or "target".
@@ -85,17 +77,19 @@ class Site:
     positions: tuple[int, ...] | str | None
 
     def __init__(
-        self, kind: str, layers: Any = None, heads: Any = None, positions: Any = None
+        self,
+        kind: str,
+        layers: Indices = None,
+        heads: Indices = None,
+        positions: Indices | str = None,
     ) -> None:
         if kind not in _NAMES:
             if "hook_" not in kind:
                 raise unknown("site", kind, _NAMES)
             if layers is not None:
                 raise MechattrError(f"{kind} already names its layer; leave out `layers`.")
-            template = re.sub(r"(?<=^blocks\.)\d+", "{}", kind)
-            if template in _NAMES.values():
-                layers = int(kind.split(".")[1]) if template != kind else None
-                kind = next(short for short, name in _NAMES.items() if name == template)
+            if kind_of(kind) != kind:
+                kind, layers = kind_of(kind), layer_of(kind)
         if heads is not None and kind not in _PER_HEAD + _QUERY_BY_KEY:
             kinds = ", ".join(_PER_HEAD + _QUERY_BY_KEY)
             raise MechattrError(f"{kind!r} has no heads. These kinds do: {kinds}.")
@@ -123,22 +117,25 @@ class Site:
         `pointwise=True` promises that `fn` treats each position on its own. That allows padded
         batches, cached prefixes and Grad-ELLM's single backward pass.
         """
-
         try:
             takes_hook = "hook" in inspect.signature(fn).parameters
         except ValueError:  # torch's own functions have no signature.
             takes_hook = False
 
-        def bind(frame: Frame) -> Change:
-            def change(x: Tensor, place: Place) -> Any:
-                x, point = x.clone(), NamedPoint(place.name, frame.backend.points[place.name])
-                result = fn(x, hook=point) if takes_hook else fn(x)
-                return x if result is None else result
+        def change(x: Tensor, hook: NamedPoint) -> Tensor:
+            x = self.by_position(x).clone()
+            result = fn(x, hook=hook) if takes_hook else fn(x)
+            return self.by_position(x if result is None else fit(result, x, hook.name))
 
-            return change
+        reach = Reach.BATCH if takes_hook else Reach.SEQUENCE
+        if pointwise:
+            reach = self.least_reach
+        return Intervention((Edit("function", self, change, reach=reach),))
 
-        unknown_reach = Reach.BATCH if takes_hook else Reach.SEQUENCE
-        return self.rewrite("function", bind, Reach.POSITION if pointwise else unknown_reach)
+    @property
+    def least_reach(self) -> Reach:
+        """Nothing is known about the axes of a raw point, so it needs the whole sequence."""
+        return Reach.SEQUENCE if self.is_raw else Reach.POSITION
 
     @property
     def is_raw(self) -> bool:
@@ -152,28 +149,36 @@ class Site:
     def has_keys(self) -> bool:
         return self.kind in _QUERY_BY_KEY
 
-    def names(self, backend: Backend) -> dict[int, str]:
+    def names(self, layout: Layout) -> dict[int, str]:
         """The hook name in each layer. Raises, saying what exists, if anything is not there."""
         if self.is_raw:
-            if self.kind not in backend.points:
-                first_block = (n for n in backend.points if not re.match(r"blocks\.[1-9]", n))
+            if self.kind not in layout.points:
+                first_block = (n for n in layout.points if not re.match(r"blocks\.[1-9]", n))
                 raise unknown("hook name", self.kind, first_block)
             return {0: self.kind}
-        n_layers = 1 if self.kind == "embed" else backend.cfg.n_layers
+        n_layers = 1 if self.kind == "embed" else layout.n_layers
         layers = within("layer", self.layers, n_layers, "The model has")
         names = {layer: hook_name(self.kind, layer) for layer in layers}
-        if not backend.points.keys() >= set(names.values()):
-            kinds = ", ".join(kind for kind in _NAMES if hook_name(kind, 0) in backend.points)
+        if not layout.points.keys() >= set(names.values()):
+            kinds = ", ".join(kind for kind in _NAMES if hook_name(kind, 0) in layout.points)
             raise MechattrError(f"This model has no {self.kind!r} site. It has: {kinds}.")
-        self.head_indices(backend)
+        self.head_indices(layout)
         return names
 
-    def head_indices(self, backend: Backend) -> list[int]:
-        if self.kind in ("k", "v") and backend.n_kv_heads != backend.cfg.n_heads:
-            size = backend.cfg.n_heads // backend.n_kv_heads
+    def in_layer(self, layer: int) -> "Site":
+        if self.is_raw or self.kind == "embed":
+            return self
+        return Site(self.kind, layer, self.heads, self.positions)
+
+    def first_layer(self, layout: Layout) -> int:
+        return min(self.names(layout))
+
+    def head_indices(self, layout: Layout) -> list[int]:
+        if self.kind in ("k", "v") and layout.n_kv_heads != layout.n_heads:
+            size = layout.n_heads // layout.n_kv_heads
             owner = f"Query head h reads key-value head h // {size}, so {self.kind!r} has"
-            return within("head", self.heads, backend.n_kv_heads, owner)
-        return within("head", self.heads, backend.cfg.n_heads, "The model has")
+            return within("head", self.heads, layout.n_kv_heads, owner)
+        return within("head", self.heads, layout.n_heads, "The model has")
 
     def position_indices(self, example: Example) -> Int[Tensor, "pos"]:
         length, n_prompt = len(example.tokens), example.n_prompt
@@ -200,43 +205,11 @@ class Site:
         return x.transpose(1, 2) if self.has_keys else x
 
     def take(self, x: Float[Tensor, "..."], positions: Int[Tensor, "pos"]) -> Float[Tensor, "..."]:
-        """The slice of a whole activation at `positions` and this site's heads."""
-        return x[self._index(slice(None), positions, x)]
-
-    def rewrite(
-        self, kind: str, bind: Callable[[Frame], Change], reach: Reach = Reach.POSITION
-    ) -> Intervention:
-        """The general edit: `bind` runs before each pass and gives the function for its slices."""
-
-        def hooks(frame: Frame) -> list[Hook]:
-            names = self.names(frame.backend).values()
-            picks = []
-            for row, example in enumerate(frame.examples):
-                positions, moved = self._followed(example)
-                fed = (moved >= frame.offset) & (moved < frame.offset + frame.width)
-                if fed.any():
-                    where = positions[fed], moved[fed] - frame.offset, fed.nonzero()[:, 0]
-                    picks.append((row, example.whole, *where, isinstance(example, Shortened)))
-            if frame.examples and not picks:
-                return []
-            change = bind(frame)
-            return [
-                self._hook(name, frame, [Place(name, *p) for p in picks], change) for name in names
-            ]
-
-        # Nothing is known about the axes of a raw point, so it gets the whole sequence.
-        reach = max(reach, Reach.SEQUENCE) if self.is_raw else reach
-        return Intervention((Edit(hooks, reach, kind, (repr(self),), self.require_seen),))
-
-    def _followed(self, example: Example) -> tuple[Int[Tensor, "pos"], Int[Tensor, "pos"]]:
-        """The positions that the site names, and where deletions have left them: -1 if gone."""
-        positions = self.position_indices(example.whole)
-        if not isinstance(example, Shortened):
-            return positions, positions
-        moved = example.moved_to[positions]
-        if self.positions is None and example.has_stand_in:
-            moved[0] = 0  # A site at every position also covers the BOS of an emptied prompt.
-        return positions, moved
+        """An activation at `positions` and this site's heads, as [batch, pos, (head,) width]."""
+        x = self.by_position(x)[:, positions]
+        if self.heads is None:
+            return x
+        return x[:, :, within("head", self.heads, x.shape[2], "The model has")]
 
     def require_seen(self, example: Example) -> None:
         last_read = int(example.read_positions[-1])
@@ -246,48 +219,28 @@ class Site:
                 "before it. Position -1 predicts the first target."
             )
 
-    def _hook(self, name: str, frame: Frame, places: list[Place], change: Change) -> Hook:
-        def apply(x: Tensor) -> Tensor:
-            if self.is_raw and self.positions is not None and x.shape[1] != frame.width:
-                raise MechattrError(f"{name} is {list(x.shape)}: its second axis is not positions.")
-            edited = x.clone()
-            for place in places:
-                rows = slice(place.row, place.row + 1) if len(frame.examples) > 1 else slice(None)
-                index = self._index(rows, place.fed_at, x)
-                if self.is_raw and self.positions is None:
-                    index = (...,)
-                old = x[index]
-                edited[index] = _fit(change(old, place), old, name)
-            return edited
 
-        return Hook(name, apply)
-
-    def _index(self, rows: slice, positions: Int[Tensor, "pos"], x: Tensor) -> tuple[Any, ...]:
-        pos: Any = positions
-        if bool((positions.diff() == 1).all()):
-            pos = slice(int(positions[0]), int(positions[-1]) + 1)
-        if not self.has_heads:
-            return rows, pos
-        heads: Any = slice(None)
-        if self.heads is not None:
-            n_heads = x.shape[1 if self.has_keys else 2]
-            heads = torch.tensor(within("head", self.heads, n_heads, "The model has"))
-        outer, inner = (heads, pos) if self.has_keys else (pos, heads)
-        if isinstance(outer, Tensor) and isinstance(inner, Tensor):
-            outer = outer[:, None]
-        return rows, outer, inner
+Sites = Site | str | Iterable[Site | str]
 
 
-def as_sites(sites: Any) -> list[Site]:
+def as_sites(sites: Sites) -> list[Site]:
     """One site, one name, or several of either."""
-    several = isinstance(sites, Iterable) and not isinstance(sites, str)
-    listed = [Site(s) if isinstance(s, str) else s for s in (sites if several else [sites])]
+    given = sites if isinstance(sites, Iterable) and not isinstance(sites, str) else [sites]
+    listed = [Site(site) if isinstance(site, str) else site for site in given]
     if not listed or not all(isinstance(site, Site) for site in listed):
         raise MechattrError(f"Expected a Site or a list of them, not {sites!r}.")
     return listed
 
 
-def _fit(new: Any, old: Tensor, name: str) -> Tensor:
+def one_site(site: Site | str) -> Site:
+    first, *others = as_sites(site)
+    if others or first.is_raw:
+        raise MechattrError("This needs one site of a known kind, such as ma.Site('z').")
+    return first
+
+
+def fit(new: Any, old: Tensor, name: str) -> Tensor:
+    """What an edit gave, in the shape and type of the slice that it replaces."""
     try:
         return torch.as_tensor(new).to(old).expand_as(old)
     except (RuntimeError, TypeError) as error:

@@ -130,7 +130,7 @@ def without_additions(content: Mapping[str, Any]) -> dict[str, Any]:
     kept = {
         key: value
         for key, value in content.items()
-        if key not in _ADDED_TO_EXAMPLE or (value and key != "cut_off")
+        if key not in _ADDED_TO_EXAMPLE or (value and key not in ("cut_off", "whole_foil"))
     }
     if kept["counterfactual"]:
         kept["counterfactual"] = without_additions(kept["counterfactual"])

@@ -123,7 +123,7 @@ def _split(example: Example, region: Span, splitter: Splitter) -> list[int]:
     starts = sorted(begin + start for start, _ in splitter(example.text[begin:end]))
     cuts, current = [first, stop], 1
     for position in range(first, stop):
-        piece = bisect.bisect_right(starts, example.ink(position)[0])
+        piece = bisect.bisect_right(starts, example.trimmed_offsets(position)[0])
         whole = (
             position > first and example.offsets[position][0] >= example.offsets[position - 1][1]
         )

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mechattr.core.attribution import attribute
-from mechattr.core.checks import question_beyond_target, require_model
 from mechattr.core.example import Example
-from mechattr.core.model import Model, Prompt
 from mechattr.core.readouts import Readout, UnnamedReadout
 from mechattr.explanations import defaults
 from mechattr.explanations.explanation import Explanation, scored
 from mechattr.methods.grad_ellm import GradELLM
 from mechattr.metrics.evaluate import Scorer
+from mechattr.runtime.attributing import attribute_one
+from mechattr.runtime.checks import question_beyond_target, require_model
+from mechattr.runtime.model import Model, Prompt
 from mechattr.support.errors import MechattrError
 
 
@@ -40,7 +40,7 @@ def explain(
     _check_metrics(metrics)
     example = _example(model, prompt, target, foil, max_tokens, readout)
     method = GradELLM.recommended() if method is None else method
-    attribution = attribute(method, model, example)
+    attribution = attribute_one(method, model, example)
     if question_beyond_target(attribution.example):
         metrics = [defaults.following_the_question(metric) for metric in metrics]
     return scored(Scorer(model), method, attribution, metrics, seed)
@@ -58,7 +58,7 @@ def _example(
         if foil is not None:
             raise MechattrError("This example has its target. Give the foil to model.example too.")
         return prompt.reading(readout)
-    if target is None and not model.engine.backend.is_classifier:
+    if target is None and not model.adapter.is_classifier:
         return model.generate(prompt, max_tokens, foil=foil, readout=readout)
     return model.example(prompt, target, foil=foil, readout=readout)
 

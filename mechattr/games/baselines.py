@@ -1,17 +1,17 @@
 """What stands in for a token that is absent."""
 
-from collections.abc import Callable
-from typing import Any, Literal, get_args
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar, get_args
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from mechattr.core.example import Example
-from mechattr.core.model import Model
-from mechattr.core.prompts import as_ids
+from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError, unknown
 from mechattr.support.numerics import widen
+from mechattr.text.prompts import as_ids
 
 _ROLES = ("pad", "mask", "unk", "eos")
 NEUTRAL = "space"
@@ -20,50 +20,63 @@ _Named = Literal["mean", "zero", "space", "neutral", "pad", "mask", "unk", "eos"
 Baseline = _Named | int | Callable[..., Any]
 """The mean or zero embedding, a token by role or id, or `(model, example) -> [pos, d_model]`."""
 Removal = Baseline | Literal["delete"]
+Choice = TypeVar("Choice")
 
 
-def by_model(model: Model, choice: Any, *, classifier: str, decoder: str) -> Any:
+def by_model(
+    model: Model, choice: Choice | None, *, classifier: _Named, decoder: _Named
+) -> Choice | _Named:
     """`choice`, or if that is None the default for this kind of model."""
-    default = classifier if model.engine.backend.is_classifier else decoder
+    default = classifier if model.adapter.is_classifier else decoder
     return default if choice is None else choice
 
 
 def embeddings(
-    model: Model, example: Example, baseline: Any, special: bool = False
+    model: Model, example: Example, baseline: Baseline, special: bool = False
 ) -> Float[Tensor, "pos d_model"]:
     """The baseline at each position. Unless `special`, BOS and the template keep their own."""
-    own = model.engine.backend.embed(example.tokens)
-    vectors = torch.as_tensor(_vectors(model, example, baseline)).detach().to(own)
-    if vectors.shape not in ((), own.shape[1:], own.shape):
-        raise MechattrError(
-            f"The baseline has shape {list(vectors.shape)}; it must be {list(own.shape[1:])} or "
-            f"{list(own.shape)}."
-        )
-    return torch.where((example.special & (not special))[:, None].to(own.device), own, vectors)
+    return embeddings_of_each(model, [example], baseline, special)[0]
 
 
-def _vectors(model: Model, example: Example, baseline: Any) -> Any:
-    backend = model.engine.backend
-    if callable(baseline):
-        return baseline(model, example)
+def embeddings_of_each(
+    model: Model, examples: Sequence[Example], baseline: Baseline, special: bool = False
+) -> list[Tensor]:
+    shared = None if callable(baseline) else _vector(model, baseline)
+    found = []
+    for example in examples:
+        own = model.adapter.embed(example.tokens)
+        given = baseline(model, example) if callable(baseline) else shared
+        vectors = torch.as_tensor(given).detach().to(own)
+        if vectors.shape not in ((), own.shape[1:], own.shape):
+            raise MechattrError(
+                f"The baseline has shape {list(vectors.shape)}; it must be "
+                f"{list(own.shape[1:])} or {list(own.shape)}."
+            )
+        stays = torch.zeros_like(example.special) if special else example.special
+        found.append(torch.where(stays[:, None].to(own.device), own, vectors))
+    return found
+
+
+def _vector(model: Model, baseline: Any) -> Tensor | float:
+    adapter = model.adapter
     if baseline == "neutral":
-        baseline = "mask" if backend.is_classifier else NEUTRAL
+        baseline = "mask" if adapter.is_classifier else NEUTRAL
     if baseline == "zero":
         return 0.0
     if baseline == "mean":
-        chunks = torch.arange(backend.cfg.d_vocab).split(4096)
-        return sum(widen(backend.embed(ids)).sum(0) for ids in chunks) / backend.cfg.d_vocab
+        chunks = torch.arange(adapter.cfg.d_vocab).split(4096)
+        return sum(widen(adapter.embed(ids)).sum(0) for ids in chunks) / adapter.cfg.d_vocab
     if baseline == "space":
-        baseline = _space(backend.tokenizer)
+        baseline = _space(adapter.tokenizer)
     if isinstance(baseline, str):
         if baseline not in _ROLES:
             raise unknown("baseline", baseline, get_args(_Named))
-        role, baseline = baseline, getattr(backend.tokenizer, f"{baseline}_token_id", None)
+        role, baseline = baseline, getattr(adapter.tokenizer, f"{baseline}_token_id", None)
         if baseline is None:
             raise MechattrError(
                 f"This model has no {role} token. Set `baseline` to 'mean', 'zero' or a token id."
             )
-    return backend.embed(torch.tensor(as_ids(backend, baseline, "baseline")))[0]
+    return adapter.embed(torch.tensor(as_ids(adapter, baseline, "baseline")))[0]
 
 
 def _space(tokenizer: Any) -> int | str:

@@ -1,23 +1,26 @@
 """The game whose players are attention heads."""
 
+import functools
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Literal, get_args
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechattr.core.backend import Hook
-from mechattr.core.checks import check, explained
 from mechattr.core.example import Example
-from mechattr.core.intervention import Intervention
-from mechattr.core.model import Model
+from mechattr.core.indices import Indices
+from mechattr.core.intervention import Edit, Intervention, Place, multiply
 from mechattr.core.readouts import membership
-from mechattr.core.site import Site, hook_name
+from mechattr.core.site import Site
 from mechattr.games.game import Game, as_masks
 from mechattr.games.index import resolve
+from mechattr.runtime.checks import check, explained
+from mechattr.runtime.model import Model
+from mechattr.runtime.scoring import totals
+from mechattr.runtime.sweeps import Pending, Sweep, pending, results
 from mechattr.support.errors import MechattrError, unknown
 from mechattr.support.numerics import widen
 
@@ -27,9 +30,9 @@ Value = Literal["score", "margin", "accuracy"]
 def head_game(
     model: Model,
     examples: Example | Iterable[Example],
-    layers: Any = None,
+    layers: Indices = None,
     *,
-    positions: Any = None,
+    positions: Indices | str = None,
     value: Value = "score",
     rescale: bool = True,
 ) -> "HeadGame":
@@ -66,8 +69,8 @@ class HeadGame(Game):
     def __init__(
         self, model: Model, examples: list[Example], site: Site, value: Value, rescale: bool
     ) -> None:
-        self.engine, self.examples, self.site = model.engine, examples, site
-        self.layers = layers = sorted(site.names(model.engine.backend))
+        self.model, self.examples, self.site = model, examples, site
+        self.layers = layers = sorted(site.names(model.adapter.layout))
         self.value, self.rescale = value, rescale
         heads = range(model.hooked.cfg.n_heads)
         super().__init__(self._values, [f"{layer}.{head}" for layer in layers for head in heads])
@@ -85,49 +88,32 @@ class HeadGame(Game):
     def prune(self, keep: Any) -> Intervention:
         """The edit that a mask or a selection stands for, rescaling included, for `model.under`."""
         mask = torch.as_tensor(getattr(keep, "mask", keep))
-        scales = self._scales(as_masks(mask[None], len(self.players)))[0]
+        return self._scaling(as_masks(mask[None], len(self.players)), variants=None)
 
-        def edit(layer: int, scale: Tensor) -> Intervention:
-            site = Site("z", layer, positions=self.site.positions)
-            return site.edit(lambda z: z * scale[:, None].to(z), pointwise=True)
+    def _scaling(self, masks: Bool[Tensor, "batch player"], variants: int | None) -> Intervention:
+        scales = masks.unflatten(1, (len(self.layers), -1)).double()
+        if self.rescale:
+            share = scales.mean(dim=-1, keepdim=True)
+            scales = scales / share.masked_fill(share == 0, 1)
 
-        return sum(map(edit, self.layers, scales), Intervention())
+        def values(place: Place) -> list[Tensor]:
+            own = scales if variants is None else scales[place.variants]
+            return [own[:, None, self.layers.index(place.layer), :, None]]
 
-    def _scales(self, masks: Bool[Tensor, "batch player"]) -> Float[Tensor, "batch layer head"]:
-        kept = masks.unflatten(1, (len(self.layers), -1)).double()
-        share = kept.mean(dim=-1, keepdim=True)
-        return kept / share.masked_fill(share == 0, 1) if self.rescale else kept
+        edit = Edit("prune", self.site, multiply, values, variants=variants, tensors=[scales])
+        return Intervention((edit,))
 
     def _values(self, masks: Bool[Tensor, "batch player"]) -> Float[Tensor, "batch"]:
-        scales = self._scales(masks)
+        scaling = self._scaling(masks, len(masks))
 
-        def of(example: Example) -> Tensor:
-            positions, read = self.site.position_indices(example), self._reader(example)
+        def of(example: Example) -> Pending[Tensor]:
+            if self.value == "score":
+                return totals(example, scaling)
+            margins = pending(Sweep(example, scaling, functools.partial(_margin, example)))
+            return margins if self.value == "margin" else margins.then(lambda margin: margin > 0)
 
-            def hook(layer: int, scale: Tensor, fed: slice) -> Hook:
-                inside = torch.isin(torch.arange(fed.start, fed.stop), positions)[:, None]
-                factor = scale[:, None].where(inside, 1)[..., None]
-                return Hook(hook_name("z", layer), lambda z: z * factor.to(z))
-
-            return self.engine.sweep(
-                example,
-                len(masks),
-                lambda rows, fed: [
-                    hook(n, scales[rows, i], fed) for i, n in enumerate(self.layers)
-                ],
-                lambda logits, _: read(logits),
-                start=int(positions[0]),
-            )
-
-        return torch.stack([of(example) for example in self.examples]).double().mean(dim=0)
-
-    def _reader(self, example: Example) -> Callable[[Tensor], Tensor]:
-        if self.value == "margin":
-            return lambda logits: _margin(example, logits)
-        if self.value == "accuracy":
-            return lambda logits: (_margin(example, logits) > 0).float()
-        read = self.engine.reader(example)
-        return lambda logits: example.total(read(logits))
+        found = results(self.model, map(of, self.examples))
+        return torch.stack(list(found)).double().mean(dim=0)
 
 
 def _margin(

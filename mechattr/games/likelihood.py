@@ -1,15 +1,15 @@
 """The output's log-probabilities when parts of the prompt are absent."""
 
-from typing import Any
-
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 from torch import Tensor
 
 from mechattr.core.example import Example
-from mechattr.core.model import Model
 from mechattr.core.units import Units
+from mechattr.games.baselines import Removal
+from mechattr.games.memory import MaskMemory
 from mechattr.games.tokens import TokenGame
+from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
 
 
@@ -29,17 +29,9 @@ def source_units(example: Example, units: Units, context: str | None) -> Bool[Te
     return units.any(inside)
 
 
-class Likelihood:
-    """The example's readout at each mask, which is run only once. The caller holds it."""
-
-    def __init__(
-        self, model: Model, example: Example, units: Units, playing: Tensor, baseline: Any
-    ) -> None:
-        self.game = TokenGame(model, example, units, playing, baseline)
-        self.known: dict[tuple[bool, ...], Tensor] = {}
-
-    def __call__(self, masks: Bool[Tensor, "batch player"]) -> Float[Tensor, "batch target"]:
-        keys = list(map(tuple, masks.tolist()))
-        if new := [key for key in dict.fromkeys(keys) if key not in self.known]:
-            self.known.update(zip(new, self.game(torch.tensor(new)).double(), strict=True))
-        return torch.stack([self.known[key] for key in keys])
+def likelihood(
+    model: Model, example: Example, units: Units, playing: Bool[Tensor, "unit"], baseline: Removal
+) -> MaskMemory:
+    """From masks to the example's [batch, target] readouts, with each mask run only once."""
+    game = TokenGame(model, example, units, playing, baseline)
+    return MaskMemory(lambda masks: game(masks).double(), len(game.players))

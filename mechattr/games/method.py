@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from mechattr.core.example import Example
-from mechattr.core.model import Model
 from mechattr.core.readouts import Readout
 from mechattr.games.baselines import Removal
 from mechattr.games.tokens import TokenGame, token_game
+from mechattr.runtime.model import Model
 from mechattr.support.settings import Settings
 
 Players = Callable[..., Any] | dict[str, str | tuple[int, int]] | tuple[str, ...] | None

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechattr.games.game import Game
+from mechattr.games.memory import MaskMemory
 from mechattr.support.errors import MechattrError
 
 # Nodes expanded per batch. It is fixed, so that the result does not depend on the batch size.
@@ -32,15 +33,12 @@ def partition_shap(game: Game, budget: int, cuts: Collection[int] = ()) -> Float
     """
     if budget < 2:
         raise MechattrError(f"A budget of {budget} cannot cover the empty and the full input.")
-    n, known = len(game.players), dict[int, float]()
-
-    def evaluate(coalitions: set[int]) -> None:
-        new = sorted(coalitions)
-        masks = torch.tensor([[bits >> player & 1 for player in range(n)] for bits in new])
-        known.update(zip(new, game(masks)[:, 0].tolist() if new else [], strict=True))
+    n = len(game.players)
+    memory = MaskMemory(lambda masks: game(masks)[:, 0], n)
+    known = memory.values
 
     def credit(first: int, stop: int, context: int, weight: float) -> float:
-        return weight * (known[context | _bits(first, stop)] - known[context])
+        return weight * (float(known[context | _bits(first, stop)]) - float(known[context]))
 
     def halves(node: _Node) -> tuple[tuple[int, int], tuple[int, int]]:
         inner = range(node.first + 1, node.stop)
@@ -48,7 +46,7 @@ def partition_shap(game: Game, budget: int, cuts: Collection[int] = ()) -> Float
         middle = min(choices, key=lambda cut: (abs(2 * cut - node.first - node.stop), -cut))
         return (node.first, middle), (middle, node.stop)
 
-    evaluate({0, _bits(0, n)})
+    memory.learn([0, _bits(0, n)])
     queue, settled = [_Node(0.0, 0, n, 0, 1.0)], []
     while queue:
         expanding: list[_Node] = []
@@ -62,7 +60,7 @@ def partition_shap(game: Game, budget: int, cuts: Collection[int] = ()) -> Float
                     wanted |= needs
                     continue
             settled.append(node)
-        evaluate(wanted)
+        memory.learn(sorted(wanted))
         for node in expanding:
             left, right = halves(node)
             for half, other in ((left, right), (right, left)):

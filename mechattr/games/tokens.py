@@ -8,24 +8,31 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechattr.core import prompts
 from mechattr.core.attribution import Attribution
-from mechattr.core.backend import Hook
-from mechattr.core.batches import read_each
-from mechattr.core.checks import check, explained
-from mechattr.core.engine import ALL
-from mechattr.core.example import NO_FOIL, Example, Shortened
-from mechattr.core.model import Model
-from mechattr.core.site import EMBED
-from mechattr.core.units import Units, group, named_runs
+from mechattr.core.example import Example, Rival, Shortened
+from mechattr.core.units import Grouping, Units, group, named_runs
 from mechattr.games import baselines
+from mechattr.games.baselines import Removal
 from mechattr.games.game import Game
+from mechattr.interventions.embeddings import fill_tokens
+from mechattr.runtime.batch import ALL
+from mechattr.runtime.checks import check, explained
+from mechattr.runtime.model import Model
+from mechattr.runtime.sweeps import Pending, Sweep, contrast, logits_for_kl, pending, together
 from mechattr.support.errors import MechattrError
-from mechattr.support.numerics import finite
+from mechattr.text import prompts
+
+Read = Callable[[Tensor], Tensor]
+"""From [batch, target, vocab] logits to [batch, target] values."""
 
 
 def token_game(
-    model: Model, example: Example, units: Any = None, *, baseline: Any = None, output: bool = False
+    model: Model,
+    example: Example,
+    units: Grouping = None,
+    *,
+    baseline: Removal | None = None,
+    output: bool = False,
 ) -> "TokenGame":
     """The example's readout when only some of its tokens, words, sentences or spans are present.
 
@@ -55,10 +62,10 @@ class TokenGame(Game):
         example: Example,
         units: Units,
         playing: Bool[Tensor, "unit"],
-        baseline: Any,
+        baseline: Removal,
     ) -> None:
-        self.engine, self.example, self.units = model.engine, example, units
-        self.columns, self.read = playing.nonzero()[:, 0], model.engine.reader(example)
+        self.model, self.example, self.units = model, example, units
+        self.columns, self.clean = playing.nonzero()[:, 0], logits_for_kl(model, example)
         self.fill = None if baseline == "delete" else baselines.embeddings(model, example, baseline)
         super().__init__(self.values, [units.labels[column] for column in self.columns])
 
@@ -76,63 +83,50 @@ class TokenGame(Game):
         return Attribution(self.example, whole, columns=self.units, checks=checks)
 
     def values(
-        self,
-        masks: Bool[Tensor, "batch player"],
-        targets: slice = ALL,
-        read: Callable[[Tensor], Tensor] | None = None,
+        self, masks: Bool[Tensor, "batch player"], targets: slice = ALL, read: Read | None = None
     ) -> Float[Tensor, "batch target"]:
-        """`read` turns the targets' logits into values, in place of the example's readout."""
-        example, fill = self.example, self.fill
-        read = read or functools.partial(self.read, targets=targets)
+        """`read` takes the place of the example's readout."""
+        return self.plan(masks, targets, read).result(self.model).cpu()
+
+    def plan(
+        self, masks: Bool[Tensor, "batch player"], targets: slice = ALL, read: Read | None = None
+    ) -> Pending[Tensor]:
+        """`values`, waiting to share its batches with others."""
         present = masks.new_ones(len(masks), len(self.units))
         present[:, self.columns] = masks
-        kept = present[:, self.units.owners] | example.special
-        if fill is None:
-            return self._with_deletions(kept, targets, read)
+        kept = present[:, self.units.owners] | self.example.special
 
-        def vary(rows: slice, fed: slice) -> list[Hook]:
-            def replace(x: Tensor) -> Tensor:
-                return torch.where(kept[rows, fed, None].to(x.device), x, fill[fed].to(x))
+        def of(sequence: Example) -> Pending[Tensor]:
+            reader = read or functools.partial(sequence.read, targets=targets, clean=self.clean)
+            if self.fill is not None:
+                return pending(Sweep(sequence, fill_tokens(self.fill, ~kept), reader, targets))
+            sweeps = (self._with_deletions(sequence, row, targets, reader) for row in kept)
+            return together(map(pending, sweeps)).then(torch.cat)
 
-            return [Hook(EMBED, replace, first=True)]
-
-        start = kept.cumprod(dim=1).sum(dim=1)
-        return self.engine.sweep(
-            example, len(kept), vary, lambda logits, _: read(logits), targets=targets, start=start
-        )
+        return of(self.example) if read else contrast(self.example, targets, of)
 
     def _mean(self, values: Float[Tensor, "batch target"]) -> Float[Tensor, "batch"]:
         return self.example.total(values) / self.example.total(torch.ones_like(values))
 
     def _with_deletions(
-        self, kept: Bool[Tensor, "batch pos"], targets: slice, read: Callable[[Tensor], Tensor]
-    ) -> Tensor:
-        example = self.example
-        shortened = [self._shortened(row) for row in kept]
-        reads = [moved[example.read_positions[targets] + 1] - 1 for _, moved in shortened]
-        examples = [short for short, _ in shortened]
-        values = read_each(self.engine, examples, reads, lambda _, x: read(x))
-        return finite(torch.stack(values))
-
-    def _shortened(self, kept: Bool[Tensor, "pos"]) -> tuple[Example, Tensor]:
-        """The example without some tokens, and how many tokens now precede each old position."""
-        example, backend = self.example, self.engine.backend
-        ids = example.tokens[kept].tolist()
-        moved = torch.nn.functional.pad(kept.cumsum(dim=0), (1, 0))
-        is_emptied = not moved[example.n_prompt]
+        self, sequence: Example, kept: Bool[Tensor, "pos"], targets: slice, read: Read
+    ) -> Sweep:
+        if isinstance(sequence, Rival):  # The foil's tokens are not players.
+            kept = kept | (torch.arange(len(kept)) >= sequence.n_prompt)
+        ids = sequence.tokens[kept].tolist()
+        preceding = torch.nn.functional.pad(kept.cumsum(dim=0), (1, 0))
+        is_emptied = not preceding[sequence.n_prompt]
         if is_emptied:
             # A model cannot be run on nothing: its BOS stands for the empty prompt.
-            if (bos := getattr(backend.tokenizer, "bos_token_id", None)) is None:
+            if (bos := getattr(self.model.adapter.tokenizer, "bos_token_id", None)) is None:
                 raise MechattrError("Deletion left no token, and there is no BOS. Use a baseline.")
-            ids, moved = [bos, *ids], moved + 1
-        n_prompt = int(moved[example.n_prompt])
-        rest = tuple(ids[n_prompt:])
-        fields = vars(prompts.bare(ids)) | {
-            "n_prompt": n_prompt,
-            "targets": rest,
-            "foils": (NO_FOIL,) * len(rest),
-            "target_labels": ("",) * len(rest),
-        }
-        moved_to = moved[:-1].where(kept, -1)
-        short = Shortened(**fields, original=example, moved_to=moved_to, has_stand_in=is_emptied)
-        return short, moved
+            ids, preceding = [bos, *ids], preceding + 1
+        n_prompt = int(preceding[sequence.n_prompt])
+        short = Shortened(
+            **vars(prompts.bare(ids[:n_prompt], ids[n_prompt:])),
+            original=sequence.whole,
+            moved_to=preceding[:-1].where(kept, -1),
+            has_stand_in=is_emptied,
+        )
+        reads = preceding[sequence.read_positions[targets] + 1] - 1
+        return Sweep(short, read=read, at=reads.tolist())

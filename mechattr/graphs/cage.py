@@ -5,15 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from mechattr.core.attribution import Attribution, attribute
-from mechattr.core.checks import check
+from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
-from mechattr.core.model import Model
 from mechattr.core.units import group, output_units, sentences
 from mechattr.games.method import Players
 from mechattr.graphs.graph import Credit, Graph, Mode, check_graph
 from mechattr.methods.gradient import GradientMethod
 from mechattr.methods.span_ablation import Perturbation
+from mechattr.runtime.attributing import attribute_one
+from mechattr.runtime.checks import check
+from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError, warn
 from mechattr.support.settings import Settings, describe, has_setting
 
@@ -42,7 +43,7 @@ def cage(
     if isinstance(method, GradientMethod) and method.is_linear:
         scores = method.summed(model, example, rows)
     else:
-        scores = attribute(method, model, example)
+        scores = attribute_one(method, model, example)
     if not scores.example.tokens.equal(example.tokens):
         raise MechattrError(f"{scores.method} returned scores for another example.")
     graph = Graph(scores.pooled(nodes, rows), mode)

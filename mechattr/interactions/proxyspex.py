@@ -11,9 +11,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.attribution import Attribution, method
+from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
-from mechattr.core.model import Model
 from mechattr.games.game import Game, require_game
 from mechattr.games.index import Index
 from mechattr.games.method import GameMethod
@@ -30,6 +29,8 @@ from mechattr.interactions.surrogate import (
     Values,
     ridge,
 )
+from mechattr.runtime.attributing import method
+from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError, warn
 from mechattr.support.progress import progress
 from mechattr.support.settings import Count, Share, describe

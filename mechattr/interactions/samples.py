@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mechattr.core import storage
 from mechattr.games.game import Game, as_masks, require_game
+from mechattr.games.memory import MaskMemory, coalitions
 from mechattr.support.errors import MechattrError
 from mechattr.support.files import PathLike
 from mechattr.support.seeds import stream
@@ -95,14 +96,14 @@ class Samples:
                 f"The game gives {now:.4g} at a mask where these samples hold {then:.4g}. Use the "
                 "model, baseline and readout that made them, with any randomness fixed."
             )
-        known = set(map(bytes, _packed(self.masks)))
-        drawn = draw_masks(len(self.players), budget, self.seed)
-        new = drawn[[bytes(row) not in known for row in _packed(drawn)]]
-        if not len(new := new[: max(0, budget - len(self))]):
+        memory = MaskMemory(lambda masks: game.scalar(masks, self.target), len(self.players))
+        memory.values.update(zip(coalitions(self.masks), self.values, strict=True))
+        drawn = coalitions(draw_masks(len(self.players), budget, self.seed))
+        wanted = memory.unknown(drawn)[: max(0, budget - len(self))]
+        if not wanted:
             return self
-        masks = torch.cat([self.masks, new])
-        values = torch.cat([self.values, game.scalar(new, self.target)])
-        return self._with(masks, values)
+        new = memory.masks(wanted)
+        return self._with(torch.cat([self.masks, new]), torch.cat([self.values, memory(new)]))
 
     def save(self, path: PathLike) -> None:
         """Write versioned JSON, which is refitted without the model."""

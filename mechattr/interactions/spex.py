@@ -4,13 +4,15 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import pydantic
 import torch
+from numpy.typing import ArrayLike
 
 from mechattr.games.game import Game, require_game
+from mechattr.games.memory import MaskMemory
 from mechattr.interactions.samples import Samples, draw_masks
 from mechattr.interactions.spectrum import Spectrum
 from mechattr.interactions.surrogate import doubt_about
@@ -62,13 +64,10 @@ class SPEX(Settings):
         if bits < _LEAST_BITS:
             least = (step << _LEAST_BITS) + self.held_out + 2
             raise MechattrError(f"On {n} players SPEX needs a budget of at least {least}.")
-        known: dict[bytes, float] = {}
+        memory = MaskMemory(lambda masks: game.scalar(masks, self.target), n)
 
-        def values(queries: Any) -> np.ndarray:
-            keys = [bytes(mask) for mask in np.ascontiguousarray(queries, dtype=bool)]
-            if new := [key for key in dict.fromkeys(keys) if key not in known]:
-                known.update(zip(new, game.scalar(_masks(new), self.target).tolist(), strict=True))
-            return np.array([known[key] for key in keys])
+        def values(queries: ArrayLike) -> np.ndarray:
+            return memory(torch.tensor(np.asarray(queries, dtype=bool))).numpy()
 
         with _numpy_seeded(self.seed):
             found = qsft.transform(
@@ -82,19 +81,14 @@ class SPEX(Settings):
             )
         terms = {tuple(np.flatnonzero(t).tolist()): float(np.real(x)) for t, x in found.items()}
         masks = draw_masks(n, self.held_out + 2, self.seed)
-        test = Samples(game.players, masks, values(masks))
-        samples = Samples(
-            game.players, _masks(list(known)), list(known.values()), target=self.target
-        )
+        test = Samples(game.players, masks, memory(masks))
+        seen = memory.masks(memory.values)
+        samples = Samples(game.players, seen, memory(seen), target=self.target)
         spectrum = Spectrum(game.players, terms, samples=samples, method=describe(self))
         spectrum = replace(spectrum, r2=spectrum.r2_on(test))
         if doubt := doubt_about(spectrum):
             warn(f"{spectrum.method}: {doubt}.")
         return spectrum
-
-
-def _masks(keys: list[bytes]) -> torch.Tensor:
-    return torch.tensor(np.frombuffer(b"".join(keys), bool).reshape(len(keys), -1))
 
 
 @contextlib.contextmanager

@@ -1,16 +1,17 @@
 """Removing what a site carries, by zeros, its mean or another example's value."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from mechattr.core.batches import record_each
+from mechattr.core.address import NamedPoint
 from mechattr.core.example import Example
-from mechattr.core.intervention import Intervention
-from mechattr.core.model import Model
-from mechattr.core.site import Place, Site, as_sites
+from mechattr.core.intervention import Edit, Intervention, Place, as_intervention, overwrite
+from mechattr.core.site import Site, Sites, as_sites
+from mechattr.runtime.budget import in_order
+from mechattr.runtime.model import Model
+from mechattr.runtime.reading import read_each
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
 from mechattr.support.seeds import stream
@@ -18,18 +19,22 @@ from mechattr.support.seeds import stream
 Fill = Callable[[Site], Intervention]
 
 
-def ablate(sites: Any, fill: Fill | None = None) -> Intervention:
+def ablate(sites: Sites, fill: Fill | None = None) -> Intervention:
     """Replace a site, or each of a list, by zeros, `ma.mean(...)` or `ma.resample(...)`."""
     if fill in (mean, resample) or not (fill is None or callable(fill)):
         raise MechattrError(
             "To ablate with other than zeros, pass ma.mean(model, examples) or "
             "ma.resample(model, examples)."
         )
-    return sum(map(fill or _zero, as_sites(sites)), Intervention())
+    return as_intervention([(fill or _zero)(site) for site in as_sites(sites)])
 
 
 def _zero(site: Site) -> Intervention:
-    return site.rewrite("zero", lambda _: lambda x, _: 0)
+    return as_intervention(Edit("zero", site, _nothing, reach=site.least_reach, tensors=()))
+
+
+def _nothing(x: Tensor, hook: NamedPoint) -> float:
+    return 0.0
 
 
 def mean(model: Model, examples: Iterable[Example]) -> Fill:
@@ -37,12 +42,12 @@ def mean(model: Model, examples: Iterable[Example]) -> Fill:
     listed = _listed(examples)
 
     def fill(site: Site) -> Intervention:
-        total: Any = 0
-        count = 0
-        for values in _at_site(model, listed, site):
-            total, count = total + widen(values).sum(dim=1), count + values.shape[1]
-        means = dict(zip(site.names(model.engine.backend).values(), total / count, strict=True))
-        return site.rewrite("mean", lambda _: lambda x, place: means[place.name])
+        total, count = torch.zeros(()), 0
+        for _, values in _at_site(model, listed, site):
+            total = total + widen(values).sum(dim=1)
+            count += values.shape[1]
+        means = dict(zip(site.names(model.adapter.layout).values(), total / count, strict=True))
+        return _filling("mean", site, lambda place: means[place.name][None], [*means.values()])
 
     return fill
 
@@ -55,34 +60,41 @@ def resample(model: Model, examples: Iterable[Example], seed: int = 0) -> Fill:
     pool = sorted(_listed(examples), key=lambda example: len(example.tokens))
 
     def fill(site: Site) -> Intervention:
-        values = list(_at_site(model, pool, site))
-        layers = list(site.names(model.engine.backend).values())
+        donors = in_order(_at_site(model, pool, site))
+        names = list(site.names(model.adapter.layout).values())
         prompts = [example.tokens[: example.n_prompt].tolist() for example in pool]
 
-        def change(_: Tensor, place: Place) -> Tensor:
+        def drawn(place: Place) -> Tensor:
             prompt = place.example.tokens[: place.example.n_prompt].tolist()
             others = [index for index, other in enumerate(prompts) if other != prompt]
             if not others:
                 raise MechattrError("Resampling needs an example with another prompt to draw from.")
             draw = int(torch.randint(len(others), (), generator=stream("resample", seed, prompt)))
-            donor = values[others[draw]][layers.index(place.name)]
+            donor = donors[others[draw]][names.index(place.name)]
             return donor[place.order % len(donor)]
 
-        return site.rewrite("resample", lambda _: change)
+        choice = torch.tensor(stream("resample", seed, prompts).initial_seed())
+        return _filling("resample", site, drawn, [choice, *donors])
 
     return fill
 
 
-def _at_site(model: Model, examples: Sequence[Example], site: Site) -> Iterator[Tensor]:
-    """Each example's [layer, pos, ...] slice at the site, shortest example first."""
+def _filling(
+    kind: str, site: Site, at_positions: Callable[[Place], Tensor], tensors: Sequence[Tensor]
+) -> Intervention:
+    def values(place: Place) -> list[Tensor]:
+        return [at_positions(place)[None]]
+
+    return as_intervention(Edit(kind, site, overwrite, values, site.least_reach, tensors=tensors))
+
+
+def _at_site(model: Model, examples: Sequence[Example], site: Site) -> Iterator[tuple[int, Tensor]]:
     if site.has_keys:
         raise MechattrError(
             f"{site.kind!r} has a column for each key, so it cannot be filled from other examples. "
             "Ablate 'z' instead, or use ma.patch."
         )
-    for index, layers in record_each(model.engine, examples, site):
-        positions = site.position_indices(examples[index])
-        yield site.take(layers, positions[positions < model.hooked.cfg.n_ctx])
+    return read_each(model, examples, site)
 
 
 def _listed(examples: Iterable[Example]) -> list[Example]:

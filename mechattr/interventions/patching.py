@@ -1,36 +1,69 @@
 """Putting another run's activations in place."""
 
-from typing import Any
+from collections.abc import KeysView
+from typing import Protocol, get_args
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from mechattr.core.batches import record_each
-from mechattr.core.engine import Engine
 from mechattr.core.example import Example
-from mechattr.core.intervention import Frame, Intervention
-from mechattr.core.site import Change, Place, Site, as_sites
+from mechattr.core.intervention import Edit, Intervention, Place, Source, overwrite
+from mechattr.core.site import Site, Sites, as_sites, kind_of
 from mechattr.support.errors import MechattrError, QuestionWarning, unknown, warn
 
 
-def patch(sites: Any, cache: Any = None) -> Intervention:
+class Recording(Protocol):
+    """An `ActivationCache`, or a dict from hook names to activations."""
+
+    def keys(self) -> KeysView[str]: ...
+    def __getitem__(self, name: str, /) -> Tensor: ...
+
+
+def patch(
+    sites: Sites, cache: Recording | None = None, *, source: Source = "plain"
+) -> Intervention:
     """Overwrite a site, or each of a list, from a recorded run or each example's counterfactual.
 
     From a `cache`, each position takes the value recorded at the same position; a site with no
     positions covers as many as were recorded, and tokens generated past them run freely. With no
-    cache, the counterfactual prompts are run without this view's edits, and the site's positions
-    are looked up in them afresh: a span may lie elsewhere there, but must be as long.
+    cache, the site's positions are looked up afresh in the counterfactual: a span may lie elsewhere
+    there, but must be as long. That prompt is run without the view's edits, or with
+    `source="edited"` under them, as `activation_patching` runs it.
     """
-    one = _from_counterfactual if cache is None else lambda site: _from_cache(site, cache)
-    return sum(map(one, as_sites(sites)), Intervention())
-
-
-def _from_cache(site: Site, cache: Any) -> Intervention:
+    if cache is None:
+        return Intervention(tuple(from_counterfactual(site, source) for site in as_sites(sites)))
+    if source != "plain":
+        raise MechattrError("A cache has been run already. Leave out `source`, or the cache.")
     if not hasattr(cache, "keys"):
         raise MechattrError("Patch from a cache, as from model.record(tokens, site).")
+    return Intervention(tuple(_from_cache(site, cache) for site in as_sites(sites)))
 
-    def source(name: str) -> Tensor:
+
+def from_counterfactual(site: Site, source: Source) -> Edit:
+    if source not in get_args(Source):
+        raise unknown("source", source, get_args(Source))
+    site = on_the_prompt(site)
+
+    def values(place: Place) -> list[Tensor]:
+        positions = source_positions(site, place.example)[place.order]
+        assert place.source is not None
+        return [_taken(site, place, place.source, positions)]
+
+    return Edit(
+        "patch" if source == "plain" else "patch under the edits",
+        site,
+        overwrite,
+        values,
+        site.least_reach,
+        comes_first=source == "edited",
+        source=source,
+        tensors=(),
+    )
+
+
+def _from_cache(site: Site, cache: Recording) -> Edit:
+    def recorded_at(name: str) -> Tensor:
         if name not in set(cache.keys()):
             raise unknown("activation in the cache", name, cache.keys())
         recorded = cache[name] if getattr(cache, "has_batch_dim", True) else cache[name][None]
@@ -41,53 +74,46 @@ def _from_cache(site: Site, cache: Any) -> Intervention:
             )
         return recorded.detach()
 
-    def bind(frame: Frame) -> Change:
-        sources = {name: source(name) for name in site.names(frame.backend).values()}
+    def values(place: Place) -> list[Tensor]:
+        recorded = recorded_at(place.name)
+        length = site.by_position(recorded).shape[1]
+        _require_length(site, place, length)
+        _warn_if_ends_differ(site, getattr(cache, "n_prompt", length), place.example.n_prompt)
+        new = _taken(site, place, recorded, place.positions.clamp(max=length - 1))
+        is_recorded = place.positions < length
+        if is_recorded.all():
+            return [new]
+        return [new, is_recorded.view(1, -1, *[1] * (new.ndim - 2))]
 
-        def change(x: Tensor, place: Place) -> Tensor:
-            _require_same_keys(site, place)
-            recorded = sources[place.name]
-            length, n_prompt = site.by_position(recorded).shape[1], place.example.n_prompt
-            needed = n_prompt if site.positions is None else int(place.positions[-1]) + 1
-            if needed > length or (
-                frame.backend.is_classifier and site.has_keys and length != n_prompt
-            ):
-                raise MechattrError(
-                    f"The cache holds {length} positions of {place.name}, but this input needs "
-                    f"{max(needed, n_prompt)}. Record a run of the same length, or name positions."
-                )
-            _warn_if_ends_differ(site, getattr(cache, "n_prompt", length), n_prompt)
-            return _overwrite(site, x, recorded, place.positions[place.positions < length])
-
-        return change
-
-    return site.rewrite("patch", bind)
+    names = sorted(cache.keys())
+    tensors = [cache[name] for name in names if kind_of(name) == site.kind]
+    return Edit(
+        "patch", site, overwrite, values, site.least_reach, tensors=tensors, require=recorded_at
+    )
 
 
-def _from_counterfactual(site: Site) -> Intervention:
-    site = on_the_prompt(site)
-
-    def bind(frame: Frame) -> Change:
-        positions = [source_positions(site, example.whole) for example in frame.examples]
-        others = [example.whole.counterfactual for example in frame.examples]
-        sources = dict(record_each(Engine(frame.backend), others, site))
-        layers = list(site.names(frame.backend).values())
-
-        def change(x: Tensor, place: Place) -> Tensor:
-            _require_same_keys(site, place)
-            recorded = sources[place.row][layers.index(place.name), None]
-            return _overwrite(site, x, recorded, positions[place.row][place.order])
-
-        return change
-
-    return site.rewrite("patch", bind)
-
-
-def _require_same_keys(site: Site, place: Place) -> None:
-    if site.has_keys and place.has_deletions:
+def _taken(site: Site, place: Place, recorded: Tensor, positions: Int[Tensor, "pos"]) -> Tensor:
+    """Recorded attention is cut or extended to the pass's keys. No query attends to those added."""
+    new = site.take(recorded, positions)
+    if not site.has_keys:
+        return new
+    if place.has_deletions:
         raise MechattrError(
             f"Recorded {site.kind!r} has a column for each token, so it does not fit a text with "
             "some deleted. Use a baseline other than 'delete', or patch 'z'."
+        )
+    unattended = 0.0 if site.kind == "pattern" else torch.finfo(new.dtype).min
+    return torch.nn.functional.pad(new, (0, place.keys - new.shape[-1]), value=unattended)
+
+
+def _require_length(site: Site, place: Place, length: int) -> None:
+    n_prompt = place.example.n_prompt
+    needed = n_prompt if site.positions is None else int(place.positions[-1]) + 1
+    has_other_keys = site.has_keys and not place.is_causal and length != n_prompt
+    if needed > length or has_other_keys:
+        raise MechattrError(
+            f"The cache holds {length} positions of {place.name}, but this input needs "
+            f"{max(needed, n_prompt)}. Record a run of the same length, or name positions."
         )
 
 
@@ -130,23 +156,3 @@ def source_positions(site: Site, example: Example) -> Int[Tensor, "pos"]:
             "tokens, or a span that has."
         )
     return theirs
-
-
-def fit_keys(site: Site, recorded: Tensor, keys: int) -> Tensor:
-    """Cut or extend the key axis of recorded attention. No query attends to the keys added."""
-    if not site.has_keys:
-        return recorded
-    unattended = 0.0 if site.kind == "pattern" else torch.finfo(recorded.dtype).min
-    return torch.nn.functional.pad(recorded, (0, keys - recorded.shape[-1]), value=unattended)
-
-
-def _overwrite(site: Site, x: Tensor, recorded: Tensor, positions: Int[Tensor, "pos"]) -> Tensor:
-    """`x` with its leading positions replaced by those of the recorded run."""
-    if not len(positions):
-        return x
-    new = fit_keys(site, site.take(recorded, positions), x.shape[-1]).to(x)
-    rest = site.by_position(x)[:, len(positions) :]
-    if not rest.numel():
-        return new
-    lead = site.by_position(new).expand(len(x), *[-1] * (x.ndim - 1))
-    return site.by_position(torch.cat([lead, rest], dim=1))

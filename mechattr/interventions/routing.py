@@ -1,12 +1,14 @@
 """Whether attention may react to a perturbation: `(model, example) -> Intervention`."""
 
+import dataclasses
 from collections.abc import Callable
 
 from mechattr.core.example import Example
 from mechattr.core.intervention import Intervention
-from mechattr.core.model import Model
 from mechattr.core.site import Site
 from mechattr.interventions.patching import patch
+from mechattr.runtime import budget
+from mechattr.runtime.model import Model
 
 Routing = Callable[[Model, Example], Intervention]
 
@@ -22,10 +24,11 @@ def fixed(model: Model, example: Example) -> Intervention:
     Values, norms and MLPs are recomputed. One copy serves a whole batch; where the patterns would
     pass the memory budget, the clean queries and keys are kept instead, which give the same.
     """
-    engine = model.engine
-    cfg, patterns = engine.backend.cfg, Site("pattern")
-    for name in patterns.names(engine.backend).values():
-        engine.backend.require_editable(name)
-    size = cfg.n_layers * cfg.n_heads * len(example.tokens) ** 2 * engine.backend.embedding.itemsize
-    sites = [patterns] if size <= engine.budget else [Site("q"), Site("k")]
-    return patch(sites, model.record(example, sites))
+    adapter, patterns = model.adapter, Site("pattern")
+    for name in patterns.names(adapter.layout).values():
+        adapter.require_editable(name)
+    cfg = adapter.cfg
+    size = cfg.n_layers * cfg.n_heads * len(example.tokens) ** 2 * adapter.embedding.itemsize
+    sites = [patterns] if size <= budget.memory(model) else [Site("q"), Site("k")]
+    edits = patch(sites, model.record(example, sites)).edits
+    return Intervention(tuple(dataclasses.replace(edit, of_tokens=True) for edit in edits))

@@ -10,8 +10,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from mechattr.core.backend import Backend, Hook
+from mechattr.adapters.adapter import Adapter
+from mechattr.adapters.capabilities import Capability
+from mechattr.adapters.hooks import Hook
 from mechattr.core.site import hook_name
+from mechattr.runtime.gradients import Rules
+from mechattr.runtime.view import View
 from mechattr.support.numerics import widen
 
 _STABILISER = 1e-10
@@ -81,43 +85,51 @@ def _over_a_constant(x: Tensor, eps: float) -> Tensor:
     return x * (x.detach().square().mean(-1, keepdim=True) + eps).rsqrt()
 
 
-def _scaled_gradients(backend: Backend, shares: dict[str, float]) -> list[Hook]:
+def _scaled_gradients(adapter: Adapter, shares: dict[str, float]) -> list[Hook]:
     def scaled(share: float) -> Callable[[Tensor], Tensor]:
         return lambda x: as_if(x, x * share)
 
     return [
         Hook(hook_name(kind, layer), scaled(share))
         for kind, share in shares.items()
-        for layer in range(backend.cfg.n_layers)
+        for layer in range(adapter.cfg.n_layers)
     ]
 
 
-def gim_hooks(backend: Backend, temperature: float) -> list[Hook]:
-    """The attention rules of GIM (arXiv 2505.17630)."""
+def gim_rules(adapter: Adapter, temperature: float) -> Rules:
+    """Those of GIM (arXiv 2505.17630), for one pass."""
 
     def softmax(layer: int) -> list[Hook]:
-        held: list[Tensor] = []
+        scores_seen: list[Tensor] = []
 
         def softened(pattern: Tensor) -> Tensor:
             # The authors take the Jacobian at the softer pattern, without the chain rule's 1 / T.
-            softer = (widen(held.pop()) / temperature).softmax(dim=-1)
+            softer = (widen(scores_seen.pop()) / temperature).softmax(dim=-1)
             return as_if(pattern, temperature * softer)
 
         return [
-            Hook(hook_name("attn_scores", layer), held.append),
+            Hook(hook_name("attn_scores", layer), scores_seen.append),
             Hook(hook_name("pattern", layer), softened, first=True),
         ]
 
-    softmaxes = [hook for layer in range(backend.cfg.n_layers) for hook in softmax(layer)]
-    return _scaled_gradients(backend, _EVEN_SHARES) + softmaxes
+    softmaxes = [hook for layer in range(adapter.cfg.n_layers) for hook in softmax(layer)]
+    hooks = _scaled_gradients(adapter, _EVEN_SHARES) + softmaxes
+    return Rules(hooks, ConstantNorms(head_activation=False))
 
 
-def lrp_hooks(backend: Backend, conservative: bool, mlps: bool = True) -> list[Hook]:
-    """The attention and MLP rules of AttnLRP (arXiv 2402.05602), or of CP-LRP."""
+def lacks_neurons(view: View) -> str | None:
+    """Why LRP's rule for MLPs does not fit this model, if it has MLPs."""
+    if getattr(view.adapter.cfg, "attn_only", False):
+        return None
+    return view.lacks(Capability.NEURONS)
+
+
+def lrp_rules(adapter: Adapter, conservative: bool, mlps: bool = True) -> Rules:
+    """Those of AttnLRP (arXiv 2402.05602), or of CP-LRP, for one pass."""
     shares = {"q": 0.0, "k": 0.0} if conservative else _EVEN_SHARES
 
     def mlp(layer: int) -> list[Hook]:
-        gated, inputs = hook_name("pre_linear", layer) in backend.points, []
+        gated, inputs = hook_name("pre_linear", layer) in adapter.points, []
 
         def hold(pre: Tensor) -> Tensor:
             inputs.append(pre)
@@ -135,7 +147,7 @@ def lrp_hooks(backend: Backend, conservative: bool, mlps: bool = True) -> list[H
             Hook(hook_name("post", layer), release, first=True),
         ]
 
-    hooks = _scaled_gradients(backend, shares)
-    if mlps and not getattr(backend.cfg, "attn_only", False):
-        hooks += [hook for layer in range(backend.cfg.n_layers) for hook in mlp(layer)]
-    return hooks
+    hooks = _scaled_gradients(adapter, shares)
+    if mlps and not getattr(adapter.cfg, "attn_only", False):
+        hooks += [hook for layer in range(adapter.cfg.n_layers) for hook in mlp(layer)]
+    return Rules(hooks, ConstantNorms(head_activation=adapter.is_classifier))

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechattr.core.generation import sample
+from mechattr.runtime.generation import sample
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
 from mechattr.support.settings import Count, Settings, Share

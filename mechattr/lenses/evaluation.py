@@ -11,9 +11,6 @@ from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from mechattr.core import prompts
-from mechattr.core.engine import in_batches
-from mechattr.core.model import Model
 from mechattr.lenses.mapping import align, mapped, matching_layer
 from mechattr.lenses.reader import Patch, Reader
 from mechattr.lenses.states import (
@@ -22,11 +19,15 @@ from mechattr.lenses.states import (
     positions_of,
     spell,
     states_at,
-    unembed,
 )
+from mechattr.runtime.budget import Sizer, in_batches
+from mechattr.runtime.model import Model
+from mechattr.runtime.reading import unembed
+from mechattr.runtime.sweeps import Sweep, pending, results, whole_logits
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
 from mechattr.support.progress import progress
+from mechattr.text import prompts
 
 
 def next_token_agreement(
@@ -61,17 +62,17 @@ def next_token_agreement(
         ids = _by_lens(reading, torch.stack([patch.states for patch in patches]))
     else:
         ids = [one.targets[0] for one in Reader(reading, prompt, None, 1).read(patches)]
-    rows, backend = [], model.engine.backend
-    for text, (example, at) in enumerate(zip(examples, positions, strict=True)):
-        with torch.no_grad():
-            logits = model.engine.run([example], example.tokens[None], torch.tensor([at]))
+    rows, adapter = [], model.adapter
+    pairs = zip(examples, positions, strict=True)
+    sweeps = (pending(Sweep(example, read=whole_logits, at=at)) for example, at in pairs)
+    for text, logits in enumerate(results(model, sweeps)):
         log_p = widen(logits[0, 0]).log_softmax(dim=0)
         for layer, id_ in zip(chosen, ids[text * len(chosen) :], strict=False):
             hit = id_ == int(log_p.argmax())
-            if reading.engine.backend is not backend:
+            if reading.adapter is not adapter:
                 word = spell(reading, id_)
                 hit = word == spell(model, int(log_p.argmax()))
-                id_ = prompts.continuation(backend, prompts.bare([0]), word, "reading")[0]
+                id_ = prompts.continuation(adapter, prompts.bare([0]), word, "reading")[0]
             rows.append((text, layer, int(hit), -float(log_p[id_])))
     return pd.DataFrame(rows, columns=["text", "layer", "precision", "surprisal"])
 
@@ -80,9 +81,9 @@ def _by_lens(model: Model, states: torch.Tensor) -> list[int]:
     carrier = prompts.bare([0])
 
     def top(rows: slice) -> torch.Tensor:
-        return unembed(model.engine, carrier, states[rows], torch.tensor([0])).argmax(dim=-1)
+        return unembed(model, carrier, states[rows], torch.tensor([0])).argmax(dim=-1)
 
-    size = model.engine.rows_per_batch(1, 1)
+    size = Sizer(model).rows(1, 1)
     return torch.cat(list(in_batches(len(states), size, top, "states"))).flatten().tolist()
 
 

@@ -7,12 +7,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechattr.core.engine import in_batches
 from mechattr.core.example import Example
-from mechattr.core.model import Model
 from mechattr.core.site import Site
 from mechattr.lenses.mapping import mapped
-from mechattr.lenses.states import as_example, layers_of, spell, states_at, unembed
+from mechattr.lenses.states import as_example, layers_of, spell, states_at
+from mechattr.runtime.budget import Sizer, in_batches
+from mechattr.runtime.model import Model
+from mechattr.runtime.reading import unembed
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
 
@@ -57,8 +58,8 @@ class Lens:
     ) -> None:
         self.example, self.layers, self.name = example, layers, name
         self.positions: list[int] = positions.tolist()
-        self._unembed = lambda rows: unembed(model.engine, example, states[rows], positions)
-        size = model.engine.rows_per_batch(len(example.tokens), len(positions))
+        self._unembed = lambda rows: unembed(model, example, states[rows], positions)
+        size = Sizer(model).rows(len(example.tokens), len(positions))
 
         def top(rows: slice) -> Any:
             return widen(self._unembed(rows)).softmax(dim=-1).topk(k)

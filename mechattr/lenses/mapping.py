@@ -12,9 +12,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechattr.core.example import Example
-from mechattr.core.model import Model
 from mechattr.core.storage import require_readable
 from mechattr.lenses.states import as_examples, layers_of, states_at
+from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError, warn
 from mechattr.support.files import PathLike, write_bytes
 from mechattr.support.numerics import widen

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mechattr.core.model import Model
 from mechattr.core.units import group, words
 from mechattr.lenses.decoding import Decoding
 from mechattr.lenses.mapping import mapped, matching_layer
 from mechattr.lenses.reader import Patch, Reader
 from mechattr.lenses.readings import Reading, Readings
 from mechattr.lenses.states import as_example, layers_of, positions_of, states_at
+from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
 from mechattr.support.settings import describe
 

@@ -9,19 +9,19 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core import prompts
-from mechattr.core.backend import Hook
-from mechattr.core.engine import in_batches
 from mechattr.core.example import Example
-from mechattr.core.generation import Stream, by_length, is_stop, streams_per_batch
-from mechattr.core.model import Model
-from mechattr.core.site import hook_name
+from mechattr.core.intervention import NO_EDITS, Edit, Intervention, Place, overwrite
+from mechattr.core.site import Site
 from mechattr.lenses.decoding import BALOR, as_decoding
 from mechattr.lenses.scope import as_scope
 from mechattr.lenses.states import decoder
+from mechattr.runtime.budget import in_batches
+from mechattr.runtime.generation import Stream, by_length, is_stop, streams_per_batch
+from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError, warn
 from mechattr.support.numerics import widen
 from mechattr.support.seeds import stream
+from mechattr.text import prompts
 
 
 @dataclass(frozen=True)
@@ -36,46 +36,49 @@ class Patch:
 
 class Reader:
     def __init__(self, model: Model, prompt: Any, decode: Any, max_tokens: int | None) -> None:
-        self.engine, self.scope, self.decode = decoder(model), as_scope(prompt), as_decoding(decode)
+        self.model, self.scope, self.decode = decoder(model), as_scope(prompt), as_decoding(decode)
+        self.adapter = model.adapter
         self.max_tokens = self.scope.max_tokens if max_tokens is None else max_tokens
         if self.max_tokens < 1:
             raise MechattrError("max_tokens must be at least 1.")
-        self.prompt, self.slots = self.scope.encode(self.engine.backend)
-        self.size = streams_per_batch(self.engine, self.prompt, self.max_tokens)
+        self.prompt, self.slots = self.scope.encode(self.adapter)
+        self.size = streams_per_batch(self.model, self.prompt, self.max_tokens)
 
     @property
     def last_useful_layer(self) -> int:
         """A patch after the last block reaches no other position."""
-        return self.engine.backend.cfg.n_layers - 1 - (self.prompt.n_prompt - 1 not in self.slots)
+        last = self.adapter.cfg.n_layers - 1
+        return last if self.prompt.n_prompt - 1 in self.slots else last - 1
 
-    def hooks(self, patches: Sequence[Patch | None], offset: int = 0) -> list[Hook]:
-        """Positions are absolute, so with a cache they are patched once, and without at each step.
+    def edits(self, patches: Sequence[Patch | None]) -> Intervention:
+        """A variant for each patch.
 
         They follow the user's edits, as recording does, so a run's own state changes nothing.
         """
+        real = [patch for patch in patches if patch]
+        if not real:
+            return NO_EDITS
+        layers = torch.tensor([patch.layer if patch else -1 for patch in patches])
+        device = self.adapter.embedding.device
+        each = [(patch or real[0]).states.to(device) for patch in patches]
+        states = torch.stack([own.expand(len(self.slots), -1) for own in each])
 
-        def hook(layer: int) -> Hook:
-            def overwrite(x: Tensor) -> Tensor:
-                x = x.clone()
-                for row, patch in enumerate(patches):
-                    if patch and patch.layer == layer:
-                        x[row, [slot - offset for slot in self.slots]] = patch.states.to(x)
-                return x
+        def values(place: Place) -> list[Tensor]:
+            is_here = layers[place.variants] == place.layer
+            return [states[place.variants[:, None], place.order], is_here[:, None, None]]
 
-            return Hook(hook_name("resid_post", layer), overwrite)
-
-        layers = {patch.layer for patch in patches if patch} if offset <= self.slots[0] else ()
-        return list(map(hook, layers))
+        site = Site("resid_post", sorted({patch.layer for patch in real}), positions=self.slots)
+        return Intervention((Edit("patchscope", site, overwrite, values, variants=len(patches)),))
 
     def read(
         self, patches: Sequence[Patch | None], first_logits: list[Tensor] | None = None
     ) -> list[Example]:
         """The prompt with its continuation, for each patch. None is the unpatched prompt."""
-        backend, real = self.engine.backend, list(filter(None, patches))
-        for count in {len(patch.states) for patch in real} - {1, len(self.slots)}:
+        adapter, real = self.adapter, list(filter(None, patches))
+        if wrong := {len(patch.states) for patch in real} - {1, len(self.slots)}:
             raise MechattrError(
-                f"There are {count} states for {len(self.slots)} placeholders. Give one state, or "
-                "one for each {x}."
+                f"There are {min(wrong)} states for {len(self.slots)} placeholders. Give one "
+                "state, or one for each {x}."
             )
         if any(patch.layer > self.last_useful_layer for patch in real):
             warn(
@@ -83,8 +86,8 @@ class Reader:
                 "not the prompt's last token. Choose an earlier `into_layer`."
             )
         words = dict.fromkeys(patch.word for patch in real if isinstance(self.decode, BALOR))
-        plain = {word: self.scope.with_word(backend, word) for word in words}
-        sizes = [streams_per_batch(self.engine, one, self.max_tokens) for one in plain.values()]
+        plain = {word: self.scope.with_word(adapter, word) for word in words}
+        sizes = [streams_per_batch(self.model, one, self.max_tokens) for one in plain.values()]
 
         def run(rows: slice) -> list[list[int]]:
             batch = patches[rows]
@@ -93,7 +96,7 @@ class Reader:
 
         size = max(1, min([self.size, *sizes]) // 2) if plain else self.size
         outputs = itertools.chain.from_iterable(in_batches(len(patches), size, run, "readings"))
-        return [prompts.with_target(backend, self.prompt, ids) for ids in outputs]
+        return [prompts.with_target(adapter, self.prompt, ids) for ids in outputs]
 
     def _decode(
         self,
@@ -102,14 +105,14 @@ class Reader:
         first_logits: list[Tensor] | None,
     ) -> list[list[int]]:
         decode: Any = self.decode
-        engine, steps, rows = self.engine, self.max_tokens, [self.prompt] * len(patches)
-        patched = Stream(engine, rows, steps, lambda at: self.hooks(patches, at), self.slots[0])
+        model, steps, rows = self.model, self.max_tokens, [self.prompt] * len(patches)
+        patched = Stream(model, rows, steps, self.edits(patches), self.slots[0])
         plain = []
         for group in by_length(contrasts):
             tokens = torch.stack([contrasts[row].tokens for row in group])
             shared = int((tokens == tokens[0]).all(dim=0).cumprod(dim=0).sum())
             plain.append(
-                (group, Stream(engine, [contrasts[r] for r in group], steps, shared=shared))
+                (group, Stream(model, [contrasts[r] for r in group], steps, shared=shared))
             )
         own_rngs, plain_rngs = (
             [stream(name, decode.seed, patch and patch.word) for patch in patches]
@@ -130,7 +133,7 @@ class Reader:
                 ids = chosen[group]
                 if decode.mode == "divided":
                     ids = decode.choose(prior, [plain_rngs[row] for row in group])
-                    ended[group] |= is_stop(engine, ids)[:, None]
+                    ended[group] |= is_stop(model, ids)[:, None]
                 one.append(ids)
             return chosen
 

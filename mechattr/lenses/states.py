@@ -1,50 +1,48 @@
 """The residual stream after each block: finding a state, recording it and unembedding it."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import regex
-import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core import prompts
-from mechattr.core.backend import Hook
-from mechattr.core.batches import record_each
-from mechattr.core.checks import require_model
-from mechattr.core.engine import Engine
 from mechattr.core.example import Example
-from mechattr.core.model import Model
-from mechattr.core.site import Site, hook_name
+from mechattr.core.indices import Indices
+from mechattr.core.site import Site
+from mechattr.runtime.checks import require_model
+from mechattr.runtime.model import Model
+from mechattr.runtime.reading import read_each
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import finite
+from mechattr.text import prompts
+from mechattr.text.prompts import Prompt
 
 
-def decoder(model: Any) -> Engine:
+def decoder(model: Model) -> Model:
     require_model(model)
-    if model.engine.backend.is_classifier:
+    if model.adapter.is_classifier:
         raise MechattrError("A classifier cannot put a state into words. Use a language model.")
-    return model.engine
+    return model
 
 
-def layers_of(model: Model, layers: Any) -> list[int]:
+def layers_of(model: Model, layers: Indices) -> list[int]:
     """All of them for None. Raises, saying what exists, if one is out of range."""
-    return list(Site("resid_post", layers).names(decoder(model).backend))
+    return list(Site("resid_post", layers).names(decoder(model).adapter.layout))
 
 
-def as_example(model: Model, text: Any) -> Example:
+def as_example(model: Model, text: Prompt) -> Example:
     """An example keeps its target, so that the states of an output can be read too."""
-    return text if isinstance(text, Example) else prompts.encode(decoder(model).backend, text)
+    return text if isinstance(text, Example) else prompts.encode(decoder(model).adapter, text)
 
 
-def as_examples(model: Model, texts: Any) -> list[Example]:
+def as_examples(model: Model, texts: Iterable[Prompt]) -> list[Example]:
     listed = [] if isinstance(texts, str | Example) else [as_example(model, text) for text in texts]
     if not listed:
         raise MechattrError("Give a list of texts, with at least one in it.")
     return listed
 
 
-def positions_of(example: Example, word: str | None, position: Any) -> list[int]:
+def positions_of(example: Example, word: str | None, position: Indices) -> list[int]:
     """The last token of `word`, or `position`, one or several; by default the prompt's last."""
     if word is not None and position is not None:
         raise MechattrError("Give a word or a position, not both.")
@@ -58,36 +56,18 @@ def positions_of(example: Example, word: str | None, position: Any) -> list[int]
 
 
 def states_at(
-    model: Model, examples: Sequence[Example], positions: Sequence[Any], layers: Sequence[int]
+    model: Model,
+    examples: Sequence[Example],
+    positions: Sequence[list[int] | Tensor],
+    layers: Sequence[int],
 ) -> list[Float[Tensor, "layer _pos d_model"]]:
     """After every edit, and before the final norm even in the last layer."""
-    recorded = record_each(decoder(model), examples, Site("resid_post", layers))
+    recorded = read_each(decoder(model), examples, Site("resid_post", layers))
     found = {index: finite(states[:, positions[index]]) for index, states in recorded}
     return [found[index] for index in range(len(examples))]
 
 
-def unembed(
-    engine: Engine,
-    example: Example,
-    states: Float[Tensor, "batch pos d_model"],
-    positions: Int[Tensor, "pos"],
-) -> Float[Tensor, "batch pos vocab"]:
-    """The logits with each row of `states` in place of the last block's output.
-
-    The blocks run once, whatever the batch, and the model's own code norms, unembeds and caps.
-    """
-
-    def replace(x: Tensor) -> Tensor:
-        x = x.repeat(len(states), 1, 1)
-        x[:, positions] = states.to(x)
-        return x
-
-    last = Hook(hook_name("resid_post", engine.backend.cfg.n_layers - 1), replace)
-    with torch.no_grad():
-        return finite(engine.run([example], example.tokens[None], positions[None], [last]))
-
-
 def spell(model: Model, id_: int) -> str:
     """One token as text, with its leading space. A piece of a character is shown by its id."""
-    text = prompts.with_target(model.engine.backend, prompts.bare([id_]), [id_]).labels[-1]
+    text = prompts.with_target(model.adapter, prompts.bare([id_]), [id_]).labels[-1]
     return f"<{id_}>" if "\ufffd" in text else text

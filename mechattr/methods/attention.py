@@ -1,64 +1,82 @@
 """Attention weights as explanations. Neither depends on the target."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.attribution import Attribution, method, on_all_positions
-from mechattr.core.backend import Hook
+from mechattr.core.attribution import Attribution, on_all_positions
 from mechattr.core.example import Example
-from mechattr.core.model import Model
 from mechattr.core.site import Site
-from mechattr.support.numerics import widen
-from mechattr.support.settings import Settings
+from mechattr.runtime import budget, reading
+from mechattr.runtime.attributing import BatchedMethod
+from mechattr.runtime.model import Model
 
 
 @dataclass(frozen=True)
-class Attention(Settings):
+class Attention(BatchedMethod):
     """The pattern's row at the position read, averaged over heads, and layers or the last only."""
 
     last_layer: bool = False
 
-    @method
-    def __call__(self, model: Model, example: Example) -> Attribution:
+    def explain(self, model: Model, examples: Sequence[Example]) -> list[Attribution]:
         site = Site("pattern", layers=-1 if self.last_layer else None)
-        queries = torch.nn.functional.one_hot(example.read_positions, len(example.tokens)).float()
-        return Attribution(example, mean_pattern(model, example, site, queries))
 
+        def run(indices: Sequence[int]) -> list[Attribution]:
+            batch = [examples[index] for index in indices]
+            return _rows_read(batch, mean_pattern(model, batch, site))
 
-def mean_pattern(
-    model: Model, example: Example, site: Site, queries: Float[Tensor, "target pos"]
-) -> Float[Tensor, "target pos"]:
-    """Weighted sums of the patterns' rows, averaged over heads and layers."""
-    rows, used = [], queries.any(dim=0).nonzero()[:, 0]
-
-    def keep(pattern: Tensor) -> None:
-        mean = widen(pattern[0, :, used]).mean(dim=0)
-        rows.append(queries[:, used].to(mean) @ mean)
-
-    names = site.names(model.engine.backend).values()
-    model.engine.clean(example, [Hook(name, keep, watches=True) for name in names])
-    return on_all_positions(example, torch.stack([row.cpu() for row in rows]).mean(dim=0))
+        return budget.in_order(budget.by_example(model, examples, run))
 
 
 @dataclass(frozen=True)
-class Rollout(Settings):
+class Rollout(BatchedMethod):
     """The row read of B_L ... B_1, where B_l is the mean of layer l's head-mean pattern and I.
 
     Abnar and Zuidema (arXiv 2005.00928). In a deep causal model it piles onto position 0.
     """
 
-    @method
-    def __call__(self, model: Model, example: Example) -> Attribution:
-        flow = torch.eye(len(model.engine.window(example)))
+    def explain(self, model: Model, examples: Sequence[Example]) -> list[Attribution]:
+        def run(indices: Sequence[int]) -> list[Attribution]:
+            batch = [examples[index] for index in indices]
+            flow = torch.eye(max(map(model.stop, batch)))
 
-        def mix(pattern: Tensor) -> None:
-            nonlocal flow
-            mean = widen(pattern[0]).mean(dim=0)
-            flow = (mean @ flow.to(mean) + flow.to(mean)) / 2
+            def mix(layer: int, pattern: Tensor) -> None:
+                nonlocal flow
+                mean = _over_heads(pattern)
+                flow = (mean @ flow.to(mean) + flow.to(mean)) / 2
 
-        names = Site("pattern").names(model.engine.backend).values()
-        model.engine.clean(example, [Hook(name, mix, watches=True) for name in names])
-        return Attribution(example, on_all_positions(example, flow[example.read_positions]))
+            reading.watch(model, batch, Site("pattern"), mix)
+            return _rows_read(batch, flow.cpu())
+
+        return budget.in_order(budget.by_example(model, examples, run))
+
+
+def mean_pattern(
+    model: Model, examples: Sequence[Example], site: Site
+) -> Float[Tensor, "example query key"]:
+    """Over the heads and the site's layers, for one batch."""
+    total = torch.zeros(())
+
+    def add(layer: int, pattern: Tensor) -> None:
+        nonlocal total
+        total = total.to(pattern.device) + _over_heads(pattern)
+
+    reading.watch(model, examples, site, add)
+    return total.cpu() / len(site.names(model.adapter.layout))
+
+
+def _over_heads(pattern: Float[Tensor, "batch head query key"]) -> Float[Tensor, "batch query key"]:
+    return pattern.mean(dim=1, dtype=torch.promote_types(pattern.dtype, torch.float32))
+
+
+def _rows_read(
+    examples: Sequence[Example], weights: Float[Tensor, "example query key"]
+) -> list[Attribution]:
+    results = []
+    for example, own in zip(examples, weights, strict=True):
+        rows = own[example.read_positions, : len(example.tokens)]
+        results.append(Attribution(example, on_all_positions(example, rows)))
+    return results

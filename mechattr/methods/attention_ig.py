@@ -6,15 +6,16 @@ from typing import Literal
 
 import torch
 
-from mechattr.core.attribution import Attribution, method
+from mechattr.core.attribution import Attribution, on_all_positions
 from mechattr.core.example import Example
-from mechattr.core.model import Model
 from mechattr.core.readouts import log_prob_unless_special
 from mechattr.core.site import Site
 from mechattr.games import baselines
 from mechattr.games.baselines import Baseline
 from mechattr.methods.attention import mean_pattern
 from mechattr.methods.integrated_gradients import IntegratedGradients
+from mechattr.runtime.attributing import method
+from mechattr.runtime.model import Model
 from mechattr.support.settings import Count, Settings
 
 
@@ -40,5 +41,7 @@ class AttentionXIG(Settings):
         if self.queries == "predicting":
             rows = torch.nn.functional.one_hot(example.read_positions, len(example.tokens))
         queries = rows / rows.sum(dim=1, keepdim=True)
-        result.scores = result.scores * mean_pattern(model, example, Site("pattern"), queries)
+        (pattern,) = mean_pattern(model, [example], Site("pattern"))
+        attention = queries[:, : len(pattern)].to(pattern) @ pattern
+        result.scores = result.scores * on_all_positions(example, attention)
         return result

@@ -12,15 +12,16 @@ from sklearn.linear_model import Lasso
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
-from mechattr.core.attribution import Attribution, method
-from mechattr.core.checks import unheeded
+from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
-from mechattr.core.model import Model
 from mechattr.core.readouts import log_prob_unless_special, reads_tokens
-from mechattr.core.units import Units, group, output_units, sentences
+from mechattr.core.units import Grouping, Units, group, output_units, sentences
 from mechattr.games.baselines import Removal
-from mechattr.games.likelihood import Likelihood, source_units
+from mechattr.games.likelihood import likelihood, source_units
 from mechattr.games.method import Players
+from mechattr.runtime.attributing import method
+from mechattr.runtime.checks import unheeded
+from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
 from mechattr.support.limits import require_few_masks
 from mechattr.support.seeds import stream
@@ -55,14 +56,14 @@ class ContextCite(Settings):
         samples = {
             "sources": playing.nonzero()[:, 0].tolist(),
             "masks": masks.int().tolist(),
-            "log_probs": Likelihood(model, asked, units, playing, self.baseline)(masks).tolist(),
+            "log_probs": likelihood(model, asked, units, playing, self.baseline)(masks).tolist(),
         }
         result = self._fitted(example, units, output_units(example, units), samples)
         if example.has_foil:
             result.flags += unheeded(example)
         return result
 
-    def refit(self, attribution: Attribution, rows: Any) -> Attribution:
+    def refit(self, attribution: Attribution, rows: Grouping) -> Attribution:
         """Cite other parts of the output, such as `{"claim": "in 1889"}`, with no new pass."""
         if "log_probs" not in attribution.checks:
             raise MechattrError("Only an attribution from ContextCite can be refitted.")
@@ -85,7 +86,9 @@ class ContextCite(Settings):
             for row, (first, stop) in zip(scores, rows.runs, strict=True):
                 span, as_odds = log_probs[:, first:stop], reads_tokens(example.readout)
                 row[samples["sources"]] = weights(masks, span, self.alpha, as_odds).float()
-        stuck = any(warning.category is ConvergenceWarning for warning in caught)
+        flags = []
+        if any(warning.category is ConvergenceWarning for warning in caught):
+            flags.append("the fit did not converge; raise `alpha` or `ablations`")
         return Attribution(
             example,
             scores,
@@ -93,7 +96,7 @@ class ContextCite(Settings):
             rows=rows,
             method=describe(self),
             checks=samples,
-            flags=["the fit did not converge; raise `alpha` or `ablations`"] * stuck,
+            flags=flags,
         )
 
 

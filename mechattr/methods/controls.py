@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from mechattr.core.attribution import Attribution, method
+from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
-from mechattr.core.model import Model
+from mechattr.runtime.attributing import method
+from mechattr.runtime.model import Model
 from mechattr.support.seeds import stream
 from mechattr.support.settings import Settings
 

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from torch import Tensor
-
 from mechattr.core.example import Example
-from mechattr.core.gradients import trace
-from mechattr.core.model import Model
 from mechattr.games import baselines
 from mechattr.games.baselines import Baseline
+from mechattr.interventions.embeddings import feed
 from mechattr.interventions.rescale import Rescale
-from mechattr.methods.gradient import GradientMethod, OneSlope, Terms, feed
+from mechattr.methods.gradient import GradientMethod
+from mechattr.methods.terms import OneSlope, Terms
+from mechattr.runtime.gradients import Rules, trace
+from mechattr.runtime.model import Model
+from mechattr.runtime.sweeps import logits_for_kl
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,20 +34,20 @@ class DeepLIFT(GradientMethod):
     def inseq(cls) -> Self:
         return dataclasses.replace(super().inseq(), rules="captum", baseline="unk")
 
-    def terms(self, model: Model, example: Example, names: Sequence[str]) -> Terms:
-        engine, rules = model.engine, Rescale()
+    @property
+    def graphs(self) -> int:
+        return 2
+
+    def terms(self, model: Model, examples: Sequence[Example], names: Sequence[str]) -> Terms:
         baseline = baselines.by_model(model, self.baseline, classifier="pad", decoder="mean")
-        start = baselines.embeddings(model, example, baseline)
-        captum = self.rules == "captum"
-        plain_read = engine.reader(example)
-
-        def read(logits: Tensor) -> Tensor:
-            with rules:  # The readout must conserve too.
-                return plain_read(logits)
-
-        scope = rules.as_captum(engine.backend.modules) if captum else contextlib.nullcontext()
-        with engine.backend.lock, scope:
-            at_start = trace(engine, example, names, feed(start[None]), rules=rules, read=read)
-            rules.replay()
-            actual = trace(engine, example, names, rules=rules, read=read)
+        starts = [feed(start) for start in baselines.embeddings_of_each(model, examples, baseline)]
+        clean = [logits_for_kl(model, example) for example in examples]
+        rescale = Rescale()
+        rules = Rules(context=rescale, covers_readout=True)
+        with model.adapter.lock, contextlib.ExitStack() as stack:
+            if self.rules == "captum":
+                stack.enter_context(rescale.as_captum(model.adapter.modules))
+            at_start = trace(model, examples, names, edits=starts, rules=rules, clean=clean)
+            rescale.replay()
+            actual = trace(model, examples, names, rules=rules, clean=clean)
         return Terms.between(at_start, actual, OneSlope(actual))

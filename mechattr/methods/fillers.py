@@ -2,7 +2,7 @@
 
 import torch
 
-from mechattr.core.loading import load_masked_lm
+from mechattr.adapters.loading import load_masked_lm
 from mechattr.support.errors import MechattrError
 
 
@@ -12,11 +12,11 @@ def masked_lm_fill(name: str, before: str, sentence: str, after: str) -> str:
     The model sees as much of the text on either side as it can hold, the nearest first.
     """
     filler, tokenizer = load_masked_lm(name)
-    if not (ink := sentence.strip()):
+    if not (words := sentence.strip()):
         return sentence
-    lead, _, trail = sentence.partition(ink)
+    lead, _, trail = sentence.partition(words)
     left, own, right = tokenizer(
-        [before, lead + ink, trail + after],
+        [before, lead + words, trail + after],
         add_special_tokens=False,
         split_special_tokens=True,
         verbose=False,

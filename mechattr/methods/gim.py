@@ -8,12 +8,14 @@ from typing import Annotated, Self
 import pydantic
 
 from mechattr.core.example import Example
-from mechattr.core.gradients import trace
-from mechattr.core.model import Model
 from mechattr.games import baselines
 from mechattr.games.baselines import Baseline
-from mechattr.interventions.rules import ConstantNorms, gim_hooks
-from mechattr.methods.gradient import GradientMethod, OneSlope, Terms, feed
+from mechattr.interventions.embeddings import feed
+from mechattr.interventions.rules import gim_rules
+from mechattr.methods.gradient import GradientMethod
+from mechattr.methods.terms import OneSlope, Terms
+from mechattr.runtime.gradients import trace
+from mechattr.runtime.model import Model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,13 +35,15 @@ class GIM(GradientMethod):
         """As `gim.explain` in the authors' package: the gap from the embedding of a space."""
         return cls(baseline="space")
 
-    def terms(self, model: Model, example: Example, names: Sequence[str]) -> Terms:
-        engine = model.engine
-        hooks = gim_hooks(engine.backend, self.temperature)
-        run = trace(engine, example, names, hooks, rules=ConstantNorms(head_activation=False))
+    @property
+    def graphs(self) -> int:
+        return 1 if self.baseline is None else 2
+
+    def terms(self, model: Model, examples: Sequence[Example], names: Sequence[str]) -> Terms:
+        run = trace(model, examples, names, rules=gim_rules(model.adapter, self.temperature))
         if self.baseline is None:
             return Terms.times_input(run)
-        start = baselines.embeddings(model, example, self.baseline)
-        at_start = trace(engine, example, names, feed(start[None]))
+        starts = baselines.embeddings_of_each(model, examples, self.baseline)
+        at_start = trace(model, examples, names, edits=list(map(feed, starts)))
         # These rules do not conserve, so there is no rise for the scores to add up to.
         return dataclasses.replace(Terms.between(at_start, run, OneSlope(run)), rise=None)

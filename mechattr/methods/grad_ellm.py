@@ -1,31 +1,42 @@
 """Grad-ELLM (arXiv 2601.03089): the gradient at the head outputs, weighted by key similarity."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import einops
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechattr.core.attribution import Attribution, method, on_all_positions
-from mechattr.core.checks import check, explained
+from mechattr.adapters.capabilities import Capability
+from mechattr.core.attribution import Attribution, on_all_positions
 from mechattr.core.example import Example
 from mechattr.core.grid import Grid
-from mechattr.core.model import Model
 from mechattr.core.readouts import Readout
 from mechattr.core.site import Site, after_w_o, hook_name
-from mechattr.interventions.rules import ConstantNorms, lrp_hooks
-from mechattr.methods.head_gradients import Rules, head_gradients
+from mechattr.interventions.rules import lacks_neurons, lrp_rules
+from mechattr.runtime import budget
+from mechattr.runtime.attributing import BatchedMethod
+from mechattr.runtime.checks import check, explained
+from mechattr.runtime.gradients import NO_RULES
+from mechattr.runtime.head_gradients import Heads, head_gradients
+from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import finite
-from mechattr.support.settings import Count, Settings, Share, describe
+from mechattr.support.settings import Count, Share, describe
+
+
+class Flow(NamedTuple):
+    """One layer's λ_i · w·v_i, and whether some λ is undefined."""
+
+    heads: Float[Tensor, "target head pos"]
+    is_constant: Bool[Tensor, ""]
 
 
 @dataclass(frozen=True)
-class GradELLM(Settings):
+class GradELLM(BatchedMethod):
     """The sum over the last `layers` layers, or their last share `depth`, of ReLU(λ_i · w·v_i).
 
     w is the gradient of the target at the concatenated head outputs, and v_i token i's value. λ_i
@@ -67,21 +78,37 @@ class GradELLM(Settings):
         """w after W_O, and keys and values tiled over the query heads."""
         return cls(gradient_at="after", kv_map="tile")
 
-    @method
-    def __call__(self, model: Model, example: Example) -> Attribution:
-        example, flat = explained(model, example, self.readout), []
-        total = torch.zeros(())
-        for layer, heads, constant in self._layers(model, example):
-            total = total + heads.sum(dim=1).relu()
-            flat += [layer] if constant else []
+    def explain(self, model: Model, examples: Sequence[Example]) -> list[Attribution]:
+        asked = [explained(model, example, self.readout) for example in examples]
+
+        def run(indices: Sequence[int]) -> list[Attribution]:
+            batch = [asked[index] for index in indices]
+            totals: list[Tensor] = [torch.zeros(())] * len(batch)
+            constant = {}
+            for layer, flows in self._layers(model, batch):
+                for row, flow in enumerate(flows):
+                    totals[row] = totals[row].to(flow.heads) + flow.heads.sum(dim=1).relu()
+                constant[layer] = torch.stack([flow.is_constant for flow in flows])
+            is_flat = {layer: flags.tolist() for layer, flags in constant.items()}
+            results = []
+            for row, (example, total) in enumerate(zip(batch, totals, strict=True)):
+                flags = self._flags(model, [layer for layer in is_flat if is_flat[layer][row]])
+                results.append(Attribution(example, on_all_positions(example, total), flags=flags))
+            return results
+
+        each_target = not model.allows(Capability.ONE_BACKWARD)
+        found = budget.by_example(model, asked, run, "backward", each_target=each_target)
+        return budget.in_order(found)
+
+    def _flags(self, model: Model, flat: list[int]) -> list[str]:
         flags = []
         if flat:
             flags.append(
                 f"some targets get 0 from layers {flat}, where all their keys are equally similar"
             )
-        if self.rules == "lrp" and not model.engine.backend.is_tested:
-            flags.append("LRP's rule for MLPs is untested on this family, and was left out")
-        return Attribution(example, on_all_positions(example, total), flags=flags)
+        if self.rules == "lrp" and (reason := lacks_neurons(model)):
+            flags.append(f"LRP's rule for MLPs was left out, as {reason}")
+        return flags
 
     def by_layer(self, model: Model, example: Example) -> Grid:
         """[target, layer, pos], which sums over layers to the attribution."""
@@ -99,19 +126,35 @@ class GradELLM(Settings):
     def _grid(self, model: Model, example: Example, by_head: bool) -> Grid:
         check(model, example)
         example, scores = explained(model, example, self.readout), {}
-        for layer, heads, _ in self._layers(model, example):
-            total = heads.sum(dim=1)
-            scores[layer] = on_all_positions(
-                example, heads * (total > 0)[:, None] if by_head else total.relu()
-            )
+        for layer, (flow,) in self._layers(model, [example]):
+            total = flow.heads.sum(dim=1)
+            kept = flow.heads.where(total[:, None] > 0, 0) if by_head else total.relu()
+            scores[layer] = on_all_positions(example, kept)
         axes = {"target": range(len(example.targets)), "layer": list(scores)}
-        axes |= {"head": range(model.hooked.cfg.n_heads)} if by_head else {}
-        axes |= {"pos": range(len(example.tokens))}
+        if by_head:
+            axes["head"] = range(model.hooked.cfg.n_heads)
+        axes["pos"] = range(len(example.tokens))
         stacked = finite(torch.stack(list(scores.values()), dim=1))
         return Grid(stacked, axes, Site("z"), example, describe(self))
 
-    def _layers(self, model: Model, example: Example) -> Iterator[tuple[int, Tensor, bool]]:
-        """Each layer's λ_i · w·v_i as [target, head, pos], and whether some λ is undefined."""
+    def _layers(self, model: Model, examples: list[Example]) -> Iterator[tuple[int, list[Flow]]]:
+        """For one batch. A whole foil is another sequence, whose flow is subtracted."""
+        sequences = [e.without_foil() if e.whole_foil else e for e in examples]
+        with_foils = [row for row, example in enumerate(examples) if example.whole_foil]
+        sequences += [examples[row].rival() for row in with_foils]
+        rules = NO_RULES
+        if self.rules == "lrp":
+            rules = lrp_rules(model.adapter, conservative=False, mlps=not lacks_neurons(model))
+        points, by_attention = self._points(model), self.similarity == "attention"
+        for layer, heads in head_gradients(model, sequences, points, by_attention, rules):
+            flows = [self._flow(*pair) for pair in zip(sequences, heads, strict=True)]
+            for row, rival in zip(with_foils, flows[len(examples) :], strict=True):
+                paired, prompt = slice(len(examples[row].whole_foil)), slice(examples[row].n_prompt)
+                flows[row].heads[paired, :, prompt] -= rival.heads[paired, :, prompt]
+            yield layer, flows[: len(examples)]
+
+    def _points(self, model: Model) -> dict[int, str]:
+        """Where each layer's gradient is taken."""
         cfg = model.hooked.cfg
         count = self.layers or math.ceil(round(cfg.n_layers * self.depth, 6))
         if count > cfg.n_layers:
@@ -121,46 +164,48 @@ class GradELLM(Settings):
                 f"The gradient after W_O has {cfg.d_model} entries and the values "
                 f"{cfg.n_heads * cfg.d_head}, so they cannot be multiplied. Use GradELLM()."
             )
-        points = {
+        return {
             layer: after_w_o(layer) if self.gradient_at == "after" else hook_name("z", layer)
             for layer in range(cfg.n_layers - count, cfg.n_layers)
         }
-        pairing = (
-            "pos kv d -> pos (kv n) d" if self.kv_map == "model" else "pos kv d -> pos (n kv) d"
-        )
-        by_attention, rules = self.similarity == "attention", self._rules(model)
-        for heads in head_gradients(model.engine, example, points, by_attention, rules):
-            group = cfg.n_heads // heads.k.shape[1]
-            k, v = (einops.repeat(x, pairing, n=group) for x in (heads.k, heads.v))
-            if heads.pattern is None:
-                visible = example.visible[:, : len(k)].to(k.device)
-                weight, constant = self._similarity(heads.q.flatten(1), k.flatten(1), visible)
-                weight = weight[:, None]
-            else:
-                # The user's edit may have made a weight negative.
-                root = heads.pattern.abs().sqrt().copysign(heads.pattern)
-                weight, constant = root if self.loosen else heads.pattern, False
-            w = heads.gradient.reshape(heads.q.shape)
-            flow = einops.einsum(w, v, "target head d, pos head d -> target head pos")
-            yield heads.layer, (weight * flow).cpu(), constant
 
-    def _rules(self, model: Model) -> Rules:
-        if self.rules == "gradient":
-            return Rules()
-        backend = model.engine.backend
-        hooks = lrp_hooks(backend, conservative=False, mlps=backend.is_tested)
-        return Rules(hooks, ConstantNorms(head_activation=backend.is_classifier))
+    def _flow(self, example: Example, heads: Heads) -> Flow:
+        k, v = heads.k, heads.v
+        if (group := heads.q.shape[1] // k.shape[1]) > 1:
+            query_heads = "(kv n)" if self.kv_map == "model" else "(n kv)"
+            k, v = (einops.repeat(x, f"pos kv d -> pos {query_heads} d", n=group) for x in (k, v))
+        is_constant = torch.tensor(False)
+        if heads.pattern is not None:
+            # The user's edit may have made a weight negative.
+            weight = (
+                heads.pattern.abs().sqrt().copysign(heads.pattern) if self.loosen else heads.pattern
+            )
+        else:
+            visible = example.visible[:, : len(k)].to(k.device)
+            similarity = _scaled_cosine if self.loosen else _softmax_of_dots
+            weight, is_constant = similarity(heads.q.flatten(1), k.flatten(1), visible)
+            weight = weight[:, None]
+        w = heads.gradient.reshape(heads.q.shape)
+        flow = einops.einsum(w, v, "target head d, pos head d -> target head pos")
+        return Flow(weight * flow, is_constant)
 
-    def _similarity(
-        self,
-        q: Float[Tensor, "target width"],
-        k: Float[Tensor, "pos width"],
-        visible: Bool[Tensor, "target pos"],
-    ) -> tuple[Float[Tensor, "target pos"], bool]:
-        if not self.loosen:
-            return (q @ k.T / math.sqrt(q.shape[1])).where(visible, -math.inf).softmax(dim=1), False
-        cosine = torch.nn.functional.normalize(q) @ torch.nn.functional.normalize(k).T
-        low = cosine.where(visible, math.inf).amin(dim=1, keepdim=True)
-        spread = cosine.where(visible, -math.inf).amax(dim=1, keepdim=True) - low
-        constant = spread < 1e-6  # Equal but for rounding, which the scaling would blow up.
-        return ((cosine - low) / spread).where(visible & ~constant, 0), bool(constant.any())
+
+def _scaled_cosine(
+    q: Float[Tensor, "target width"],
+    k: Float[Tensor, "pos width"],
+    visible: Bool[Tensor, "target pos"],
+) -> tuple[Float[Tensor, "target pos"], Bool[Tensor, ""]]:
+    cosine = torch.nn.functional.normalize(q) @ torch.nn.functional.normalize(k).T
+    low = cosine.where(visible, math.inf).amin(dim=1, keepdim=True)
+    spread = cosine.where(visible, -math.inf).amax(dim=1, keepdim=True) - low
+    constant = spread < 1e-6  # Equal but for rounding, which the scaling would blow up.
+    return ((cosine - low) / spread).where(visible & ~constant, 0), constant.any()
+
+
+def _softmax_of_dots(
+    q: Float[Tensor, "target width"],
+    k: Float[Tensor, "pos width"],
+    visible: Bool[Tensor, "target pos"],
+) -> tuple[Float[Tensor, "target pos"], Bool[Tensor, ""]]:
+    dots = q @ k.T / math.sqrt(q.shape[1])
+    return dots.where(visible, -math.inf).softmax(dim=1), torch.tensor(False)

@@ -1,71 +1,35 @@
 """What the gradient methods share: a slope times a gap, at the embeddings or at any site."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import einops
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from mechattr.core.attribution import Attribution, method, on_all_positions
-from mechattr.core.backend import Hook
-from mechattr.core.checks import check, explained
+from mechattr.core.attribution import Attribution, on_all_positions
 from mechattr.core.example import Example
-from mechattr.core.gradients import Trace, trace
 from mechattr.core.grid import Grid
-from mechattr.core.model import Model
 from mechattr.core.readouts import Readout
-from mechattr.core.site import EMBED, Site, as_sites
+from mechattr.core.site import EMBED, Site, one_site
 from mechattr.core.units import Units
-from mechattr.support.errors import MechattrError
-from mechattr.support.numerics import finite, widen
-from mechattr.support.settings import Settings, describe
+from mechattr.methods.terms import OneSlope, Terms
+from mechattr.runtime import budget
+from mechattr.runtime.attributing import BatchedMethod, method
+from mechattr.runtime.checks import check, explained
+from mechattr.runtime.gradients import Trace, trace
+from mechattr.runtime.model import Model
+from mechattr.support.numerics import finite
+from mechattr.support.settings import describe
 
 LARGE_GAP = 0.05
-Backward = Callable[[Trace, Tensor], Any]
-"""From a batch's forward pass and the weight of each of its rows, to what is kept of it."""
-Slopes = Callable[[Backward], Iterable[Any]]
-"""Gives `backward` of each batch. It runs both passes, so it can halve a batch for either."""
-
-
-@dataclass(frozen=True)
-class OneSlope:
-    run: Trace
-
-    def __call__(self, backward: Backward) -> list[Any]:
-        return [backward(self.run, torch.ones(1))]
-
-
-@dataclass(frozen=True)
-class Terms:
-    """A method's score is the sum over `slopes` of weight · gradient, times the gap."""
-
-    slopes: Slopes
-    gaps: dict[str, Tensor]
-    rise: Float[Tensor, "target"] | None = None
-    """f(input) - f(baseline), for the methods whose scores should add up to it."""
-
-    @classmethod
-    def times_input(cls, run: Trace) -> "Terms":
-        return cls(OneSlope(run), {n: widen(x.detach()) for n, x in run.activations.items()})
-
-    @classmethod
-    def between(cls, baseline: Trace, actual: Trace, slopes: Slopes) -> "Terms":
-        gaps = {
-            name: widen(x.detach()) - widen(baseline.activations[name].detach())
-            for name, x in actual.activations.items()
-        }
-        return cls(slopes, gaps, (actual.values - baseline.values)[0].detach().cpu())
-
-
-def feed(embeddings: Float[Tensor, "batch pos d_model"]) -> list[Hook]:
-    return [Hook(EMBED, lambda x: embeddings[:, : x.shape[1]].to(x).clone(), first=True)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class GradientMethod(Settings):
+class GradientMethod(BatchedMethod):
     """`norm=True` takes the L2 norm over the embedding instead of the sum, losing the sign."""
 
     norm: bool = False
@@ -76,12 +40,17 @@ class GradientMethod(Settings):
         """The settings of the baselines in arXiv 2601.03089, which ran in Inseq."""
         return cls(norm=True, readout="probability")
 
-    def terms(self, model: Model, example: Example, names: Sequence[str]) -> Terms:
+    def terms(self, model: Model, examples: Sequence[Example], names: Sequence[str]) -> Terms:
         raise NotImplementedError
 
-    @method
-    def __call__(self, model: Model, example: Example) -> Attribution:
-        return self.attribute(model, explained(model, example, self.readout))
+    @property
+    def graphs(self) -> int:
+        """How many graphs it builds for an example."""
+        return 1
+
+    def explain(self, model: Model, examples: Sequence[Example]) -> list[Attribution]:
+        asked = [explained(model, example, self.readout) for example in examples]
+        return self.attribute_each(model, asked, [Units.each(e.target_labels) for e in asked])
 
     @property
     def is_linear(self) -> bool:
@@ -94,87 +63,94 @@ class GradientMethod(Settings):
         return self.attribute(model, explained(model, example, self.readout), rows)
 
     def attribute(self, model: Model, example: Example, rows: Units | None = None) -> Attribution:
-        rows = rows or Units.each(example.target_labels)
-        sums = torch.nn.functional.one_hot(rows.owners).T.float()
-        terms = self.terms(model, example, [EMBED])
+        return self.attribute_each(model, [example], [rows or Units.each(example.target_labels)])[0]
+
+    def attribute_each(
+        self, model: Model, examples: Sequence[Example], rows: Sequence[Units]
+    ) -> list[Attribution]:
+        def run(indices: Sequence[int]) -> list[Attribution]:
+            return self._batch(model, [examples[i] for i in indices], [rows[i] for i in indices])
+
+        found = budget.by_example(
+            model, examples, run, "backward", copies=self.graphs, each_target=True
+        )
+        return budget.in_order(found)
+
+    def _batch(self, model: Model, examples: list[Example], rows: list[Units]) -> list[Attribution]:
+        owners = pad_sequence([one.owners for one in rows], batch_first=True, padding_value=-1)
+        sums = (owners == torch.arange(max(map(len, rows)))[:, None, None]).float()
+        terms = self.terms(model, examples, [EMBED])
         # A norm of a sum must wait for the whole sum. Anything else shrinks at once.
-        wait = self.norm and not isinstance(terms.slopes, OneSlope)
+        waits = self.norm and not isinstance(terms.slopes, OneSlope)
 
         def backward(run: Trace, weights: Tensor) -> Tensor:
             def reduce(gradients: dict[str, Tensor], _: slice) -> Tensor:
-                slope = einops.einsum(
-                    gradients[EMBED], weights.to(gradients[EMBED]), "t b p d, b -> t p d"
-                )
+                each = gradients[EMBED].unflatten(1, (len(examples), len(weights)))
+                slope = einops.einsum(each, weights.to(each), "row e v pos d, v -> row e pos d")
                 product = slope * terms.gaps[EMBED]
-                return product if wait else _sum_and_norm(product)
+                return product if waits else _sum_and_norm(product)
 
             return run.of_each(reduce, sums)
 
         total = sum(terms.slopes(backward), torch.zeros(()))
-        signed, size = (_sum_and_norm(total) if wait else total).cpu().unbind(dim=-1)
-        visible = example.visible[[stop - 1 for _, stop in rows.runs]]
-        scores = on_all_positions(example, size if self.norm else signed) * visible
-        if terms.rise is None:
-            return Attribution(example, scores, rows=rows)
-        rise = sums.to(terms.rise) @ terms.rise
-        gap = signed.sum(dim=1) - rise
-        # Below this, the difference of two readouts is rounding.
-        share = float((gap.abs() / rise.abs().clamp(min=1e-6)).max())
-        checks = {
-            "completeness_gap": gap.tolist(),
-            "rise": rise.tolist(),
-            "relative_gap": share,
-        }
-        flags = [f"the completeness gap is {share:.0%} of f(input) - f(baseline)"] * (
-            share > LARGE_GAP
-        )
-        return Attribution(example, scores, rows=rows, checks=checks, flags=flags)
+        found = (_sum_and_norm(total) if waits else total).cpu()
+        rises = None if terms.rise is None else (sums * terms.rise).sum(dim=-1)
+        results = []
+        for index, (example, own_rows) in enumerate(zip(examples, rows, strict=True)):
+            count = len(own_rows)
+            signed, size = found[:count, index, : len(example.tokens)].unbind(dim=-1)
+            visible = example.visible[[stop - 1 for _, stop in own_rows.runs]]
+            scores = on_all_positions(example, size if self.norm else signed) * visible
+            results.append(Attribution(example, scores, rows=own_rows))
+            if rises is not None:
+                _check_completeness(results[-1], signed.sum(dim=1), rises[:count, index])
+        return results
 
-    def grid(self, model: Model, example: Example, site: Any) -> Grid:
+    def grid(self, model: Model, example: Example, site: Site | str) -> Grid:
         """The same score for `model.score(example)` at any site: [layer, (head,) pos]."""
         check(model, example)
         example, site = explained(model, example, self.readout), one_site(site)
-        names = site.names(model.engine.backend)
-        terms = self.terms(model, example, list(dict.fromkeys([EMBED, *names.values()])))
-        slopes: dict[str, Any] = dict.fromkeys(names.values(), 0)
+        layout = model.adapter.layout
+        names = site.names(layout)
+        terms = self.terms(model, [example], list(dict.fromkeys([EMBED, *names.values()])))
+        slopes = dict.fromkeys(names.values(), torch.zeros(()))
         for gradients, weights in terms.slopes(lambda run, weights: (run.of_total(), weights)):
             for name in slopes:
-                slopes[name] += torch.tensordot(weights.to(gradients[name]), gradients[name], 1)[
-                    None
-                ]
-        products = {n: times(slopes[name], terms.gaps[name]) for n, name in names.items()}
-        reduced = {n: x.norm(dim=-1) if self.norm else x.sum(dim=-1) for n, x in products.items()}
-        return site_grid(model, example, site, reduced, describe(self))
+                weighted = torch.tensordot(weights.to(gradients[name]), gradients[name], 1)
+                slopes[name] = slopes[name] + weighted[None]
+        layers = []
+        for name, slope in slopes.items():
+            # Masked attention scores are infinite, with no gradient: they count for nothing.
+            product = (slope * terms.gaps[name]).where(slope != 0, 0)
+            reduced = product.norm(dim=-1) if self.norm else product.sum(dim=-1)
+            layers.append(site.by_position(reduced)[0].movedim(0, -1).cpu())
+        positions = site.position_indices(example)
+        scores = on_all_positions(example, torch.stack(layers))[..., positions]
+        axes = {"layer": list(names)}
+        if site.has_heads:
+            axes["head"] = site.head_indices(layout)
+            scores = scores[:, axes["head"]]
+        axes["pos"] = positions.tolist()
+        return Grid(finite(scores), axes, site, example, describe(self))
 
 
-def _sum_and_norm(product: Float[Tensor, "target pos d_model"]) -> Float[Tensor, "target pos 2"]:
+def _sum_and_norm(product: Float[Tensor, "*axes d_model"]) -> Float[Tensor, "*axes 2"]:
     return torch.stack([product.sum(dim=-1), product.norm(dim=-1)], dim=-1)
 
 
-def times(slope: Tensor, gap: Tensor) -> Tensor:
-    """Masked attention scores are infinite, with no gradient: they count for nothing."""
-    return (slope * gap).where(slope != 0, 0)
-
-
-def one_site(site: Any) -> Site:
-    first, *others = as_sites(site)
-    if others or first.is_raw:
-        raise MechattrError("A grid needs one site of a known kind, such as ma.Site('z').")
-    return first
-
-
-def site_grid(
-    model: Model, example: Example, site: Site, layers: dict[int, Tensor], name: str
-) -> Grid:
-    """From each layer's scores, shaped as its hook point without the last axis."""
-    backend, positions = model.engine.backend, site.position_indices(example)
-    rows = torch.stack([site.by_position(x)[0].movedim(0, -1).cpu() for x in layers.values()])
-    scores = on_all_positions(example, rows)[..., positions]
-    axes = {"layer": list(layers)}
-    if site.has_heads:
-        axes["head"] = site.head_indices(backend)
-        scores = scores[:, axes["head"]]
-    return Grid(finite(scores), axes | {"pos": positions.tolist()}, site, example, name)
+def _check_completeness(
+    result: Attribution, totals: Float[Tensor, "row"], rise: Float[Tensor, "row"]
+) -> None:
+    gap = totals - rise
+    # Below this, the difference of two readouts is rounding.
+    share = float((gap.abs() / rise.abs().clamp(min=1e-6)).max())
+    result.checks |= {
+        "completeness_gap": gap.tolist(),
+        "rise": rise.tolist(),
+        "relative_gap": share,
+    }
+    if share > LARGE_GAP:
+        result.flags += (f"the completeness gap is {share:.0%} of f(input) - f(baseline)",)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,14 +159,13 @@ class Saliency(GradientMethod):
 
     norm: bool = True
 
-    def terms(self, model: Model, example: Example, names: Sequence[str]) -> Terms:
-        run = trace(model.engine, example, names)
-        return Terms(OneSlope(run), dict.fromkeys(names, torch.ones(())))
+    def terms(self, model: Model, examples: Sequence[Example], names: Sequence[str]) -> Terms:
+        return Terms(OneSlope(trace(model, examples, names)), dict.fromkeys(names, torch.ones(())))
 
 
 @dataclass(frozen=True, kw_only=True)
 class InputXGradient(GradientMethod):
     """Each token's embedding times the gradient there (Shrikumar et al., arXiv 1605.01713)."""
 
-    def terms(self, model: Model, example: Example, names: Sequence[str]) -> Terms:
-        return Terms.times_input(trace(model.engine, example, names))
+    def terms(self, model: Model, examples: Sequence[Example], names: Sequence[str]) -> Terms:
+        return Terms.times_input(trace(model, examples, names))

@@ -11,14 +11,18 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechattr.core.attribution import Attribution
-from mechattr.core.engine import in_batches
 from mechattr.core.example import Example
-from mechattr.core.gradients import trace
-from mechattr.core.model import Model
+from mechattr.core.intervention import Intervention
 from mechattr.core.units import Units
 from mechattr.games import baselines
 from mechattr.games.baselines import Baseline
-from mechattr.methods.gradient import LARGE_GAP, Backward, GradientMethod, Terms, feed
+from mechattr.interventions.embeddings import feed, replace_embeddings
+from mechattr.methods.gradient import LARGE_GAP, GradientMethod
+from mechattr.methods.terms import Backward, Terms
+from mechattr.runtime.budget import Sizer, in_batches
+from mechattr.runtime.gradients import trace
+from mechattr.runtime.model import Model
+from mechattr.runtime.sweeps import logits_for_kl
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
 from mechattr.support.settings import Count
@@ -64,35 +68,48 @@ class IntegratedGradients(GradientMethod):
     def inseq(cls) -> Self:
         return dataclasses.replace(super().inseq(), steps=16, baseline="unk")
 
-    def attribute(self, model: Model, example: Example, rows: Units | None = None) -> Attribution:
-        result = super().attribute(model, example, rows)
+    @property
+    def graphs(self) -> int:
+        return self.steps
+
+    def attribute_each(
+        self, model: Model, examples: Sequence[Example], rows: Sequence[Units]
+    ) -> list[Attribution]:
+        results = super().attribute_each(model, examples, rows)
+        for result in results:
+            result.checks["steps"] = self.steps
         most = min(self.max_steps or 0, _MOST_STEPS[self.rule])
-        if result.checks["relative_gap"] > LARGE_GAP and self.steps < most:
+        coarse = [i for i, one in enumerate(results) if one.checks["relative_gap"] > LARGE_GAP]
+        if coarse and self.steps < most:
             finer = dataclasses.replace(self, steps=min(2 * self.steps, most))
-            return finer.attribute(model, example, rows)
-        result.checks["steps"] = self.steps
-        return result
+            again = finer.attribute_each(
+                model, [examples[i] for i in coarse], [rows[i] for i in coarse]
+            )
+            for index, result in zip(coarse, again, strict=True):
+                results[index] = result
+        return results
 
-    def terms(self, model: Model, example: Example, names: Sequence[str]) -> Terms:
-        engine = model.engine
+    def terms(self, model: Model, examples: Sequence[Example], names: Sequence[str]) -> Terms:
         baseline = baselines.by_model(model, self.baseline, classifier="pad", decoder="mean")
-        start = widen(baselines.embeddings(model, example, baseline, self.special))
-        gap = engine.backend.embed(example.tokens) - start
+        starts = baselines.embeddings_of_each(model, examples, baseline, self.special)
+        ends = [model.adapter.embed(example.tokens) for example in examples]
         nodes, weights = self._quadrature()
-        read = engine.reader(example)
-
-        size = engine.rows_per_batch(len(example.tokens), len(example.targets), backward=True)
+        paths = [_line(widen(start), end, nodes) for start, end in zip(starts, ends, strict=True)]
+        clean = [logits_for_kl(model, example) for example in examples]
+        longest = max(len(example.tokens) for example in examples)
+        reads = max(len(example.targets) for example in examples)
+        size = max(1, Sizer(model, "backward").rows(longest, reads) // len(examples))
 
         def slopes(backward: Backward) -> Iterator[Any]:
-            def run(rows: slice) -> Any:
-                path = start + nodes[rows].to(gap)[:, None, None] * gap
-                forward = trace(engine, example, names, feed(path), len(path), read=read)
-                return backward(forward, weights[rows])
+            def run(some: slice) -> Any:
+                steps = range(self.steps)[some]
+                forward = trace(model, examples, names, edits=paths, variants=steps, clean=clean)
+                return backward(forward, weights[some])
 
             return in_batches(self.steps, size, run, "path")
 
-        at_start = trace(engine, example, names, feed(start[None]), read=read)
-        return Terms.between(at_start, trace(engine, example, names, read=read), slopes)
+        at_start = trace(model, examples, names, edits=list(map(feed, starts)), clean=clean)
+        return Terms.between(at_start, trace(model, examples, names, clean=clean), slopes)
 
     def _quadrature(self) -> tuple[Float[Tensor, "node"], Float[Tensor, "node"]]:
         """Nodes in [0, 1], and weights that add up to 1."""
@@ -103,3 +120,16 @@ class IntegratedGradients(GradientMethod):
         weights = torch.full_like(nodes, 1 / (self.steps - 1))
         weights[[0, -1]] /= 2
         return nodes, weights
+
+
+def _line(
+    start: Float[Tensor, "pos d_model"],
+    end: Float[Tensor, "pos d_model"],
+    nodes: Float[Tensor, "node"],
+) -> Intervention:
+    gap = end - start
+
+    def points(variants: Tensor, positions: Tensor) -> list[Tensor]:
+        return [start[positions] + nodes[variants].to(gap)[:, None, None] * gap[positions]]
+
+    return replace_embeddings(points, len(nodes))

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mechattr.core.example import Example
-from mechattr.core.gradients import trace
-from mechattr.core.model import Model
-from mechattr.interventions.rules import ConstantNorms, lrp_hooks
-from mechattr.methods.gradient import GradientMethod, Terms
+from mechattr.interventions.rules import lacks_neurons, lrp_rules
+from mechattr.methods.gradient import GradientMethod
+from mechattr.methods.terms import Terms
+from mechattr.runtime.gradients import trace
+from mechattr.runtime.model import Model
+from mechattr.support.errors import MechattrError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,8 +24,11 @@ class AttnLRP(GradientMethod):
 
     rules: Literal["attn", "cp"] = "attn"
 
-    def terms(self, model: Model, example: Example, names: Sequence[str]) -> Terms:
-        backend = model.engine.backend
-        hooks = lrp_hooks(backend, conservative=self.rules == "cp")
-        norms = ConstantNorms(head_activation=backend.is_classifier)
-        return Terms.times_input(trace(model.engine, example, names, hooks, rules=norms))
+    def terms(self, model: Model, examples: Sequence[Example], names: Sequence[str]) -> Terms:
+        if reason := lacks_neurons(model):
+            raise MechattrError(
+                f"LRP's rule for MLPs does not fit this model, as {reason}. Use GIM or "
+                "InputXGradient."
+            )
+        rules = lrp_rules(model.adapter, conservative=self.rules == "cp")
+        return Terms.times_input(trace(model, examples, names, rules=rules))

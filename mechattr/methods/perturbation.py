@@ -5,15 +5,16 @@ from dataclasses import dataclass
 
 import torch
 
-from mechattr.core.attribution import Attribution, method
+from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
-from mechattr.core.model import Model
 from mechattr.core.units import group, words
 from mechattr.games.game import Game, leave_one_out, require_game
 from mechattr.games.index import Index
 from mechattr.games.kernel import kernel_shap
 from mechattr.games.method import GameMethod
 from mechattr.games.partition import partition_shap
+from mechattr.runtime.attributing import method
+from mechattr.runtime.model import Model
 from mechattr.support.progress import progress
 from mechattr.support.seeds import stream
 from mechattr.support.settings import Count

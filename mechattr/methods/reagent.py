@@ -8,15 +8,16 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechattr.core.attribution import Attribution, method
-from mechattr.core.backend import Hook
-from mechattr.core.checks import unheeded
+from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
-from mechattr.core.model import Model
-from mechattr.core.site import EMBED
 from mechattr.games.method import Players
 from mechattr.games.tokens import TokenGame, token_game
+from mechattr.interventions.embeddings import replace_embeddings
 from mechattr.methods.samplers import uniform_tokens
+from mechattr.runtime.attributing import method
+from mechattr.runtime.checks import unheeded
+from mechattr.runtime.model import Model
+from mechattr.runtime.sweeps import Sweep, clean_logits, pending
 from mechattr.support.errors import MechattrError
 from mechattr.support.limits import require_few_masks
 from mechattr.support.numerics import widen
@@ -56,7 +57,7 @@ class ReAGent(Settings):
         # The game only lays out the players: its readout is never taken.
         plain = example.reading("probability")
         game = token_game(model, plain, self.units, baseline="zero", output=True)
-        clean = widen(model.engine.clean(example)).softmax(dim=-1).cpu()
+        clean = widen(clean_logits(model, example)).softmax(dim=-1).cpu()
         scores, converged = torch.zeros(len(clean), len(game.players)), []
         for target, seen in enumerate(progress("targets", game.seen)):
             importance, stopped = torch.ones(seen), True
@@ -92,9 +93,8 @@ class ReAGent(Settings):
             if not len(active):
                 break
         stopped = ~torch.isin(torch.arange(self.probes), active)
-        return logits[stopped if stopped.any() else ~stopped].softmax(dim=1).mean(dim=0), bool(
-            stopped.any()
-        )
+        counted = logits[stopped] if stopped.any() else logits
+        return counted.softmax(dim=1).mean(dim=0), bool(stopped.any())
 
     def _replacing(
         self,
@@ -105,7 +105,7 @@ class ReAGent(Settings):
         rng: torch.Generator,
     ) -> tuple[Float[Tensor, "probe"], Float[Tensor, "probe"]]:
         """The target's probability and rank (last among ties) when these players are resampled."""
-        engine, example = model.engine, game.example
+        example = game.example
         units = players.new_zeros(len(players), len(game.units))
         units[:, game.columns[: players.shape[1]]] = players
         replaced = units[:, game.units.owners] & ~example.special & example.visible[target]
@@ -116,10 +116,10 @@ class ReAGent(Settings):
             )
         ids = drawn.where(replaced, example.tokens)
 
-        def vary(rows: slice, fed: slice) -> list[Hook]:
-            return [Hook(EMBED, lambda x: engine.backend.embed(ids[rows, fed]).to(x), first=True)]
+        def embedded(variants: Tensor, positions: Tensor) -> list[Tensor]:
+            return [model.adapter.embed(ids[variants[:, None], positions])]
 
-        def read(logits: Tensor, _: slice) -> Tensor:
+        def read(logits: Tensor) -> Tensor:
             p = widen(logits[:, 0]).softmax(dim=-1)
             own = p[:, list(example.target_sets[target])]
             best = own.amax(dim=-1, keepdim=True)
@@ -127,9 +127,8 @@ class ReAGent(Settings):
             return torch.stack([own.sum(dim=-1), rank], dim=1).float()
 
         start = game.units.cuts[game.columns[0]]
-        found = engine.sweep(
-            example, len(ids), vary, read, targets=slice(target, target + 1), start=start
-        )
+        edits = replace_embeddings(embedded, len(ids), torch.tensor([start]))
+        found = pending(Sweep(example, edits, read, slice(target, target + 1))).result(model).cpu()
         return found[:, 0], found[:, 1]
 
 

@@ -8,23 +8,23 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from mechattr.adapters.loading import load_masked_lm
 from mechattr.core.example import Example
-from mechattr.core.loading import load_masked_lm
-from mechattr.core.model import Model
-from mechattr.core.prompts import special_ids
+from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
 from mechattr.support.settings import Settings
+from mechattr.text.prompts import special_ids
 
 
 def uniform_tokens(
     model: Model, example: Example, replaced: Bool[Tensor, "batch pos"], rng: torch.Generator
 ) -> Int[Tensor, "batch pos"]:
     """Any token that is not special, each as likely as the others."""
-    backend = model.engine.backend
+    adapter = model.adapter
     # The embedding may have spare rows that no token uses.
-    allowed = torch.ones(len(backend.tokenizer or range(backend.cfg.d_vocab)), dtype=torch.bool)
-    allowed[sorted(special_ids(backend))] = False
-    ids = allowed[: backend.cfg.d_vocab].nonzero()[:, 0]
+    allowed = torch.ones(len(adapter.tokenizer or range(adapter.cfg.d_vocab)), dtype=torch.bool)
+    allowed[sorted(special_ids(adapter))] = False
+    ids = allowed[: adapter.cfg.d_vocab].nonzero()[:, 0]
     return ids[torch.randint(len(ids), replaced.shape, generator=rng)]
 
 
@@ -47,7 +47,7 @@ class MaskedLM(Settings):
         rng: torch.Generator,
     ) -> Int[Tensor, "batch pos"]:
         filler, tokenizer = load_masked_lm(self.name)
-        theirs = model.engine.backend.tokenizer
+        theirs = model.adapter.tokenizer
         if theirs is None:
             raise MechattrError("MaskedLM needs the explained model to have a tokenizer.")
         ids = example.tokens.repeat(len(replaced), 1)

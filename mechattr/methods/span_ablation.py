@@ -9,11 +9,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core import prompts
-from mechattr.core.attribution import Attribution, method
-from mechattr.core.checks import unheeded
+from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example, Span
-from mechattr.core.model import Model
 from mechattr.core.readouts import log_prob_unless_special
 from mechattr.core.units import group, sentences
 from mechattr.games import baselines
@@ -22,10 +19,15 @@ from mechattr.games.game import leave_one_out
 from mechattr.games.method import Players
 from mechattr.games.tokens import TokenGame
 from mechattr.methods.fillers import masked_lm_fill
+from mechattr.runtime.attributing import method
+from mechattr.runtime.checks import unheeded
+from mechattr.runtime.model import Model
+from mechattr.runtime.sweeps import clean_logits
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
 from mechattr.support.progress import progress
 from mechattr.support.settings import Settings
+from mechattr.text import prompts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +88,7 @@ class CLP(Perturbation):
         return () if is_asked else unheeded(example)
 
     def drops(self, model: Model, game: TokenGame) -> Float[Tensor, "player target"]:
-        clean = widen(model.engine.clean(game.example)).log_softmax(dim=-1)
+        clean = widen(clean_logits(model, game.example)).log_softmax(dim=-1)
 
         def kl(log_p: Tensor) -> Tensor:
             return (clean.exp() * (clean - log_p)).sum(dim=-1).relu()
@@ -120,7 +122,7 @@ class Infill(Perturbation):
             first, stop = runs[column]
             positions = first + (~example.special[first:stop]).nonzero()[:, 0]
             if ids := self._rewritten(model, example, runs[column])[: len(positions)]:
-                game.fill[positions[: len(ids)]] = model.engine.backend.embed(torch.tensor(ids))
+                game.fill[positions[: len(ids)]] = model.adapter.embed(torch.tensor(ids))
         return super().drops(model, game)
 
     def _rewritten(self, model: Model, example: Example, run: Span) -> list[int]:
@@ -135,8 +137,8 @@ class Infill(Perturbation):
         if text == own:  # Generated ids need not be those that their text would get.
             return example.tokens[first:stop][~example.special[first:stop]].tolist()
         context = dataclasses.replace(prompts.bare([0]), text=before)
-        backend = model.engine.backend
-        return prompts.continuation(backend, context, text, "filling") if text.strip() else []
+        adapter = model.adapter
+        return prompts.continuation(adapter, context, text, "filling") if text.strip() else []
 
 
 def _plain_text(example: Example, first: int, stop: int) -> str:
@@ -146,7 +148,8 @@ def _plain_text(example: Example, first: int, stop: int) -> str:
     for position in range(first, stop):
         end = example.offsets[position][1]
         if not example.special[position]:
-            pieces += ["\n"] * bool(pieces and example.special[position - 1])
+            if pieces and example.special[position - 1]:
+                pieces.append("\n")
             pieces.append(example.text[cursor:end])
         cursor = end
     return "".join(pieces)

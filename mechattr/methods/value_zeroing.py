@@ -1,18 +1,22 @@
 """Value Zeroing (Mohebbi et al., arXiv 2301.12971)."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.attribution import Attribution, method, on_all_positions
-from mechattr.core.backend import Hook
-from mechattr.core.batches import record
+from mechattr.core.address import NamedPoint
+from mechattr.core.attribution import Attribution, on_all_positions
 from mechattr.core.example import Example
-from mechattr.core.model import Model
-from mechattr.core.site import Site, hook_name
-from mechattr.support.numerics import widen
+from mechattr.core.intervention import Edit, Intervention, Place, overwrite
+from mechattr.core.site import Site, hook_name, layer_of
+from mechattr.runtime.attributing import method
+from mechattr.runtime.model import Model
+from mechattr.runtime.reading import record
+from mechattr.runtime.sweeps import Sweep, pending, whole_logits
+from mechattr.support.numerics import finite, widen
 from mechattr.support.settings import Settings
 
 
@@ -29,7 +33,7 @@ class ValueZeroing(Settings):
 
     @method
     def __call__(self, model: Model, example: Example) -> Attribution:
-        length = len(model.engine.window(example))
+        length = model.stop(example)
         mixing = _mixing(
             model, example, torch.arange(length) if self.rollout else example.read_positions
         )
@@ -49,44 +53,42 @@ def _mixing(model: Model, example: Example, queries: Tensor) -> Float[Tensor, "l
     With the pattern unchanged, zeroing v_j takes A[i, j] v_j from z_i. Doing that at z leaves the
     keys and values alone, so the positions before j and the first query are a cached prefix.
     """
-    engine = model.engine
-    tokens, layers = engine.window(example), range(model.hooked.cfg.n_layers)
-    clean = record(engine, [example], tokens[None], [Site("v"), Site("resid_post")])
-    turns: list[Tensor] = []
+    length, cfg = model.stop(example), model.hooked.cfg
+    clean = record(model, [example], [Site("v"), Site("resid_post")])
+    turns = widen(model.adapter.embedding.new_zeros(cfg.n_layers, len(queries), length))
+    weights: list[Tensor] = []
 
-    def block(layer: int, keys: slice, fed: slice) -> list[Hook]:
-        weights, output = [], clean[hook_name("resid_post", layer)][:, fed]
-        rows = torch.arange(keys.stop - keys.start)
+    def key(place: Place) -> list[Tensor]:
+        return [place.variants[:, None, None, None]]
 
-        def hold(pattern: Tensor) -> None:
-            weights.append(pattern[rows, :, :, keys.start + rows].transpose(1, 2)[..., None])
+    def keep_weight(pattern: Tensor, hook: NamedPoint, keys: Tensor) -> None:
+        weights.append(pattern.take_along_dim(keys, dim=-1))
 
-        def zero(z: Tensor) -> Tensor:
-            v = clean[hook_name("v", layer)][0, keys, None]
-            return z - (weights.pop() * v.repeat_interleave(z.shape[2] // v.shape[2], dim=2)).to(z)
+    def value(place: Place) -> list[Tensor]:
+        v = clean[hook_name("v", place.layer)][0, place.variants, None]
+        return [v.repeat_interleave(cfg.n_heads // v.shape[2], dim=2)]
 
-        def measure(x: Tensor) -> Tensor:
-            a, b = (
-                torch.nn.functional.normalize(widen(y[:, (queries - fed.start).relu()]), dim=-1)
-                for y in (x, output)
-            )
-            turn = (a - b).square().sum(dim=-1) / 2  # 1 - cosine, without the cancellation.
-            turns.append(turn * (queries >= fed.start).to(turn))
-            return output.expand_as(x).clone()
+    def take_out(z: Tensor, hook: NamedPoint, v: Tensor) -> Tensor:
+        return z - weights.pop() * v
 
-        return [
-            Hook(hook_name("pattern", layer), hold),
-            Hook(hook_name("z", layer), zero, first=True),
-            Hook(hook_name("resid_post", layer), measure),
-        ]
+    def output(place: Place) -> list[Tensor]:
+        return [clean[place.name][:, place.positions]]
 
-    def vary(keys: slice, fed: slice) -> list[Hook]:
-        turns.clear()
-        return [hook for layer in layers for hook in block(layer, keys, fed)]
+    def output_and_cells(place: Place) -> list[Tensor]:
+        return [*output(place), place.order[None], place.variants[:, None]]
 
-    def collect(*_: object) -> Tensor:
-        return torch.stack([turn.to(turns[0].device) for turn in turns], dim=1)
+    def measure(x: Tensor, hook: NamedPoint, plain: Tensor, query: Tensor, key: Tensor) -> None:
+        a, b = (torch.nn.functional.normalize(widen(y), dim=-1) for y in (x, plain))
+        turn = (a - b).square().sum(dim=-1) / 2  # 1 - cosine, without the cancellation.
+        turns[layer_of(hook.name), query.to(turns.device), key.to(turns.device)] = turn.to(turns)
 
-    starts = torch.arange(len(tokens)).clamp(min=int(queries[0]))
-    found = engine.sweep(example, len(tokens), vary, collect, start=starts, unembed=False)
-    return found.permute(1, 2, 0)
+    starts = torch.arange(length).clamp(min=int(queries[0]))
+    edit = functools.partial(Edit, "value zeroing", variants=length, starts=starts)
+    edits = (
+        edit(Site("pattern"), keep_weight, key),
+        edit(Site("z"), take_out, value, comes_first=True),
+        edit(Site("resid_post", positions=queries), measure, output_and_cells),
+        edit(Site("resid_post"), overwrite, output),
+    )
+    pending(Sweep(example, Intervention(edits), whole_logits, at=[])).result(model)
+    return finite(turns.cpu())

@@ -2,16 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import pydantic
 import scipy.stats
 import torch
 
-from mechattr.core.model import Model
+from mechattr.core.attribution import Attribution
 from mechattr.core.score import Score
 from mechattr.games.baselines import Removal
-from mechattr.metrics.sources import RemovalMetric
+from mechattr.metrics.common import removal_masks
+from mechattr.metrics.sources import Likelihoods, RemovalMetric
+from mechattr.runtime.model import Model
 from mechattr.support.limits import require_few_masks
 from mechattr.support.seeds import stream
 from mechattr.support.settings import Count, describe
@@ -21,7 +23,7 @@ from mechattr.support.settings import Count, describe
 class CitationMetric(RemovalMetric):
     baseline: Removal = "delete"
 
-    def removal(self, model: Model) -> Any:
+    def removal(self, model: Model) -> Removal:
         return self.baseline
 
 
@@ -34,9 +36,11 @@ class TopKDrop(CitationMetric):
 
     k: Count | Annotated[tuple[Count, ...], pydantic.Field(min_length=1)] = (1, 3, 5)
 
-    def __call__(self, model: Model, attribution: Any, held: dict | None = None) -> Score:
+    def __call__(
+        self, model: Model, attribution: Attribution, held: Likelihoods | None = None
+    ) -> Score:
         sources, counts = self.sources(attribution), [self.k] if isinstance(self.k, int) else self.k
-        masks = sources.ranks >= torch.tensor([0, *counts])[:, None]
+        masks = removal_masks(sources.ranks, torch.tensor([0, *counts]))
         totals = self.likelihood(model, sources, held)(masks)[:, sources.targets].sum(dim=1)
         drops, n = totals[0] - totals[1:], masks.shape[1]
         flags = [f"a k of {n} or more removes every sentence"] if max(counts) >= n else []
@@ -60,7 +64,9 @@ class LDS(CitationMetric):
     masks: Annotated[int, pydantic.Field(ge=3)] = 100
     seed: int = 0
 
-    def __call__(self, model: Model, attribution: Any, held: dict | None = None) -> Score:
+    def __call__(
+        self, model: Model, attribution: Attribution, held: Likelihoods | None = None
+    ) -> Score:
         sources = self.sources(attribution)
         scores = sources.scores
         require_few_masks(self.masks, len(attribution.example.tokens), "masks")

@@ -3,20 +3,20 @@
 import math
 import statistics
 from collections.abc import Iterable
-from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechattr.core.attribution import Attribution
-from mechattr.core.checks import check
-from mechattr.core.model import Model
+from mechattr.core.example import Example
 from mechattr.core.units import group, words
+from mechattr.runtime.checks import check
+from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
 
 
-def require_attribution(attribution: Any) -> None:
+def require_attribution(attribution: object) -> None:
     if not isinstance(attribution, Attribution):
         raise MechattrError(
             f"This metric scores an Attribution, not a {type(attribution).__name__}. Call the "
@@ -24,7 +24,7 @@ def require_attribution(attribution: Any) -> None:
         )
 
 
-def require_method(model: Model, method: Any, example: Any) -> None:
+def require_method(model: Model, method: object, example: Example | None) -> None:
     if not callable(method) or example is None:
         raise MechattrError(
             "This metric judges a method, not one attribution. Call metric(model, method, example)."
@@ -42,6 +42,14 @@ def ranks(scores: Float[Tensor, "unit"], rng: torch.Generator) -> Int[Tensor, "u
     """0 for the highest score. Ties fall at random: by position would favour sparse methods."""
     shuffle = torch.randperm(len(scores), generator=rng)
     return shuffle[scores[shuffle].argsort(descending=True, stable=True)].argsort()
+
+
+def removal_masks(
+    ranks: Int[Tensor, "unit"], counts: Int[Tensor, "point"], keeps_top: bool = False
+) -> Bool[Tensor, "point unit"]:
+    """What is kept at each point of a curve: all but that many of the top units, or only those."""
+    is_top = ranks < counts[:, None]
+    return is_top if keeps_top else ~is_top
 
 
 def by_word(attribution: Attribution) -> Attribution:

@@ -10,9 +10,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mechattr.core.model import Model
 from mechattr.core.score import Score
 from mechattr.metrics.common import require_method
+from mechattr.runtime.model import Model
 from mechattr.support.settings import Count, Settings, describe
 
 
@@ -28,15 +28,15 @@ class Cost(Settings):
 
     def __call__(self, model: Model, method: Any, example: Any = None) -> Score:
         require_method(model, method, example)
-        backend = model.engine.backend
-        forward, backward = backend.usage.forward, backend.usage.backward
+        adapter = model.adapter
+        forward, backward = adapter.usage.forward, adapter.usage.backward
         with _LiveTensors() as memory:
             method(model, example)
         details = {
-            "forward": backend.usage.forward - forward,
-            "backward": backend.usage.backward - backward,
+            "forward": adapter.usage.forward - forward,
+            "backward": adapter.usage.backward - backward,
             "peak_bytes": memory.peak,
-            "device": str(backend.embedding.device),
+            "device": str(adapter.embedding.device),
             "tokens": len(example.tokens),
         }
         seconds = []

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 import torch
 
-from mechattr.core.model import Model
 from mechattr.core.score import Score
 from mechattr.metrics.sources import SourceMetric
+from mechattr.runtime.model import Model
 from mechattr.support.settings import describe
 
 

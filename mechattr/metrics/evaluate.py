@@ -2,24 +2,32 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
+from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
-from mechattr.core.model import Model
 from mechattr.core.score import Score
+from mechattr.interventions.routing import Routing
 from mechattr.metrics.common import require_attribution
+from mechattr.metrics.hard import HardMetric
 from mechattr.metrics.reference import Reference, same_input
 from mechattr.metrics.soft import SoftMetric
-from mechattr.metrics.sources import RemovalMetric
+from mechattr.metrics.sources import Likelihoods, RemovalMetric
+from mechattr.runtime.attributing import stands_for_call
+from mechattr.runtime.model import Model
+from mechattr.runtime.sweeps import Pending, results
 from mechattr.support.errors import MechattrError
 from mechattr.support.progress import progress
 from mechattr.support.settings import describe
 
+Metric = Callable[..., Any]
+"""`(model, attribution)`, or `(model, method, example)`, to a `Score` or a number."""
+
 
 def evaluate(
-    model: Model, attributions: Sequence[Any], metrics: Sequence[Callable[..., Score]]
+    model: Model, attributions: Sequence[Attribution], metrics: Sequence[Metric]
 ) -> list[list[Score]]:
-    """Scores as [attribution][metric]. Neighbours on one example share the passes they can."""
+    """Scores as [attribution][metric]. The soft and hard metrics share their batches."""
     if (
         not isinstance(attributions, Sequence)
         or not isinstance(metrics, Sequence)
@@ -30,24 +38,30 @@ def evaluate(
         )
     for attribution in attributions:
         require_attribution(attribution)
-    score = Scorer(model)
-    return [[score(metric, one) for metric in metrics] for one in progress("scoring", attributions)]
+    scorer = Scorer(model)
+    listed = progress("scoring", attributions)
+    scores = results(model, (scorer.plan(metric, one) for one in listed for metric in metrics))
+    return [[next(scores) for _ in metrics] for _ in attributions]
 
 
-def judges_a_method(metric: Any) -> bool:
+def judges_a_method(metric: Metric) -> bool:
     """Whether it takes `(model, method, example)`, and not `(model, attribution)`."""
     return "method" in inspect.signature(metric).parameters
+
+
+def shares_batches(metric: Metric) -> TypeGuard[SoftMetric | HardMetric]:
+    return isinstance(metric, SoftMetric | HardMetric) and stands_for_call(metric, "plan")
 
 
 class Scorer:
     """Calls metrics, keeping those passes on the latest example that several of them need."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self.references = model, dict[Any, Reference]()
+        self.model, self.references = model, dict[Routing, Reference]()
         self.example: Example | None = None
-        self.likelihoods: dict[Any, Any] = {}
+        self.likelihoods: Likelihoods = {}
 
-    def __call__(self, metric: Any, attribution: Any) -> Any:
+    def __call__(self, metric: Metric, attribution: Attribution) -> Any:
         if isinstance(metric, SoftMetric):
             return metric(self.model, attribution, self.reference(metric, attribution))
         if isinstance(metric, RemovalMetric) and callable(metric):
@@ -55,7 +69,16 @@ class Scorer:
             return metric(self.model, attribution, self.likelihoods)
         return metric(self.model, attribution)
 
-    def score(self, metric: Any, attribution: Any) -> Score:
+    def plan(self, metric: Metric, attribution: Attribution) -> Pending[Any]:
+        """What a call gives. Only a metric that `shares_batches` is left waiting."""
+        if not shares_batches(metric):
+            score = self(metric, attribution)
+            return Pending([], lambda _: score)
+        if isinstance(metric, SoftMetric):
+            return metric.plan(self.model, attribution, self.reference(metric, attribution))
+        return metric.plan(self.model, attribution)
+
+    def score(self, metric: Metric, attribution: Attribution) -> Score:
         """A user's metric may return a plain number, which says nothing of its direction."""
         found = self(metric, attribution)
         if isinstance(found, Score):
@@ -63,7 +86,7 @@ class Scorer:
         name, method = describe(metric), attribution.method
         return Score(metric=name, method=method, value=float(found), higher_is_better=None)
 
-    def reference(self, metric: SoftMetric, attribution: Any) -> Reference:
+    def reference(self, metric: SoftMetric, attribution: Attribution) -> Reference:
         example = attribution.example
         self._turn_to(example)
         if metric.routing not in self.references:

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from mechattr.core.checks import question_beyond_target
 from mechattr.core.example import Example
+from mechattr.runtime.checks import question_beyond_target
 from mechattr.support.errors import QuestionWarning, warn
 
 Follow = Literal["prediction", "readout"] | None

@@ -8,22 +8,23 @@ or with `follow="readout"` whatever the example reads, such as its contrast with
 import math
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import pydantic
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechattr.core.checks import check
-from mechattr.core.model import Model
+from mechattr.core.attribution import Attribution
 from mechattr.core.score import Score
 from mechattr.games import baselines
 from mechattr.games.baselines import Removal
 from mechattr.games.tokens import TokenGame
-from mechattr.metrics.common import mean, ranks, require_attribution
+from mechattr.metrics.common import mean, ranks, removal_masks, require_attribution
 from mechattr.metrics.following import Follow, target_alone, unfollowed
-from mechattr.support.progress import progress
+from mechattr.runtime.checks import check
+from mechattr.runtime.model import Model
+from mechattr.runtime.sweeps import Pending, together
 from mechattr.support.seeds import stream
 from mechattr.support.settings import Count, Settings, Share, describe
 
@@ -53,7 +54,10 @@ class HardMetric(Settings):
         """The curve and its one number, from p at each count and on the whole text."""
         raise NotImplementedError
 
-    def __call__(self, model: Model, attribution: Any) -> Score:
+    def __call__(self, model: Model, attribution: Attribution) -> Score:
+        return self.plan(model, attribution).result(model)
+
+    def plan(self, model: Model, attribution: Attribution) -> Pending[Score]:
         require_attribution(attribution)
         check(model, example := attribution.example)
         flags = unfollowed(self.follow, example)
@@ -63,23 +67,34 @@ class HardMetric(Settings):
         units = attribution.columns
         game = TokenGame(model, example, units, units.any(example.user_text), baseline)
         scores = attribution.scores[attribution.rows.owners][:, game.columns]
-        counts, full = self.counts(len(game.players)), game.read(model.engine.clean(example))
-        grid, curves, steps = counts.double() / len(game.players), [], {}
-        for step in progress(type(self).__name__, range(0, len(scores), self.stride)):
-            top = ranks(scores[step], stream("ties", self.seed, step)) < counts[:, None]
-            p = game.values(top if self.keeps_top else ~top, slice(step, step + 1))[:, 0].double()
-            curve, steps[step] = self.summary(p, float(full[step]), grid)
-            curves.append(curve)
-        return Score(
-            metric=describe(self),
-            method=attribution.method,
-            value=mean(steps.values()),
-            higher_is_better=self.higher_is_better,
-            steps=steps,
-            grid=grid,
-            curve=torch.stack(curves).mean(dim=0),
-            flags=flags,
-        )
+        counts = self.counts(len(game.players))
+        grid = counts.double() / len(game.players)
+        scored = range(0, len(scores), self.stride)
+
+        def at(step: int) -> Pending[Tensor]:
+            order = ranks(scores[step], stream("ties", self.seed, step))
+            masks = removal_masks(order, counts, self.keeps_top)
+            with_whole_text = torch.cat([masks, torch.ones_like(masks[:1])])
+            distinct, which = with_whole_text.unique(dim=0, return_inverse=True)
+            found = game.plan(distinct, slice(step, step + 1))
+            return found.then(lambda values: values.cpu()[which, 0].double())
+
+        def finish(found: list[Tensor]) -> Score:
+            curves, values = zip(
+                *(self.summary(p[:-1], float(p[-1]), grid) for p in found), strict=True
+            )
+            return Score(
+                metric=describe(self),
+                method=attribution.method,
+                value=mean(values),
+                higher_is_better=self.higher_is_better,
+                steps=dict(zip(scored, values, strict=True)),
+                grid=grid,
+                curve=torch.stack(curves).mean(dim=0),
+                flags=flags,
+            )
+
+        return together(map(at, scored)).then(finish)
 
 
 @dataclass(frozen=True, kw_only=True)

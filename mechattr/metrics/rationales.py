@@ -7,10 +7,10 @@ from jaxtyping import Bool, Float
 from sklearn.metrics import average_precision_score
 from torch import Tensor
 
-from mechattr.core.model import Model
 from mechattr.core.score import Score
 from mechattr.metrics.common import by_word, ranks, require_attribution
 from mechattr.metrics.retention import Signed, unsigned
+from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
 from mechattr.support.seeds import stream
 from mechattr.support.settings import Count, Settings, describe

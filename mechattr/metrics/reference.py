@@ -1,13 +1,16 @@
 """The passes that all soft metrics and all methods share for one example."""
 
+import torch
+from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.backend import Hook
-from mechattr.core.checks import check
 from mechattr.core.example import Example
-from mechattr.core.model import Model
-from mechattr.core.site import EMBED
+from mechattr.core.intervention import as_intervention
+from mechattr.interventions.embeddings import fill_tokens
 from mechattr.interventions.routing import Routing, dynamic
+from mechattr.runtime.checks import check
+from mechattr.runtime.model import Model
+from mechattr.runtime.sweeps import Sweep, pending, readouts, whole_logits
 
 
 class Reference:
@@ -19,13 +22,19 @@ class Reference:
     def __init__(self, model: Model, example: Example, routing: Routing = dynamic) -> None:
         check(model, example)
         self.model, self.example, self.routing = model, example, routing
-        self.engine = model.under(routing(model, example)).engine
+        self.under = as_intervention(routing(model, example))
+        model.require_fit(self.under)
+        zeroed = torch.stack([torch.zeros_like(example.user_text), example.user_text])
+        self._ends = fill_tokens(torch.zeros(len(example.tokens), 1), zeroed)
+        sweep = Sweep(example, self._ends, whole_logits, under=self.under)
+        self.logits: Float[Tensor, "2 target vocab"] = pending(sweep).result(model)
+        self.clean, self.zero = self.logits
 
-        def zero(x: Tensor) -> Tensor:
-            return x.masked_fill(example.user_text[: x.shape[1], None].to(x.device), 0)
-
-        self.clean = self.engine.clean(example)
-        self.zero = self.engine.clean(example, [Hook(EMBED, zero, first=True)])
+    def readouts(self, example: Example) -> Float[Tensor, "2 target"]:
+        """Clean and zeroed, for any question about the same input."""
+        if example.whole_foil:
+            return readouts(example, self._ends, under=self.under).result(self.model)
+        return example.read(self.logits, clean=self.clean)
 
     def serves(self, model: Model, example: Example, routing: Routing) -> bool:
         return self.model is model and self.routing == routing and same_input(self.example, example)

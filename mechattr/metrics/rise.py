@@ -2,17 +2,19 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.model import Model
+from mechattr.core.attribution import Attribution
 from mechattr.core.score import Score
 from mechattr.games import baselines
 from mechattr.games.baselines import Removal
-from mechattr.metrics.sources import RemovalMetric
+from mechattr.metrics.common import removal_masks
+from mechattr.metrics.sources import Likelihoods, RemovalMetric
+from mechattr.runtime.model import Model
 from mechattr.support.settings import describe
 
 
@@ -43,7 +45,7 @@ class RISE(RemovalMetric):
     baseline: Removal | None = None
     scored: Literal["output", "explained"] = "output"
 
-    def removal(self, model: Model) -> Any:
+    def removal(self, model: Model) -> Removal:
         return baselines.by_model(model, self.baseline, classifier="mask", decoder="eos")
 
     def curve(
@@ -51,15 +53,18 @@ class RISE(RemovalMetric):
     ) -> tuple[Float[Tensor, "point"] | None, dict[str, float]]:
         return r, {}
 
-    def __call__(self, model: Model, attribution: Any, held: dict | None = None) -> Score:
+    def __call__(
+        self, model: Model, attribution: Attribution, held: Likelihoods | None = None
+    ) -> Score:
         sources = self.sources(attribution)
         n = len(ranks := sources.ranks)
-        found = self.likelihood(model, sources, held)(ranks >= torch.arange(n + 1)[:, None])
+        found = self.likelihood(model, sources, held)(removal_masks(ranks, torch.arange(n + 1)))
         totals = (found if self.scored == "output" else found[:, sources.targets]).sum(dim=1)
-        flags = ["one sentence has only one order"] * (n == 1)
+        flags = ["one sentence has only one order"] if n == 1 else []
         if totals[0] > totals[-1]:
             curve, details = self.curve(response(totals), sources.scores[ranks.argsort()])
-            flags += ["no score is positive"] * (curve is None)
+            if curve is None:
+                flags.append("no score is positive")
         else:
             curve, details = None, {}
             flags.append("the output is no less likely without the prompt")

@@ -9,7 +9,6 @@ the mean distance from the clean prediction, and D0 the distance with the whole 
 Higher is better for both. Only the user's text is perturbed.
 """
 
-import functools
 import itertools
 import statistics
 from collections.abc import Callable
@@ -21,21 +20,20 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechattr.core.attribution import Attribution
-from mechattr.core.backend import Hook
-from mechattr.core.engine import ALL
 from mechattr.core.example import Example
-from mechattr.core.model import Model
 from mechattr.core.score import Score
-from mechattr.core.site import EMBED
 from mechattr.interventions.routing import dynamic
 from mechattr.metrics.common import mean, require_attribution
 from mechattr.metrics.distances import hellinger, probability_drop
-from mechattr.metrics.following import Follow, target_alone, unfollowed
+from mechattr.metrics.following import Follow, unfollowed
+from mechattr.metrics.masking import PredictionShift, ReadoutShift, dropout
 from mechattr.metrics.reference import Reference
 from mechattr.metrics.retention import Signed, at_retention, min_max, unsigned
+from mechattr.runtime.batch import ALL
+from mechattr.runtime.model import Model
+from mechattr.runtime.sweeps import Pending, together
 from mechattr.support.errors import MechattrError
 from mechattr.support.limits import require_few_masks
-from mechattr.support.progress import progress
 from mechattr.support.seeds import stream
 from mechattr.support.settings import Count, Settings, Share, describe
 
@@ -82,16 +80,24 @@ class SoftMetric(Settings):
     def axis(self) -> Float[Tensor, "point"] | None:
         return None
 
-    def __call__(self, model: Model, attribution: Any, reference: Reference | None = None) -> Score:
-        return self._scored(model, attribution, reference, shuffle=False)
-
-    def control(self, model: Model, attribution: Any, reference: Reference | None = None) -> Score:
-        """The score of the attribution when it is shuffled anew for every mask, at no more cost."""
-        return self._scored(model, attribution, reference, shuffle=True)
-
-    def _scored(
-        self, model: Model, attribution: Any, reference: Reference | None, shuffle: bool
+    def __call__(
+        self, model: Model, attribution: Attribution, reference: Reference | None = None
     ) -> Score:
+        return self.plan(model, attribution, reference).result(model)
+
+    def control(
+        self, model: Model, attribution: Attribution, reference: Reference | None = None
+    ) -> Score:
+        """The score of the attribution when it is shuffled anew for every mask, at no more cost."""
+        return self.plan(model, attribution, reference, shuffle=True).result(model)
+
+    def plan(
+        self,
+        model: Model,
+        attribution: Attribution,
+        reference: Reference | None = None,
+        shuffle: bool = False,
+    ) -> Pending[Score]:
         require_attribution(attribution)
         example = attribution.example
         example.require_runnable()
@@ -99,10 +105,17 @@ class SoftMetric(Settings):
         if not reference.serves(model, example, self.routing):
             raise MechattrError("This reference is for another model, example or routing.")
         flags = set(unfollowed(self.follow, example))
-        ratios, d0s, retained = {}, [], []
-        for step in progress(type(self).__name__, range(0, len(example.targets), self.stride)):
-            measure = self._measure(example, reference, step)
-            d0s.append(d0 := float(measure(reference.zero[step, None])))
+        distance = self._distance(example)
+        shift = (
+            PredictionShift(reference, example, distance)
+            if distance
+            else ReadoutShift(reference, example)
+        )
+        d0s = {
+            step: shift.when_zeroed(step) for step in range(0, len(example.targets), self.stride)
+        }
+        waiting, retained = {}, []
+        for step, d0 in d0s.items():
             if d0 < _SMALLEST_D0:
                 flags.add("zeroing the text does not move the prediction (D0 < 1e-4)")
                 continue
@@ -114,13 +127,20 @@ class SoftMetric(Settings):
             require_few_masks(self.draws * len(levels), len(scaled), "draws")
             retained.append(levels.mean(dim=1))
             if shuffle:
-                masks = self._shuffled_levels(attribution, scores, step, len(levels))
-            else:
-                masks = levels.expand(self.draws, -1, -1)
-            keep = 1 - masks if self.removes else masks
-            ratios[step] = self._distances(reference, step, keep, measure) / d0
+                levels = self._shuffled_levels(attribution, scores, step, len(levels))
+            keep = (1 - levels if self.removes else levels).float().expand(self.draws, -1, -1)
+            masks = dropout(reference, keep, ("soft", self.seed, self.removes, step))
+            waiting[step] = shift.under(masks, step)
         name = f"{attribution.method}, shuffled" if shuffle else attribution.method
-        return self._score(name, example, ratios, d0s, retained, flags)
+
+        def finish(distances: list[Tensor]) -> Score:
+            ratios = {
+                step: found.cpu().view(self.draws, -1).double() / d0s[step]
+                for step, found in zip(waiting, distances, strict=True)
+            }
+            return self._score(name, example, ratios, list(d0s.values()), retained, flags)
+
+        return together(waiting.values()).then(finish)
 
     def _scaled(
         self, attribution: Attribution, scores: Float[Tensor, "column"]
@@ -145,22 +165,6 @@ class SoftMetric(Settings):
             return None
         return self.distance or (probability_drop if example.is_classification else hellinger)
 
-    def _measure(
-        self, example: Example, reference: Reference, step: int
-    ) -> Callable[[Tensor], Tensor]:
-        """From one target's [batch, vocab] logits to their distances from the clean ones."""
-        clean, distance = reference.clean[step], self._distance(example)
-
-        def read(asked: Example, logits: Tensor) -> Tensor:
-            return asked.read(logits[..., None, :], slice(step, step + 1), reference.clean)[..., 0]
-
-        if distance is None:
-            return lambda logits: (read(example, logits) - read(example, clean)).abs()
-        if distance is probability_drop and example.target_set:
-            whole_set = target_alone(example, "probability")
-            return lambda logits: (read(whole_set, clean) - read(whole_set, logits)).relu()
-        return lambda logits: distance(clean, logits, example.targets[step])
-
     def _curve(
         self, example: Example, ratios: Float[Tensor, "draw point"]
     ) -> Float[Tensor, "point"]:
@@ -176,44 +180,6 @@ class SoftMetric(Settings):
             return [whole]
         others = (ratios[torch.arange(n) != draw] for draw in range(n))
         return [n * whole - (n - 1) * self.summary(self._curve(example, rest)) for rest in others]
-
-    def _distances(
-        self,
-        reference: Reference,
-        step: int,
-        keep: Float[Tensor, "draw point pos"],
-        measure: Callable[[Tensor], Tensor],
-    ) -> Float[Tensor, "draw point"]:
-        """The distance under one mask for each row of keep probabilities."""
-        engine, example = reference.engine, reference.example
-        span, points = example.user_text.nonzero()[:, 0], keep.shape[1]
-        device = engine.backend.embedding.device
-        keep = keep.flatten(0, 1).float()[..., None].to(device)
-
-        @functools.lru_cache(maxsize=1)
-        def uniforms(draw: int) -> Tensor:
-            rng = stream("soft", self.seed, self.removes, step, draw)
-            return torch.rand(len(span), engine.backend.cfg.d_model, generator=rng).to(device)
-
-        def vary(rows: slice, fed: slice) -> list[Hook]:
-            def mask(x: Tensor) -> Tensor:
-                kept = torch.ones(x.shape, dtype=torch.bool, device=device)
-                drawn = range(rows.start, rows.stop)
-                own = [uniforms(index // points) < keep[index] for index in drawn]
-                kept[:, span - fed.start] = torch.stack(own)
-                return x * kept.to(x.device)
-
-            return [Hook(EMBED, mask, first=True)]
-
-        found = engine.sweep(
-            example,
-            self.draws * points,
-            vary,
-            lambda logits, _: measure(logits[:, 0]),
-            targets=slice(step, step + 1),
-            start=int(span[0]),
-        )
-        return found.view(self.draws, points).double()
 
     def _score(
         self,

@@ -1,21 +1,26 @@
 """What the metrics of long outputs share: one score for each sentence of the prompt."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechattr.core.attribution import Attribution
-from mechattr.core.checks import check
-from mechattr.core.model import Model
 from mechattr.core.rows import CUT_OFF, Rows, chosen_rows
 from mechattr.core.units import Units, group, output_units, sentences
-from mechattr.games.likelihood import Likelihood, source_units
+from mechattr.games.baselines import Removal
+from mechattr.games.likelihood import likelihood, source_units
+from mechattr.games.memory import MaskMemory
 from mechattr.metrics.common import require_attribution
 from mechattr.metrics.following import Follow, target_alone, unfollowed
+from mechattr.runtime.checks import check
+from mechattr.runtime.model import Model
 from mechattr.support.settings import Settings
+
+Likelihoods = dict[Hashable, MaskMemory]
+"""The masks that have been run on one example."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ class SourceMetric(Settings):
     context: str | None = None
     pool: bool = True
 
-    def sources(self, attribution: Any) -> Sources:
+    def sources(self, attribution: Attribution) -> Sources:
         require_attribution(attribution)
         example = attribution.example
         if self.pool:
@@ -72,31 +77,36 @@ class SourceMetric(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class RemovalMetric(SourceMetric):
-    """It removes sentences. `held` lets the metrics and methods on one example share passes.
+    """It removes sentences. Calls on one example that get the same dict as `held` share passes.
 
     `follow="readout"` puts the example's readout, less its foil's, in the log-probability's place.
     """
 
     follow: Follow = None
 
-    def removal(self, model: Model) -> Any:
+    def removal(self, model: Model) -> Removal:
         raise NotImplementedError
 
     def doubts(self, sources: Sources) -> tuple[str, ...]:
         return (*super().doubts(sources), *unfollowed(self.follow, sources.attribution.example))
 
-    def likelihood(self, model: Model, sources: Sources, held: dict | None) -> Likelihood:
+    def likelihood(self, model: Model, sources: Sources, known: Likelihoods | None) -> MaskMemory:
         example, units = sources.attribution.example, sources.attribution.columns
-        held, baseline = {} if held is None else held, self.removal(model)
+        known, baseline = {} if known is None else known, self.removal(model)
         example.require_runnable()
         if self.follow != "readout":
             example = target_alone(example, "log_prob")
-        question = example.readout, tuple(example.target_sets), tuple(example.foil_sets)
+        question = (
+            example.readout,
+            tuple(example.target_sets),
+            tuple(example.foil_sets),
+            example.whole_foil,
+        )
         key = units.cuts, tuple(sources.playing.tolist()), baseline, question
-        if key not in held:
+        if key not in known:
             check(model, example)
-            held[key] = Likelihood(model, example, units, sources.playing, baseline)
-        return held[key]
+            known[key] = likelihood(model, example, units, sources.playing, baseline)
+        return known[key]
 
 
 def _coarser(own: Units, usual: Units) -> Units:

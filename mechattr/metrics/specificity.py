@@ -8,15 +8,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.attribution import Attribution, attribute
+from mechattr.core.attribution import Attribution
 from mechattr.core.example import NO_FOIL, Example
-from mechattr.core.model import Model
-from mechattr.core.prompts import special_ids
 from mechattr.core.readouts import readout_name, reads_tokens
 from mechattr.core.score import Score
 from mechattr.metrics.common import mean, require_method
+from mechattr.runtime.attributing import attribute_one
+from mechattr.runtime.model import Model
 from mechattr.support.seeds import stream
 from mechattr.support.settings import Count, Settings, describe
+from mechattr.text.prompts import special_ids
 
 TOO_ALIKE = 0.8
 """From this correlation up, an explanation is flagged."""
@@ -38,7 +39,7 @@ class Specificity(Settings):
 
     def __call__(self, model: Model, method: Any, example: Any = None) -> Score:
         require_method(model, method, example)
-        return self.of(model, method, attribute(method, model, example))
+        return self.of(model, method, attribute_one(method, model, example))
 
     def of(self, model: Model, method: Any, attribution: Attribution) -> Score:
         """The same, for an attribution that `method` has already made."""
@@ -46,7 +47,9 @@ class Specificity(Settings):
         steps: dict[int, float] = {}
         by_construction = bool(getattr(getattr(method, "base", method), "norm", False))
         if reads_tokens(example.readout):
-            others = [attribute(method, model, other) for other in self._unrelated(model, example)]
+            others = [
+                attribute_one(method, model, other) for other in self._unrelated(model, example)
+            ]
             by_construction |= all(other.scores.equal(attribution.scores) for other in others)
             steps = _correlations(attribution, others)
             if len(steps) < len(example.targets):
@@ -82,21 +85,22 @@ class Specificity(Settings):
                 foils=tuple(NO_FOIL if foil == NO_FOIL else rival for foil in example.foils),
                 target_set=(),
                 foil_set=(),
+                whole_foil=(),
             )
             others.append(other)
         return others
 
 
 def _unrelated_ids(model: Model, example: Example) -> Tensor:
-    backend = model.engine.backend
+    adapter = model.adapter
     related = {*example.targets, *example.target_set}
-    if backend.is_classifier:
-        size = len(backend.cfg.classes)
+    if adapter.is_classifier:
+        size = len(adapter.cfg.classes)
     else:
         # A model's table is often padded with rows that no text has.
-        size = min(backend.cfg.d_vocab, len(backend.tokenizer or range(backend.cfg.d_vocab)))
+        size = min(adapter.cfg.d_vocab, len(adapter.tokenizer or range(adapter.cfg.d_vocab)))
         related |= {*example.tokens.tolist(), *example.foils, *example.foil_set}
-        related |= special_ids(backend)
+        related |= special_ids(adapter)
     ids = torch.arange(size)
     return ids[~torch.isin(ids, torch.tensor(sorted(related)))]
 

@@ -17,17 +17,18 @@ import scipy.stats
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core import annotations, prompts
 from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
-from mechattr.core.model import Model
 from mechattr.core.score import Score
 from mechattr.games.baselines import Removal
 from mechattr.metrics.common import by_word, mean, ranks, require_method
 from mechattr.metrics.rewordings import REWORDINGS
+from mechattr.runtime.model import Model
+from mechattr.runtime.sweeps import clean_logits
 from mechattr.support.errors import MechattrError
 from mechattr.support.seeds import stream
 from mechattr.support.settings import Settings, Share, describe, has_setting
+from mechattr.text import annotations, prompts
 
 
 @dataclass(frozen=True)
@@ -93,22 +94,23 @@ class InputStability(Settings):
 
 
 def _prediction(model: Model, example: Example) -> tuple[Tensor, Tensor]:
-    logits = model.engine.clean(example).cpu()
+    logits = clean_logits(model, example).cpu()
     return logits.argmax(dim=-1), example.log_probs(logits).exp()
 
 
 def _reworded(model: Model, example: Example, edit: Callable[[str], str]) -> Example:
     """The example with the last stretch of the user's text edited, and the same targets."""
-    backend, text = model.engine.backend, example.user_text.tolist()
+    adapter, text = model.adapter, example.user_text.tolist()
     stop = len(text) - text[::-1].index(True)
     first = stop - [*text[:stop][::-1], False].index(False)
     old = example.text[example.offsets[first][0] : example.offsets[stop - 1][1]]
-    prompt = prompts.with_text(backend, example, (first, stop), edit(old))
-    prompt = annotations.with_counterfactual(backend, example, prompt).counterfactual
+    prompt = prompts.with_text(adapter, example, (first, stop), edit(old))
+    prompt = annotations.with_counterfactual(adapter, example, prompt).counterfactual
     if not example.is_classification:
-        prompt = prompts.with_target(backend, prompt, example.targets)
-    model.engine.backend.check_fits(len(backend.fed(prompt)), "The reworded example")
-    same = "targets foils target_set foil_set target_labels output readout counterfactual".split()
+        prompt = prompts.with_target(adapter, prompt, example.targets)
+    adapter.check_fits(adapter.input_length(prompt), "The reworded example")
+    same = """targets foils target_set foil_set whole_foil target_labels output readout
+        counterfactual""".split()
     return dataclasses.replace(prompt, **{name: getattr(example, name) for name in same})
 
 

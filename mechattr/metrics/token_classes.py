@@ -9,10 +9,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechattr.core.model import Model
 from mechattr.core.score import Score
 from mechattr.core.units import group, words
 from mechattr.metrics.common import require_attribution
+from mechattr.runtime.model import Model
 from mechattr.support.settings import Settings, describe
 
 CLASSES = ("special", "punctuation", "stop", "content")

@@ -52,6 +52,14 @@ class Explanation(pydantic.BaseModel):
     seconds: float | None = None
     results: list[Result] = []
 
+    def take(self, attribution: dict[str, pydantic.JsonValue], seconds: float) -> None:
+        self.attribution, self.seconds, self.error = attribution, seconds, None
+
+    def put(self, result: Result) -> None:
+        """In the place of any earlier result of its metric."""
+        by_key = {(one.metric, one.shuffled): one for one in (*self.results, result)}
+        self.results = [by_key[key] for key in sorted(by_key)]
+
 
 class Record(pydantic.BaseModel):
     row: int

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from mechattr.core.model import Model
 from mechattr.runs.folder import Header
+from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
 
 _LIBRARIES = ("mechattr", "torch", "transformer-lens", "transformers")
@@ -21,7 +21,7 @@ class Identity:
 
     @classmethod
     def of(cls, model: Model) -> "Identity":
-        about = {**model.engine.backend.about, "edits": len(model.engine.intervention.edits)}
+        about = {**model.adapter.about, "edits": len(model.intervention.edits)}
         return cls(about, _probe(model), {name: metadata.version(name) for name in _LIBRARIES})
 
     def matches(self, header: Header) -> bool:

@@ -1,35 +1,34 @@
-"""The work on one row: whatever its record lacks."""
+"""The work on rows: whatever their records lack."""
 
-import contextlib
-import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 import math
 import time
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from mechattr.core import annotations, prompts, storage
-from mechattr.core.attribution import Attribution, attribute
-from mechattr.core.checks import require_model
+from mechattr.core import storage
+from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
-from mechattr.core.model import Model
 from mechattr.core.readouts import Readout, StoredReadout, readout_name
 from mechattr.core.score import Score
-from mechattr.metrics.evaluate import Scorer, judges_a_method
+from mechattr.metrics.evaluate import Metric, Scorer, judges_a_method, shares_batches
+from mechattr.runs.examples import examples_of
 from mechattr.runs.folder import Explanation, Record, Result
+from mechattr.runs.guards import attempted, collecting_warnings, recording, seeded
 from mechattr.runs.identity import Identity
 from mechattr.runs.task import Request, Task
-from mechattr.support.errors import MechattrError, MechattrWarning, QuestionWarning
-from mechattr.support.seeds import stream
-from mechattr.support.settings import has_setting
+from mechattr.runtime.attributing import Method, attribute_as, stands_for_call
+from mechattr.runtime.checks import require_model
+from mechattr.runtime.model import Model
+from mechattr.runtime.sweeps import Pending, results, together, tokens_in_window
 
 Work = tuple[Record, Request | Example]
+Row = tuple[Record, Example]
+_MOST_ROWS = 256
 
 
 def digest(request: Request | Example) -> str:
@@ -47,9 +46,11 @@ def digest(request: Request | Example) -> str:
 class Job:
     build: Callable[[], Any]
     task: Task
-    methods: Mapping[str, Any]
-    metrics: Mapping[str, Any]
+    methods: Mapping[str, Method]
+    metrics: Mapping[str, Metric]
     controls: frozenset[str]
+    reads_ahead: bool = False
+    """Whether rows may be taken before the earlier ones are stored. A live stream might stall."""
 
     @functools.cached_property
     def model(self) -> Model:
@@ -65,95 +66,138 @@ class Job:
         return bool(record.error) or not done
 
     def complete_all(self, works: Iterable[Work]) -> Iterator[Record]:
-        return (self.complete(*work) for work in works)
+        """In order. Rows are taken some batches' worth at a time, judged by the last ones."""
+        waiting, size, usage = iter(works), 1, self.model.adapter.usage
+        enough = tokens_in_window(self.model)
+        while chunk := list(itertools.islice(waiting, size)):
+            before = usage.tokens
+            with collecting_warnings(chunk[0][0]):
+                self._share_batches(chunk)
+            for work in chunk:
+                yield self.complete(*work)
+            if self.reads_ahead:
+                fitting = enough * len(chunk) // max(1, usage.tokens - before)
+                size = max(1, min(fitting, _MOST_ROWS))
 
     def complete(self, record: Record, request: Request | Example) -> Record:
         """Fill in the record, trying again what failed before."""
         record.error, scorer = None, Scorer(self.model)
-        readout = request.readout if isinstance(request, Example) else self.task.readout
-        with _collecting_warnings(record), _recording(record):
-            record.example = record.example or storage.example_content(self._example(request))
-            example = storage.example_from(record.example).reading(readout)
-            for name, method in self.methods.items():
-                explanation = record.methods.setdefault(name, Explanation())
-                with _recording(explanation):
-                    self._explain(explanation, name, method, example, scorer)
+        with collecting_warnings(record), recording(record):
+            if not record.example:
+                (made,) = examples_of(self.model, self.task, [request])
+                record.example = storage.example_content(made)
+            example = self._example(record, request)
+            for name in self.methods:
+                with recording(record.methods.setdefault(name, Explanation())):
+                    self._explain(record.methods[name], name, example, scorer)
         return record
 
-    def _missing(self, explanation: Explanation) -> list[tuple[str, bool]]:
-        """The (metric, shuffled) pairs still to compute."""
-        done = {(r.metric, r.shuffled) for r in explanation.results if not r.error}
-        return [
-            (name, shuffled)
-            for name, metric in self.metrics.items()
-            for shuffled in [False]
-            + [True] * (name in self.controls and not judges_a_method(metric))
-            if (name, shuffled) not in done
-        ]
-
     def _explain(
-        self, explanation: Explanation, name: str, method: Any, example: Example, scorer: Scorer
+        self, explanation: Explanation, name: str, example: Example, scorer: Scorer
     ) -> None:
-        key = self.task.seed, example.tokens.tolist()
+        method, key = self.methods[name], self._key(example)
         if not explanation.attribution:
-            with _seeded(method, key) as seeded:
-                start = time.perf_counter()
-                made = attribute(seeded, self.model, example, name)
-                explanation.seconds = time.perf_counter() - start
-            explanation.attribution = storage.content(vars(made) | {"method": name})
-            explanation.error = None
-        attribution = storage.from_content(explanation.attribution, Attribution)
-        # The live example, so that methods are seen to share its clean and zero passes.
-        attribution.example = example.reading(_live(attribution.example.readout, method, example))
-        missing = self._missing(explanation)
-        results = [r for r in explanation.results if (r.metric, r.shuffled) not in missing]
-        for metric_name, shuffled in missing:
-            results.append(result := Result(metric=metric_name, shuffled=shuffled))
-            with _recording(result), _seeded(self.metrics[metric_name], key) as metric:
+            with seeded(method, key) as own:
+                explanation.take(*self._timed(name, own, [example])[0])
+        if not (missing := self._missing(explanation)):
+            return
+        attribution = _attribution(explanation, method, example)
+        for result in missing:
+            explanation.put(result)
+            with recording(result), seeded(self.metrics[result.metric], key) as metric:
                 if judges_a_method(metric):
                     score = metric(self.model, method, example)
                 else:
-                    scored = attribution.shuffled(self.task.seed) if shuffled else attribution
-                    score = scorer(metric, scored)
-                results[-1] = Result(metric=metric_name, shuffled=shuffled, **_stored(score))
-        explanation.results = sorted(results, key=lambda result: (result.metric, result.shuffled))
+                    score = scorer(metric, self._scored(attribution, result))
+                explanation.put(_with_score(result, score))
 
-    def _example(self, request: Request | Example) -> Example:
-        if isinstance(request, Example):
-            return request
-        task, backend, text = self.task, self.model.engine.backend, request.prompt
-        chat = task.chat and isinstance(text, str)
-        messages = [{"role": "user", "content": text}]
-        messages += [{"role": "assistant", "content": task.reply}] * bool(task.reply)
-        prompt = prompts.encode(backend, messages if chat else text)
-        shift = 0
-        if chat:  # A template may trim the message.
-            typed_at = prompt.offsets[int(prompt.user_text.nonzero()[0])][0]
-            shift = prompt.text.find(text.strip(), typed_at) - (len(text) - len(text.lstrip()))
+    def _share_batches(self, works: Sequence[Work]) -> None:
+        """Fill in whatever these rows can compute together. `complete` does the rest."""
 
-        def moved(piece: Any) -> Any:
-            return (
-                piece
-                if isinstance(piece, str)
-                else (max(0, piece[0] + shift), min(piece[1] + shift, len(prompt.text)))
-            )
+        def answer(some: Sequence[Work]) -> list[Example]:
+            return examples_of(self.model, self.task, [request for _, request in some])
 
-        if request.explained:
-            explained = annotations.with_gold(prompt, [*map(moved, request.explained)]).gold
-            template = ~torch.isin(torch.arange(prompt.n_prompt), torch.tensor(explained))
-            prompt = dataclasses.replace(prompt, special=prompt.special | template)
-        prompt = annotations.with_gold(prompt, [*map(moved if chat else lambda p: p, request.gold)])
-        prompt = dataclasses.replace(prompt, id=request.id, readout=task.readout)
-        if request.target is not None or backend.is_classifier:
-            return self.model.example(prompt, request.target, foil=request.foil)
-        repeat = [request.repeat] if request.repeat else []
-        seed = stream(task.seed, prompt.tokens.tolist(), *repeat).initial_seed()
-        return self.model.generate(
-            prompt, task.max_tokens, temperature=task.temperature, seed=seed, foil=request.foil
-        )
+        for (record, _), made in attempted([work for work in works if not work[0].example], answer):
+            record.example = storage.example_content(made)
+        ready = [work for work in works if work[0].example]
+        rows = [(work[0], example) for work, example in attempted(ready, self._examples)]
+        for name, method in self.methods.items():
+            if stands_for_call(method, "many") and not hasattr(method, "seed"):
+                self._explain_together(name, rows)
+        for _, scores in attempted(rows, self._score_together):
+            for explanation, result in scores:
+                explanation.put(result)
+
+    def _explain_together(self, name: str, rows: Sequence[Row]) -> None:
+        def explain(some: Sequence[Row]) -> list[tuple[dict[str, Any], float]]:
+            return self._timed(name, self.methods[name], [example for _, example in some])
+
+        lacking = [row for row in rows if not row[0].methods.get(name, Explanation()).attribution]
+        for (record, _), found in attempted(lacking, explain):
+            record.methods.setdefault(name, Explanation()).take(*found)
+
+    def _score_together(self, rows: Sequence[Row]) -> list[list[tuple[Explanation, Result]]]:
+        return list(results(self.model, (together(self._planned(*row)) for row in rows)))
+
+    def _planned(
+        self, record: Record, example: Example
+    ) -> Iterator[Pending[tuple[Explanation, Result]]]:
+        scorer = Scorer(self.model)
+
+        def plan(explanation: Explanation, attribution: Attribution, result: Result) -> Pending:
+            with seeded(self.metrics[result.metric], self._key(example)) as metric:
+                waiting = scorer.plan(metric, self._scored(attribution, result))
+            return waiting.then(lambda score: (explanation, _with_score(result, score)))
+
+        for name, method in self.methods.items():
+            if (explanation := record.methods.get(name)) and explanation.attribution:
+                attribution = _attribution(explanation, method, example)
+                for result in self._missing(explanation):
+                    if shares_batches(self.metrics[result.metric]):
+                        yield plan(explanation, attribution, result)
+
+    def _missing(self, explanation: Explanation) -> list[Result]:
+        """An empty result for each that is still to compute."""
+        wanted = []
+        for name, metric in self.metrics.items():
+            wanted.append((name, False))
+            if name in self.controls and not judges_a_method(metric):
+                wanted.append((name, True))
+        done = {(one.metric, one.shuffled) for one in explanation.results if not one.error}
+        return [Result(metric=key[0], shuffled=key[1]) for key in wanted if key not in done]
+
+    def _examples(self, works: Sequence[Work]) -> list[Example]:
+        return [self._example(*work) for work in works]
+
+    def _example(self, record: Record, request: Request | Example) -> Example:
+        """Read back from the record, so that a resumed run computes on the same."""
+        readout = request.readout if isinstance(request, Example) else self.task.readout
+        return storage.example_from(record.example).reading(readout)
+
+    def _key(self, example: Example) -> object:
+        return self.task.seed, example.tokens.tolist()
+
+    def _scored(self, attribution: Attribution, result: Result) -> Attribution:
+        return attribution.shuffled(self.task.seed) if result.shuffled else attribution
+
+    def _timed(
+        self, name: str, method: Method, examples: Sequence[Example]
+    ) -> list[tuple[dict[str, Any], float]]:
+        """Each attribution as it is stored, with its share of the time."""
+        start = time.perf_counter()
+        made = attribute_as(name, self.model, method, examples)
+        seconds = (time.perf_counter() - start) / len(examples)
+        return [(storage.content(vars(one) | {"method": name}), seconds) for one in made]
 
 
-def _live(stored: Readout, method: Any, example: Example) -> Readout:
+def _attribution(explanation: Explanation, method: Method, example: Example) -> Attribution:
+    attribution = storage.from_content(explanation.attribution, Attribution)
+    # The live example, so that methods are seen to share its clean and zero passes.
+    attribution.example = example.reading(_live(attribution.example.readout, method, example))
+    return attribution
+
+
+def _live(stored: Readout, method: Method, example: Example) -> Readout:
     """A function is stored by name. In a run it is still at hand, in the method or the example."""
     if isinstance(stored, StoredReadout):
         own = getattr(getattr(method, "base", method), "readout", None)
@@ -163,54 +207,16 @@ def _live(stored: Readout, method: Any, example: Example) -> Readout:
     return stored
 
 
-@contextlib.contextmanager
-def _seeded(thing: Any, key: Any) -> Iterator[Any]:
-    """Its own seed, and torch's for a user's function, come from the example and nothing else."""
-    seed = stream(getattr(thing, "seed", 0), key).initial_seed()
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield _reseeded(thing, key)
-
-
-def _reseeded(thing: Any, key: Any) -> Any:
-    if has_setting(thing, "base"):  # A method that wraps another.
-        thing = dataclasses.replace(thing, base=_reseeded(thing.base, key))
-    if has_setting(thing, "seed"):
-        return dataclasses.replace(thing, seed=stream(thing.seed, key).initial_seed())
-    return thing
-
-
-@contextlib.contextmanager
-def _collecting_warnings(record: Record) -> Iterator[None]:
-    """Doubts about a result are stored as its flags, so only the other warnings are kept."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("ignore", MechattrWarning)
-        warnings.simplefilter("always", QuestionWarning)
-        yield
-    record.warnings = [(warning.category, str(warning.message)) for warning in caught]
-
-
-@contextlib.contextmanager
-def _recording(entry: Record | Explanation | Result) -> Iterator[None]:
-    """A failure becomes the entry's reason."""
-    try:
-        yield
-    except Exception as error:
-        entry.error = (
-            str(error) if isinstance(error, MechattrError) else f"{type(error).__name__}: {error}"
-        )
-
-
-def _stored(score: Any) -> dict[str, Any]:
+def _with_score(result: Result, score: Score | float) -> Result:
     """A user's metric may return a plain number."""
     if not isinstance(score, Score):
         score = Score(metric="", method="", value=float(score), higher_is_better=None)
-    return {
-        "value": score.value if math.isfinite(score.value) else None,
-        "grid": None if score.grid is None else score.grid.tolist(),
-        "curve": None if score.curve is None else score.curve.tolist(),
-        **{
-            name: getattr(score, name)
-            for name in ("higher_is_better", "steps", "undefined", "details", "flags")
-        },
-    }
+    same = ("higher_is_better", "steps", "undefined", "details", "flags")
+    return Result(
+        metric=result.metric,
+        shuffled=result.shuffled,
+        value=score.value if math.isfinite(score.value) else None,
+        grid=None if score.grid is None else score.grid.tolist(),
+        curve=None if score.curve is None else score.curve.tolist(),
+        **{name: getattr(score, name) for name in same},
+    )

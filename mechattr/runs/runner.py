@@ -43,9 +43,9 @@ def run(
 
     `model` is a model, or a function that builds one. `examples` is a file, `hf:NAME:SPLIT`, or
     any iterable of texts, dicts, chats or examples. `methods` and `metrics` are lists, or dicts
-    that name them. Each row is stored in the folder `out` as soon as it is done, and a second call
-    computes only what is missing. `controls` names the metrics that score the shuffle too (default:
-    all). With `workers` above 1, or a `ray_address`, rows run on Ray.
+    that name them. Rows share batches, and are stored in the folder `out` as they are done. A
+    second call computes only what is missing. `controls` names the metrics that score the shuffle
+    too (default: all). With `workers` above 1, or a `ray_address`, rows run on Ray.
     """
     task, folder = task or Task(), Folder(out)
     methods, metrics = _named("method", methods), _named("metric", metrics)
@@ -60,18 +60,19 @@ def run(
             "Each worker builds its own model. Give a function, as in lambda: ma.load(name)."
         )
     controlled = frozenset(metrics if controls is None else controls)
-    for name in controlled - set(metrics):
-        raise unknown("metric among the controls", name, metrics)
-    job = Job(model if builds else lambda: model, task, methods, metrics, controlled)
+    if strangers := controlled - set(metrics):
+        raise unknown("metric among the controls", min(strangers), metrics)
+    reads_ahead = isinstance(examples, os.PathLike | Sized)
+    job = Job(model if builds else lambda: model, task, methods, metrics, controlled, reads_ahead)
     rows, total = _rows(examples, task, limit)
     with folder.writing(), contextlib.ExitStack() as stack:
         if stored := folder.header():
             _check_task(stored, task, out)
-        doer = stack.enter_context(on_ray(job, workers, ray_address)) if remote else job
-        folder.write_header(_header(stored, job, doer.identities(), out))
+        worker = stack.enter_context(on_ray(job, workers, ray_address)) if remote else job
+        folder.write_header(_header(stored, job, worker.identities(), out))
         bar = stack.enter_context(progress("rows", total=total))
         warned = set()
-        for record in doer.complete_all(_unfinished(job, folder, rows, bar)):
+        for record in worker.complete_all(_unfinished(job, folder, rows, bar)):
             folder.write(record)
             bar.update()
             for category, message in record.warnings:
@@ -178,7 +179,8 @@ def _header(stored: Header | None, job: Job, models: list[Identity], out: PathLi
     if not all(model.matches(header) for model in models):
         raise MechattrError("The workers built different models. Seed whatever is random in them.")
     for model in models:
-        header.libraries += [model.libraries] * (model.libraries not in header.libraries)
+        if model.libraries not in header.libraries:
+            header.libraries.append(model.libraries)
     header.methods = list(dict.fromkeys([*header.methods, *job.methods]))
     header.metrics = list(dict.fromkeys([*header.metrics, *job.metrics]))
     return header

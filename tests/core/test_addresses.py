@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import mechattr as ma
-from mechattr.core import gradients
+from mechattr.runtime import gradients
 from tests import tiny
 
 TEXT = "one two three four five six"

@@ -3,13 +3,14 @@ import torch
 from torch.testing import assert_close
 
 import mechattr as ma
-from mechattr.core.engine import in_batches
+from mechattr.runtime.budget import in_batches
 from tests import tiny
 
 
 def widths_at(model, name, work):
     """The [batch, pos] of each input of a module, seen without looking like a user's hook."""
-    point, shapes = model.engine.backend.points[name], []
+    assert model.shortcuts.available  # The probes run now, and not during the work.
+    point, shapes = model.adapter.points[name], []
     forward = point.forward
     point.forward = lambda x: shapes.append(tuple(x.shape[:2])) or forward(x)
     try:
@@ -24,9 +25,9 @@ def test_masked_passes_are_batched_skip_the_template_and_unembed_one_position(ll
     attribution, metric = ma.Random()(llama, example), ma.PiSoftNC.small()
     start, n = int(example.user_text.nonzero()[0]), example.n_prompt
     fed = widths_at(llama, "blocks.0.hook_resid_post", lambda: metric(llama, attribution))
-    assert fed == [(1, n), (1, n), (1, start), (20, n - start)]
+    assert fed == [(2, n), (1, start), (20, n - start)]
     read = widths_at(llama, "unembed.hook_out", lambda: metric(llama, attribution))
-    assert read == [(1, 1), (1, 1), (1, 0), (20, 1)]
+    assert read == [(2, 1), (1, 0), (20, 1)]
 
 
 def test_each_occlusion_starts_at_its_token_and_equals_plain_passes(decoder):
@@ -55,8 +56,8 @@ def test_the_last_mlp_runs_only_where_it_is_read_unless_a_hook_needs_it(family):
     for view, trimmed in [(model, True), (edited, False)]:
         assert_close(view.score(example), expected.sum(), atol=1e-4, rtol=0)
         ((_, width),) = widths_at(model, "blocks.2.mlp.hook_post", lambda v=view: v.score(example))
-        assert width == (len(example.targets) if trimmed else len(example.tokens))
-    assert not any("forward" in vars(module) for module in model.engine.backend.slow_gelus)
+        assert width == (len(example.targets) if trimmed else model.stop(example))
+    assert not any("forward" in vars(module) for module in model.adapter.slow_gelus)
 
 
 def test_batches_shrink_to_the_memory_budget(llama):

@@ -3,6 +3,7 @@ import torch
 import transformers
 
 import mechattr as ma
+from mechattr.adapters.bridge import BridgeAdapter
 from tests import tiny
 
 
@@ -42,7 +43,7 @@ def test_a_device_map_loads_the_same_model_and_may_not_offload(tmp_path):
     tiny.tokenizer_of("llama").save_pretrained(tmp_path)
     with pytest.raises(ma.MechattrError, match="takes the place of `device`"):
         ma.load(tmp_path, device="cpu", device_map="auto")
-    if not tiny.model("llama").engine.backend.is_bridge:
+    if not isinstance(tiny.model("llama").adapter, BridgeAdapter):
         pytest.skip("TransformerLens 3.9 takes no device map")
     parts = dict.fromkeys(
         ["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu"

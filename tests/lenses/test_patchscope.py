@@ -81,11 +81,8 @@ def test_logits_before_the_placeholder_never_change(decoder):
     reader = Reader(model, "x next to {x} is", None, 1)
     (slot,), prompt = reader.slots, reader.prompt
     assert slot == prompt.n_prompt - 2
-    hooks = reader.hooks([Patch(0, state(model, 1)[None])])
-    patched, clean = (
-        model.engine.run([prompt], prompt.tokens[None], None, hooks)[0],
-        model.logits(prompt),
-    )
+    edits = reader.edits([Patch(0, state(model, 1)[None])])
+    patched, clean = model.under(edits).logits(prompt), model.logits(prompt)
     assert_close(patched[:slot], clean[:slot])
     assert not patched[slot + 1].allclose(clean[slot + 1], atol=1e-3)
 
@@ -107,7 +104,7 @@ def test_balor_is_plain_decoding_with_no_push_or_no_difference(decoder):
 
 def test_in_divided_mode_the_push_ends_with_the_plain_text(llama, monkeypatch):
     stop = llama.example(PROMPT.format(x="grass")).targets[0]
-    monkeypatch.setattr(type(llama.engine.backend), "stop_ids", {2, stop})
+    monkeypatch.setattr(type(llama.adapter), "stop_ids", {2, stop})
     decode = ma.BALOR(4, "divided")
     found = ma.patchscope(llama, SOURCE, "grass", PROMPT, layer=0, max_tokens=5, decode=decode)
     assert found.tokens == slow("llama", 0, 0, 4, "divided", stops=[stop])

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import mechattr as ma
-from mechattr.methods.head_gradients import Rules, head_gradients
+from mechattr.runtime.head_gradients import Rules, head_gradients
 from tests import tiny
 from tests.methods.test_lrp import with_rules_as_backward_hooks
 
@@ -138,7 +138,7 @@ def test_an_edit_that_mixes_positions_takes_the_plain_path():
 def test_the_gradient_at_z_matches_finite_differences(decoder):
     model = tiny.model(decoder, torch.float64)
     example = model.example("One two", " three")
-    [heads] = head_gradients(model.engine, example, {1: "blocks.1.attn.hook_z"}, False, Rules())
+    [(_, [heads])] = head_gradients(model, [example], {1: "blocks.1.attn.hook_z"}, False, Rules())
     w = heads.gradient
     step = 1e-3 * torch.linspace(-1, 1, w[0].numel()).view_as(w[0])
     up, down = (
@@ -150,7 +150,7 @@ def test_the_gradient_at_z_matches_finite_differences(decoder):
 
 def test_with_the_true_pattern_the_terms_add_up_to_w_dot_z_unless_tiled(llama):
     example = llama.example("The sky is blue and", " the")
-    [heads] = head_gradients(llama.engine, example, {2: "blocks.2.attn.hook_z"}, False, Rules())
+    [(_, [heads])] = head_gradients(llama, [example], {2: "blocks.2.attn.hook_z"}, False, Rules())
     v, w = heads.v, heads.gradient
     cache, t = llama.record(example.tokens[:-1], "pattern", "z"), example.n_prompt - 1
 

@@ -3,23 +3,17 @@ import torch
 from torch.testing import assert_close
 
 import mechattr as ma
-from mechattr.core.gradients import trace
-from mechattr.interventions.rules import ConstantNorms, lrp_hooks
+from mechattr.interventions.rules import lrp_rules
+from mechattr.runtime.gradients import trace
 from tests import tiny
 
 
 @pytest.mark.parametrize("conservative", [False, True])
 def test_the_rules_leave_the_logits_alone(family, conservative):
     model = tiny.model(family)
-    example, hooks = tiny.example(model), lrp_hooks(model.engine.backend, conservative)
-    ruled = trace(
-        model.engine,
-        example,
-        ["hook_embed"],
-        hooks,
-        rules=ConstantNorms(family in tiny.CLASSIFIERS),
-    )
-    assert_close(ruled.values, trace(model.engine, example, ["hook_embed"]).values)
+    examples, rules = [tiny.example(model)], lrp_rules(model.adapter, conservative)
+    ruled = trace(model, examples, ["hook_embed"], rules=rules)
+    assert_close(ruled.values, trace(model, examples, ["hook_embed"]).values)
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen3"])

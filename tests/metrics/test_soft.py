@@ -128,9 +128,9 @@ def test_evaluate_shares_the_clean_and_zero_passes(llama):
         [attribution, attribution.shuffled()],
         [ma.PiSoftNC.small(), ma.PiSoftNS.small()],
     )
-    before = llama.engine.backend.usage.forward
+    before = llama.adapter.usage.forward
     table = ma.evaluate(llama, attributions, metrics)
-    assert llama.engine.backend.usage.forward - before == 2 + 2 * 2 * 3 * 20
+    assert llama.adapter.usage.forward - before == 2 + 2 * 2 * 3 * 20
     assert [[s.value for s in row] for row in table] == [
         [m(llama, a).value for m in metrics] for a in attributions
     ]

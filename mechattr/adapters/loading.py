@@ -1,4 +1,4 @@
-"""`ma.load`: from a hub name or a folder to a `Model`, on either TransformerLens generation."""
+"""From a hub name or a folder to a hooked model, on either TransformerLens generation."""
 
 import contextlib
 import functools
@@ -14,31 +14,39 @@ import transformer_lens
 import transformers
 from safetensors import SafetensorError
 
-from mechattr.core.encoder import FAMILIES, HookedClassifier
-from mechattr.core.model import Model
+from mechattr.adapters.adapter import Adapter, Hooked
+from mechattr.adapters.bridge import BridgeAdapter
+from mechattr.adapters.classifier import ClassifierAdapter
+from mechattr.adapters.encoder import FAMILIES, HookedClassifier
+from mechattr.adapters.hooked import HookedAdapter
 from mechattr.support.errors import MechattrError, unknown
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 _HAS_HOOKED_TRANSFORMER = "HookedTransformer" in transformer_lens.__all__
 
 
-def load(
-    name: str | os.PathLike[str],
-    *,
-    device: str | torch.device | None = None,
-    device_map: str | Mapping[str, Any] | None = None,
-    dtype: str | torch.dtype = "float32",
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-    batch_size: int | None = None,
-    memory: int | None = None,
-) -> Model:
-    """Open a causal language model, or a DistilBERT, BERT or RoBERTa sequence classifier.
+def adapt(hooked: Hooked) -> Adapter:
+    kinds = {cls.__name__ for cls in type(hooked).__mro__}  # Each generation lacks one of them.
+    if "HookedClassifier" in kinds:
+        return ClassifierAdapter(hooked)
+    if "TransformerBridge" in kinds:
+        return BridgeAdapter(hooked)
+    if "HookedTransformer" in kinds:
+        return HookedAdapter(hooked)
+    raise MechattrError(
+        f"ma.Model wraps a HookedTransformer or a TransformerBridge, not a "
+        f"{type(hooked).__name__}. For a hub name or a folder use ma.load."
+    )
 
-    Weights are unprocessed and come from safetensors only. BOS is added where the model's own
-    tokenizer adds it. `device` defaults to CUDA where there is one. A `device_map` such as "auto"
-    splits the model over several GPUs instead, as in `transformers`.
-    """
+
+def load_hooked(
+    name: str | os.PathLike[str],
+    device: str | torch.device | None,
+    device_map: str | Mapping[str, Any] | None,
+    dtype: str | torch.dtype,
+    revision: str | None,
+    trust_remote_code: bool,
+) -> Hooked:
     name, precision = os.fspath(name), str(dtype).removeprefix("torch.")
     if precision not in _DTYPES:
         raise unknown("dtype", dtype, _DTYPES)
@@ -74,7 +82,7 @@ def load(
                 )
             hooked = hook_up(weights if device_map is not None else weights.to(place), tokenizer)
     hooked.cfg.source, hooked.cfg.revision = name, _commit(name, revision)  # Runs record them.
-    return Model(hooked, batch_size=batch_size, memory=memory)
+    return hooked
 
 
 @functools.lru_cache(maxsize=1)

@@ -4,43 +4,47 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from mechattr.core import prompts
-from mechattr.core.backend import Backend
+from mechattr.adapters.adapter import Adapter
 from mechattr.core.example import NO_FOIL, Example
 from mechattr.core.readouts import AnyOf
 from mechattr.support.errors import MechattrError, QuestionWarning, unknown, warn
+from mechattr.text import prompts
 
+Answer = str | prompts.Ids | AnyOf
+"""A target or a foil: text or ids, a class by name or number, or a set of them."""
 _NAMES_SHOWN = 3
 
 
-def with_answer(backend: Backend, prompt: Example, target: Any, foil: Any) -> Example:
+def with_answer(adapter: Adapter, prompt: Example, target: Answer, foil: Answer | None) -> Example:
     """A decoder's example. The first member of a set stands for it in the text."""
-    target_set = _token_set(backend, prompt, target, "target")
-    ids = target_set[:1] or prompts.continuation(backend, prompt, target, "target")
-    backend.check_fits(prompt.n_prompt + len(ids) - 1, "The prompt with all but its last target")
-    example = prompts.with_target(backend, prompt, ids)
+    target_set = _token_set(adapter, prompt, target, "target")
+    ids = target_set[:1] or prompts.continuation(adapter, prompt, target, "target")
+    adapter.check_fits(prompt.n_prompt + len(ids) - 1, "The prompt with all but its last target")
+    example = prompts.with_target(adapter, prompt, ids)
     if target_set:
-        label = _token_set_label(backend, prompt, target_set)
+        label = _token_set_label(adapter, prompt, target_set)
         example = dataclasses.replace(example, target_set=target_set, target_labels=(label,))
-    return _with_foil(backend, prompt, example, foil)
+    return _with_foil(adapter, prompt, example, foil)
 
 
-def _with_foil(backend: Backend, prompt: Example, example: Example, foil: Any) -> Example:
+def _with_foil(adapter: Adapter, prompt: Example, example: Example, foil: Answer | None) -> Example:
     """Token i of the foil is paired with token i of the target, and a set with its first."""
     if foil is None:
         return example
-    if foil_set := _token_set(backend, prompt, foil, "foil"):
+    if foil_set := _token_set(adapter, prompt, foil, "foil"):
         foils: Sequence[int] = foil_set[:1]
-        rivals = [_token_set_label(backend, prompt, foil_set)]
+        rivals = [_token_set_label(adapter, prompt, foil_set)]
     else:
-        foils = prompts.continuation(backend, prompt, foil, "foil")[: len(example.targets)]
-        rivals = [_shown(label) for label in prompts.labels_after(backend, prompt, foils)]
+        foils = prompts.continuation(adapter, prompt, foil, "foil")[: len(example.targets)]
+        rivals = [_shown(label) for label in prompts.labels_after(adapter, prompt, foils)]
     labels = example.target_labels
     pairs = [f"{own} vs {rival}" for own, rival in zip(labels, rivals, strict=False)]
     example = dataclasses.replace(
         example,
         foils=(*foils, *[NO_FOIL] * (len(labels) - len(foils))),
         foil_set=foil_set,
+        # Where the two answers part before their last token, the foil needs a pass of its own.
+        whole_foil=() if tuple(foils[:-1]) == example.targets[: len(foils) - 1] else tuple(foils),
         target_labels=(*pairs, *labels[len(pairs) :]),
     )
     paired = zip(example.target_sets, example.foil_sets[: len(foils)], strict=False)
@@ -52,21 +56,21 @@ def _with_foil(backend: Backend, prompt: Example, example: Example, foil: Any) -
     return example
 
 
-def _token_set(backend: Backend, prompt: Example, given: Any, what: str) -> tuple[int, ...]:
+def _token_set(adapter: Adapter, prompt: Example, given: Answer, what: str) -> tuple[int, ...]:
     """The distinct ids of an `any_of`, and nothing for any other target or foil."""
     if not isinstance(given, AnyOf):
         return ()
     found = []
     for member in given.members:
-        ids = prompts.continuation(backend, prompt, member, what)
+        ids = prompts.continuation(adapter, prompt, member, what)
         if len(ids) > 1:
             raise MechattrError(
                 f"Each member of ma.any_of must be one token, but {member!r} is "
-                f"{prompts.labels_after(backend, prompt, ids)}. Check its leading space, or give "
+                f"{prompts.labels_after(adapter, prompt, ids)}. Check its leading space, or give "
                 "its first token."
             )
         found.append(ids[0])
-    return _distinct(found, backend.cfg.d_vocab)
+    return _distinct(found, adapter.cfg.d_vocab)
 
 
 def _distinct(ids: Sequence[int], possible: int) -> tuple[int, ...]:
@@ -80,8 +84,8 @@ def _shown(label: str) -> str:
     return label.strip() or repr(label)
 
 
-def _token_set_label(backend: Backend, prompt: Example, ids: Sequence[int]) -> str:
-    labels = [prompts.labels_after(backend, prompt, [id_])[0] for id_ in ids[:_NAMES_SHOWN]]
+def _token_set_label(adapter: Adapter, prompt: Example, ids: Sequence[int]) -> str:
+    labels = [prompts.labels_after(adapter, prompt, [id_])[0] for id_ in ids[:_NAMES_SHOWN]]
     return _set_label(labels, len(ids))
 
 
@@ -91,9 +95,9 @@ def _set_label(labels: Sequence[str], size: int) -> str:
     return f"any of {names} and {more} more" if more > 0 else f"any of {names}"
 
 
-def with_class(backend: Backend, prompt: Example, target: Any, foil: Any) -> Example:
-    own, name = _classes(backend, target)
-    rivals, rival_name = ((NO_FOIL,), "") if foil is None else _classes(backend, foil)
+def with_class(adapter: Adapter, prompt: Example, target: Answer, foil: Answer | None) -> Example:
+    own, name = _classes(adapter, target)
+    rivals, rival_name = ((NO_FOIL,), "") if foil is None else _classes(adapter, foil)
     if set(own) == set(rivals):
         raise MechattrError(f"The target and the foil are both {name!r}. Change one.")
     return dataclasses.replace(
@@ -107,9 +111,9 @@ def with_class(backend: Backend, prompt: Example, target: Any, foil: Any) -> Exa
     )
 
 
-def _classes(backend: Backend, given: Any) -> tuple[tuple[int, ...], str]:
+def _classes(adapter: Adapter, given: Answer) -> tuple[tuple[int, ...], str]:
     """The indices of a class or a set of them, and its name."""
-    classes = backend.cfg.classes
+    classes = adapter.cfg.classes
     if not isinstance(given, AnyOf):
         index = _class_index(classes, given)
         return (index,), classes[index]
@@ -130,15 +134,15 @@ def _class_index(classes: Sequence[str], label: Any) -> int:
     return names.index(name)
 
 
-def warn_of_split_space(backend: Backend, example: Example, generated: bool) -> None:
+def warn_of_split_space(adapter: Adapter, example: Example, generated: bool) -> None:
     """Most tokenizers join a space to the next word, so a prompt that ends in one is unnatural."""
-    if not example.prompt.endswith(" ") or not getattr(backend.tokenizer, "is_fast", False):
+    if not example.prompt.endswith(" ") or not getattr(adapter.tokenizer, "is_fast", False):
         return
     following = example.output
     # What a model writes after a stray space is odd too, and says nothing of what was meant.
     if generated and not following[:1].isdigit():
         following = "is"
-    if prompts.splits_a_token(backend, example.prompt, following):
+    if prompts.splits_a_token(adapter, example.prompt, following):
         warn(
             "The prompt ends in a space, which this tokenizer would join to the next word. The "
             "model has rarely seen them apart, so its answer will be odd or improbable. Remove the "

@@ -8,51 +8,65 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechattr.core import prompts
-from mechattr.core.backend import Hook
-from mechattr.core.engine import Engine, in_batches
+from mechattr.adapters.capabilities import Capability
 from mechattr.core.example import Example
+from mechattr.core.intervention import NO_EDITS, Intervention
+from mechattr.runtime import passes
+from mechattr.runtime.batch import Batch, Part
+from mechattr.runtime.budget import Sizer, in_batches
+from mechattr.runtime.view import View
 from mechattr.support.numerics import finite, widen
 from mechattr.support.progress import progress
 from mechattr.support.seeds import stream
+from mechattr.text import prompts
+
+Seed = tuple[int, ...]
 
 
 class Stream:
     """Prompts of one length that grow a token at a time, with a key-value cache where that is safe.
 
-    `hooks(offset)` gives the hooks of a pass that is fed the positions from `offset` on. The rows
-    must be alike before position `shared`, which is then run only once.
+    Row i is variant i of `edits`. The rows must be alike before position `shared`, which is then
+    run only once.
     """
 
     def __init__(
         self,
-        engine: Engine,
+        view: View,
         batch: Sequence[Example],
         max_tokens: int,
-        hooks: Callable[[int], Sequence[Hook]] = lambda _: (),
+        edits: Intervention = NO_EDITS,
         shared: int = 0,
     ) -> None:
-        self.engine, self.hooks = engine, hooks
+        self.view, self.edits = view, edits
         self.tokens = torch.stack([prompt.tokens for prompt in batch])
         # Sites resolve against the longest that an example can become.
         self.drafts = [
-            prompts.with_target(engine.backend, prompt, [0] * max_tokens)
-            for prompt in (batch if len(set(batch)) > 1 else batch[:1])
+            (prompts.with_target(view.adapter, prompt, [0] * max_tokens), list(rows))
+            for prompt, rows in itertools.groupby(range(len(batch)), batch.__getitem__)
         ]
+        wanted = itertools.product(self._parts(), view.intervention.edits)
+        self.sources = passes.with_sources(view, wanted, {})
         self.offset, self.cache = 0, None
-        if engine.shortcuts:
-            self.offset = min(shared, batch[0].n_prompt - 1) if len(batch) > 1 else 0
-            prefix = engine.prefix(self.drafts[0], self.offset) if self.offset else None
-            self.cache = engine.backend.new_cache(len(batch), prefix)
+        if view.allows(Capability.PREFIX):
+            self.cache = view.adapter.new_cache(len(batch))
+            if len(batch) > 1:
+                self.offset = min(shared, batch[0].n_prompt - 1)
+        if self.offset:
+            prefix = passes.prefix(view, [self.drafts[0][0]], self.offset)
+            self.cache = view.adapter.cache_from(prefix, [0] * len(batch), self.offset, grows=True)
 
     @torch.no_grad()
     def logits(self) -> Float[Tensor, "batch vocab"]:
         """For the next token. Call it once between two calls of `append`."""
-        offset, length = self.offset, self.tokens.shape[1]
-        fed, read = self.tokens[:, offset:], torch.tensor([[length - 1]])
-        self.offset = 0 if self.cache is None else length
-        found = self.engine.run(self.drafts, fed, read, self.hooks(offset), self.cache, offset)
-        return finite(found[:, 0]).cpu()
+        batch = Batch(self._parts(), self.offset, self.cache, ids=self.tokens, sources=self.sources)
+        if self.cache is not None:
+            self.offset = self.tokens.shape[1]
+        return finite(passes.run(self.view, batch)[:, 0]).cpu()
+
+    def _parts(self) -> list[Part]:
+        length = self.tokens.shape[1]
+        return [Part(draft, length, [length - 1], self.edits, rows) for draft, rows in self.drafts]
 
     def append(self, ids: Int[Tensor, "batch"]) -> None:
         self.tokens = torch.cat([self.tokens, ids[:, None]], dim=1)
@@ -62,7 +76,7 @@ class Stream:
         n_prompt = self.tokens.shape[1]
         for _ in progress("generating", range(max_tokens)):
             self.append(choose(self.logits()))
-            ended = is_stop(self.engine, self.tokens[:, n_prompt:])
+            ended = is_stop(self.view, self.tokens[:, n_prompt:])
             if ended.any(dim=1).all():
                 break
         kept = ended.cumsum(dim=1) - ended.long() == 0
@@ -71,19 +85,19 @@ class Stream:
         ]
 
 
-def is_stop(engine: Engine, ids: Int[Tensor, "*shape"]) -> Tensor:
-    return torch.isin(ids, torch.tensor(sorted(engine.backend.stop_ids), dtype=torch.long))
+def is_stop(view: View, ids: Int[Tensor, "*shape"]) -> Tensor:
+    return torch.isin(ids, torch.tensor(sorted(view.adapter.stop_ids), dtype=torch.long))
 
 
-def streams_per_batch(engine: Engine, example: Example, max_tokens: int) -> int:
+def streams_per_batch(view: View, example: Example, max_tokens: int) -> int:
     """How many continuations of this prompt fit the budget. Raises if it would get too long."""
     what = (
         f"The prompt ({example.n_prompt} tokens) with all but the last of {max_tokens} to generate"
     )
-    engine.backend.check_fits(example.n_prompt + max_tokens - 1, what)
-    return (
-        engine.rows_per_batch(example.n_prompt + max_tokens, 1, start=1) if engine.shortcuts else 1
-    )
+    view.adapter.check_fits(example.n_prompt + max_tokens - 1, what)
+    if not view.allows(Capability.PREFIX):
+        return 1
+    return Sizer(view, "decoding").rows(example.n_prompt + max_tokens, 1)
 
 
 def by_length(examples: dict[int, Example]) -> Iterator[list[int]]:
@@ -95,19 +109,22 @@ def by_length(examples: dict[int, Example]) -> Iterator[list[int]]:
 
 
 def generate(
-    engine: Engine, examples: Sequence[Example], max_tokens: int, temperature: float, seed: int
+    view: View,
+    examples: Sequence[Example],
+    max_tokens: int,
+    temperature: float,
+    seeds: Sequence[Seed],
 ) -> list[list[int]]:
     """Each prompt's new ids, up to and including EOS. Prompts of equal length share a batch."""
     groups = list(by_length(dict(enumerate(examples))))
-    sizes = [streams_per_batch(engine, examples[group[0]], max_tokens) for group in groups]
-    seeds = _seeds(examples, seed)
+    sizes = [streams_per_batch(view, examples[group[0]], max_tokens) for group in groups]
     outputs: dict[int, list[int]] = {}
     for indices, size in zip(groups, sizes, strict=True):
 
         def run(rows: slice, indices: list[int] = indices) -> dict[int, list[int]]:
             batch = [examples[index] for index in indices[rows]]
             rngs = [stream("sample", *seeds[index]) for index in indices[rows]]
-            decoded = Stream(engine, batch, max_tokens).finish(
+            decoded = Stream(view, batch, max_tokens).finish(
                 max_tokens, lambda logits: sample(logits, temperature, rngs)
             )
             return dict(zip(indices[rows], decoded, strict=True))
@@ -117,10 +134,10 @@ def generate(
     return [outputs[index] for index in range(len(examples))]
 
 
-def _seeds(examples: Sequence[Example], seed: int) -> list[tuple[int, ...]]:
+def seeds_for(examples: Sequence[Example], seed: int) -> list[Seed]:
     """A prompt's first draw depends on the seed alone, and each repeat also on its number."""
     seen = collections.Counter[tuple[int, ...]]()
-    seeds: list[tuple[int, ...]] = []
+    seeds: list[Seed] = []
     for example in examples:
         prompt = tuple(example.tokens.tolist())
         seeds.append((seed, seen[prompt]) if seen[prompt] else (seed,))

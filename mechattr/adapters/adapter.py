@@ -1,0 +1,269 @@
+"""One face for every kind of model. Each kind fills in how it is called and how it caches."""
+
+import collections
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformer_lens
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from transformer_lens.hook_points import HookPoint
+from transformers.activations import NewGELUActivation
+
+from mechattr.adapters.hooks import Hook
+from mechattr.core.address import Layout
+from mechattr.core.example import Example
+from mechattr.support.errors import MechattrError
+
+Hooked = Any
+"""A `TransformerBridge`, a `HookedTransformer` or our `HookedClassifier`."""
+Cache = Any
+"""The model's own kind of key-value cache."""
+
+_LIBRARIES = ("transformers.", "accelerate.", "transformer_lens.model_bridge.")
+# Not on the adapter: several may wrap one model, and a lock cannot be copied with it.
+_LOCKS: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class Usage:
+    """Passes so far, counted in sequences."""
+
+    forward: int = 0
+    backward: int = 0
+    tokens: int = 0
+    """Positions fed in those passes, which is a measure of the work."""
+    by_input: collections.Counter[tuple[str, int]] | None = field(default=None, repr=False)
+    """While it is set, the same counts for each tensor of ids."""
+
+    def add(self, direction: str, example: Example, sequences: int, width: int) -> None:
+        setattr(self, direction, getattr(self, direction) + sequences)
+        self.tokens += sequences * width
+        if self.by_input is not None:
+            self.by_input[direction, id(example.whole.tokens)] += sequences
+
+
+class Adapter:
+    is_classifier = False
+    mlp_input = "ln2.hook_normalized"
+    """The point in a block after which only the MLP runs."""
+
+    def __init__(self, hooked: Hooked) -> None:
+        self.hooked, self.cfg = hooked, hooked.cfg
+        self._usage_by_thread = collections.defaultdict[int, Usage](Usage)
+        self.warned_of_plain_logit = False
+        if not self.is_classifier and (
+            self.cfg.attention_dir != "causal" or "blocks.0.hook_resid_pre" not in hooked.hook_dict
+        ):
+            raise MechattrError(
+                "This model is not a causal decoder. For a DistilBERT, BERT or RoBERTa "
+                "classifier use ma.load."
+            )
+        n_kv_heads = getattr(self.cfg, "n_key_value_heads", None) or self.cfg.n_heads
+        if getattr(self.cfg, "ungroup_grouped_query_attention", False):
+            n_kv_heads = self.cfg.n_heads
+        self.points = dict(hooked.hook_dict) | self._own_points()
+        self.layout = Layout(self.cfg.n_layers, self.cfg.n_heads, n_kv_heads, self.points)
+        self.original: Any = getattr(hooked, "original_model", hooked)
+        self.modules = list(dict.fromkeys([*hooked.modules(), *self.original.modules()]))
+        self.slow_gelus = [
+            m for m in self.modules if type(m) is NewGELUActivation and "forward" not in vars(m)
+        ]
+
+    def forward(
+        self, tokens: Int[Tensor, "batch pos"], lengths: Sequence[int], cache: Cache
+    ) -> Float[Tensor, "_batch read vocab"]:
+        """Padding is on the right, where a causal model cannot see it and no position moves."""
+        raise NotImplementedError
+
+    def new_cache(self, batch: int) -> Cache:
+        raise NotImplementedError
+
+    def cache_from(self, prefix: Cache, rows: Sequence[int], stop: int, grows: bool) -> Cache:
+        """Those `rows` of a cache, before `stop`. Unless it `grows`, it serves one pass."""
+        raise NotImplementedError
+
+    def require_editable(self, name: str) -> None:
+        """Raise if an edit at this point would have no effect."""
+
+    def _own_points(self) -> dict[str, nn.Module]:
+        """Those that the model lacks, or means something else by."""
+        return {}
+
+    def _ready_for_edit(self, name: str, undo: contextlib.ExitStack) -> None:
+        self.require_editable(name)
+
+    @property
+    def _embedder(self) -> nn.Module:
+        return self.hooked.embed
+
+    @property
+    def usage(self) -> Usage:
+        return self._usage_by_thread[threading.get_ident()]
+
+    @property
+    def lock(self) -> Any:
+        """Hooks sit on the shared modules during a pass, so threads take turns."""
+        return _LOCKS.setdefault(self.hooked, threading.RLock())
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.hooked.tokenizer
+
+    @property
+    def config(self) -> Any:
+        """Hugging Face's, if the model has one."""
+        return getattr(self.original, "config", None)
+
+    @property
+    def about(self) -> dict[str, Any]:
+        """The model's name, hub revision and precision, as far as they are known."""
+        return {
+            "name": getattr(self.cfg, "source", None)
+            or getattr(self.config, "name_or_path", None)
+            or getattr(self.cfg, "model_name", None),
+            "revision": getattr(self.cfg, "revision", None),
+            "dtype": str(self.embedding.dtype).removeprefix("torch."),
+        }
+
+    @property
+    def embedding(self) -> Float[Tensor, "vocab d_model"]:
+        return next(self.hooked.embed.parameters()).detach()
+
+    @property
+    def weights(self) -> list[nn.Parameter]:
+        own = (weight for module in self.modules for weight in module._parameters.values())
+        return list({id(weight): weight for weight in own if weight is not None}.values())
+
+    @property
+    def gpus(self) -> set[torch.device]:
+        if not self.embedding.is_cuda:
+            return set()
+        return {weight.device for weight in self.weights if weight.is_cuda}
+
+    @property
+    def stop_ids(self) -> set[int]:
+        listed = getattr(getattr(self.original, "generation_config", None), "eos_token_id", None)
+        ids = listed if isinstance(listed, list) else [listed]
+        ids = [*ids, getattr(self.tokenizer, "eos_token_id", None)]
+        return {id_ for id_ in ids if id_ is not None}
+
+    def embed(self, tokens: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape d_model"]:
+        """What reaches `hook_embed`, with any scaling by the model and without any hook."""
+        with torch.no_grad():
+            rows = self._embedder.forward(tokens.reshape(1, -1).to(self.embedding.device))
+        return rows.reshape(*tokens.shape, -1)
+
+    def input_length(self, example: Example) -> int:
+        """All its tokens, but for a last target that is past the context: nothing reads that."""
+        length = len(example.tokens)
+        overhangs = length == self.cfg.n_ctx + 1 and length > example.n_prompt
+        return length - 1 if overhangs else length
+
+    def check_fits(self, length: int, what: str = "The input") -> None:
+        if length > self.cfg.n_ctx:
+            raise MechattrError(
+                f"{what} has {length} tokens, but the model's context holds "
+                f"{self.cfg.n_ctx}. Shorten it, or use a model with a longer context."
+            )
+
+    def has_user_hooks(self) -> bool:
+        with self.lock:
+            for module in self.modules:
+                if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
+                    kinds = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks
+                    if any(_is_users(hook) for kind in kinds for hook in kind.values()):
+                        return True
+        return False
+
+    def activation_cache(self, activations: dict[str, Tensor]) -> Any:
+        return transformer_lens.ActivationCache(activations, self.hooked)
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """A graph that is built meanwhile leaves out the weights, and what only they would need."""
+        with self.lock:
+            trained = [weight for weight in self.weights if weight.requires_grad]
+            try:
+                for weight in trained:
+                    weight.requires_grad = False
+                yield
+            finally:
+                for weight in trained:
+                    weight.requires_grad = True
+
+    @contextlib.contextmanager
+    def running(self, hooks: Sequence[Hook], first_layer: int = 0) -> Iterator[None]:
+        """Eval mode and `hooks` for one pass, after which the model is as it was found.
+
+        The blocks below `first_layer` hand their input on untouched.
+        """
+        silent: set[str] = {hook.name for hook in hooks}
+
+        def call(hook: Hook, point: nn.Module, _: object, x: Tensor) -> Tensor | None:
+            silent.discard(hook.name)
+            shape = point.hook_conversion if isinstance(point, HookPoint) else None
+            result = hook.fn(x if shape is None else shape.convert(x))
+            return result if shape is None or result is None else shape.revert(result)
+
+        with self.lock, contextlib.ExitStack() as undo:
+            for module in self.modules:
+                if module.training:
+                    module.training = False
+                    undo.callback(setattr, module, "training", True)
+            for module in self.slow_gelus:
+                _replace_forward(module, functools.partial(_fused_gelu, module), undo)
+            for layer in range(first_layer):
+                _replace_forward(self.hooked.blocks[layer], _hand_on, undo)
+            early = [hook for hook in reversed(hooks) if hook.first]
+            for hook in (*early, *(hook for hook in hooks if not hook.first)):
+                point, fn = self.layout.point(hook.name), functools.partial(call, hook)
+                undo.enter_context(point.register_forward_hook(fn, prepend=hook.first))
+            for name in {hook.name for hook in hooks if not hook.watches}:
+                self._ready_for_edit(name, undo)
+            yield
+        if silent:
+            raise MechattrError(
+                f"{', '.join(sorted(silent))} did not run in this pass. Some points need a switch, "
+                "such as model.hooked.set_use_attn_result(True) for `result`."
+            )
+
+
+def rows_of(x: Tensor, rows: Sequence[int]) -> Tensor:
+    """A view, where they are all the same row."""
+    if len(set(rows)) == 1:
+        return x[rows[0]].expand(len(rows), *x.shape[1:])
+    return x[list(rows)]
+
+
+def _is_users(hook: object) -> bool:
+    return not (getattr(hook, "__module__", None) or "").startswith(_LIBRARIES)
+
+
+def _replace_forward(module: nn.Module, fn: Callable[..., Any], undo: contextlib.ExitStack) -> None:
+    own = vars(module)
+    if "forward" in own:  # accelerate puts one there, to move the inputs to the module's device.
+        undo.callback(own.update, forward=own["forward"])
+    else:
+        undo.callback(own.pop, "forward", None)
+    own["forward"] = fn
+
+
+def _hand_on(x: Tensor, *_: object, **__: object) -> Tensor:
+    return x
+
+
+def _fused_gelu(module: nn.Module, x: Tensor) -> Tensor:
+    """GPT-2 computes GELU in eight tensor operations, which take a sixth of its time.
+
+    Gradient rules act on those operations, so under them they stay.
+    """
+    if torch.overrides.has_torch_function((x,)):
+        return type(module).forward(module, x)
+    return nn.functional.gelu(x, approximate="tanh")

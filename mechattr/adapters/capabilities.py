@@ -1,0 +1,87 @@
+"""What a model can do is probed against its plain pass, once. Its config says the rest."""
+
+import enum
+import weakref
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import nn
+
+from mechattr.adapters.adapter import Adapter
+
+
+class Capability(enum.Enum):
+    PADDING = "padding"
+    """Texts of unequal length share a batch, and each ends at the last position that is read."""
+    UNEMBEDDING = "unembedding"
+    """Only the positions that are read are unembedded."""
+    LAST_MLP = "last MLP"
+    """The last MLP runs only at the positions that are read."""
+    PREFIX = "prefix"
+    """The positions before the first that a variant changes come from a cache."""
+    LAYERS = "layers"
+    """The blocks below the first that a variant changes are skipped."""
+    ONE_BACKWARD = "one backward pass"
+    """One backward pass gives Grad-ELLM every target's gradient."""
+    NEURONS = "neurons"
+    """`pre` and `post` are the two sides of the MLP's activation. LRP's rule needs that."""
+
+
+Probe = Callable[[Adapter], str | None]
+"""Gives the reason why a model lacks a capability, or None."""
+
+_CAUSAL_ONLY = (Capability.UNEMBEDDING, Capability.PREFIX, Capability.ONE_BACKWARD)
+_CHANGE_THE_LENGTH = (Capability.PADDING, Capability.PREFIX, Capability.ONE_BACKWARD)
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
+# By model, since several adapters may wrap one.
+_FOUND: weakref.WeakKeyDictionary[nn.Module, dict[Capability, str | None]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def why_not(
+    adapter: Adapter, capability: Capability, probes: Mapping[Capability, Probe]
+) -> str | None:
+    """None if the model has the capability. Under a user's hooks a trial would show nothing."""
+    with adapter.lock:
+        found = _FOUND.setdefault(adapter.hooked, {})
+        if capability not in found:
+            reason = _by_config(adapter, capability)
+            if adapter.has_user_hooks():
+                return reason
+            found[capability] = reason or _probed(adapter, probes[capability])
+        return found[capability]
+
+
+def _by_config(adapter: Adapter, capability: Capability) -> str | None:
+    """What a few tokens would not show."""
+    if adapter.is_classifier and capability in _CAUSAL_ONLY:
+        return "a classifier reads the whole text at once"
+    if capability in _CHANGE_THE_LENGTH and _rotary_depends_on_length(adapter):
+        return "its rotary embedding depends on the length of the pass"
+    has_experts = any(
+        getattr(c, name, None) for c in (adapter.cfg, adapter.config) for name in _EXPERTS
+    )
+    if capability is Capability.NEURONS and has_experts:
+        return "its MLPs are mixtures of experts"
+    return None
+
+
+def _rotary_depends_on_length(adapter: Adapter) -> bool:
+    # The settings are nested where they differ by layer.
+    settings = repr(getattr(adapter.config, "rope_parameters", None))
+    return "'dynamic'" in settings or "'longrope'" in settings
+
+
+def _probed(adapter: Adapter, probe: Probe) -> str | None:
+    usage = adapter.usage
+    before = vars(usage).copy()
+    usage.by_input = None
+    try:
+        return probe(adapter)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # An unknown architecture may fail in any way.
+        return f"a trial raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    finally:
+        vars(usage).update(before)

@@ -1,0 +1,39 @@
+"""Prompts with the model's own answers as their targets."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from mechattr.core.example import Example
+from mechattr.runtime import generation
+from mechattr.runtime.sweeps import Sweep, pending, together, whole_logits
+from mechattr.runtime.view import View
+from mechattr.text import targets
+from mechattr.text.targets import Answer
+
+
+def predicted_classes(
+    view: View, prompts: Sequence[Example], foils: Sequence[Answer | None]
+) -> list[Example]:
+    sweeps = (pending(Sweep(prompt, read=whole_logits, at=[0])) for prompt in prompts)
+    found = zip(prompts, together(sweeps).result(view), foils, strict=True)
+    return [
+        targets.with_class(view.adapter, prompt, int(logits.argmax()), foil)
+        for prompt, logits, foil in found
+    ]
+
+
+def continuations(
+    view: View,
+    prompts: Sequence[Example],
+    foils: Sequence[Answer | None],
+    max_tokens: int,
+    temperature: float,
+    seeds: Sequence[generation.Seed],
+) -> list[Example]:
+    outputs = generation.generate(view, prompts, max_tokens, temperature, seeds)
+    adapter, done = view.adapter, []
+    for prompt, ids, foil in zip(prompts, outputs, foils, strict=True):
+        example = targets.with_answer(adapter, prompt, ids, foil)
+        targets.warn_of_split_space(adapter, example, generated=True)
+        done.append(dataclasses.replace(example, cut_off=ids[-1] not in adapter.stop_ids))
+    return done

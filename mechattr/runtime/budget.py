@@ -1,0 +1,201 @@
+"""The one place where batches are sized: to the memory budget, and to keep padding short."""
+
+import collections
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple, TypeVar
+
+import torch
+
+from mechattr.adapters.capabilities import Capability
+from mechattr.core.example import Example
+from mechattr.core.intervention import Reach
+from mechattr.runtime.view import View
+from mechattr.support.errors import MechattrError
+from mechattr.support.progress import progress
+
+T = TypeVar("T")
+Work = Literal["forward", "decoding", "kept", "backward", "targets"]
+"""A plain pass; passes that grow a cache; a pass whose states are kept in every layer; one that
+builds a graph; and going back through that graph for several targets at once."""
+
+_CPU_MEMORY = 2**29
+_CPU_STREAM = 2**20
+"""Numbers in the residual stream of one batch. More would leave a CPU's cache."""
+_CPU_PASS, _GPU_PASS = 48, 2048
+"""What a pass costs before its first token, counted in tokens: mostly, reading the weights."""
+_USUAL_LENGTH = 32
+
+
+class Row(NamedTuple):
+    """What the size and the time of a batch depend on. Rows are batched in this order."""
+
+    depth: float
+    """The cost of a position, where one pass through every block is 1."""
+    start: int
+    stop: int
+    reads: int
+    owner: int
+    """Without padding, only rows with the same owner share a batch."""
+
+
+def memory(view: View) -> int:
+    """Bytes of activations that one batch may hold."""
+    if view.memory is None and (gpus := view.adapter.gpus):
+        return min(map(_free_memory, gpus)) // 2
+    return view.memory or _CPU_MEMORY
+
+
+class Sizer:
+    """How many rows of some shape go in a batch. It asks the model and the device only once."""
+
+    def __init__(self, view: View, work: Work = "forward") -> None:
+        self.view, self.work, self.memory = view, work, memory(view)
+        self.on_gpu = view.adapter.embedding.is_cuda
+        self.fixed = 1 if view.reach == Reach.BATCH else view.batch_size
+        self.unembeds_all = not view.allows(Capability.UNEMBEDDING)
+
+    def rows(self, stop: int, reads: int, start: int = 0) -> int:
+        if self.fixed is not None:
+            return self.fixed
+        size = self.memory // (4 * self._floats(stop, reads, start))
+        if not self.on_gpu and self.work in ("forward", "targets"):
+            numbers = (stop - start) * self.view.adapter.cfg.d_model
+            if self.work == "targets":  # Its extra copies pay only on short sequences.
+                numbers *= 8
+            size = min(size, _CPU_STREAM // numbers)
+        return max(1, size)
+
+    def tokens(self) -> int:
+        """About how many a batch of short texts holds."""
+        return self.rows(_USUAL_LENGTH, 1) * _USUAL_LENGTH
+
+    def plan(self, rows: Sequence[Row], copies: int = 1) -> list[list[int]]:
+        """The indices of the rows in each batch. Each row takes the room of `copies`.
+
+        A batch is closed when it is full, or when its padding costs more than another pass would.
+        """
+        mixes = len(rows) < 2 or self.view.allows(Capability.PADDING)
+        order = sorted(
+            range(len(rows)), key=lambda i: rows[i] if mixes else (rows[i].owner, rows[i])
+        )
+        tolerated = _GPU_PASS if self.on_gpu else _CPU_PASS
+        batches: list[list[int]] = []
+        hull, needed = None, 0.0
+        for index in order:
+            row = rows[index]
+            if hull is not None:
+                joined, count = _covering(hull, row), len(batches[-1]) + 1
+                fits = count * copies <= self.rows(joined.stop, joined.reads, joined.start)
+                waste = count * _cost(joined) - needed - _cost(row)
+                # A size that the user fixed is kept, whatever the padding.
+                is_tidy = self.fixed is not None or waste <= tolerated * joined.depth
+                if fits and is_tidy and (mixes or row.owner == hull.owner):
+                    batches[-1].append(index)
+                    hull, needed = joined, needed + _cost(row)
+                    continue
+            batches.append([index])
+            hull, needed = row, _cost(row)
+        return batches
+
+    def _floats(self, stop: int, reads: int, start: int) -> int:
+        """An estimate of what one row has alive at the peak."""
+        adapter = self.view.adapter
+        cfg, fed = adapter.cfg, stop - start
+        floats = fed * (8 * cfg.d_model + 4 * (cfg.d_mlp or 0) + 4 * cfg.n_heads * stop)
+        if self.work == "backward":
+            floats *= cfg.n_layers
+        if start or self.work in ("decoding", "kept"):
+            floats += 2 * cfg.n_layers * stop * adapter.layout.n_kv_heads * cfg.d_head
+        if self.work == "kept":
+            floats += cfg.n_layers * stop * (cfg.d_model + max(cfg.d_mlp or 0, cfg.n_heads * stop))
+        if not adapter.is_classifier:
+            floats += cfg.d_vocab * (4 * reads + (stop if self.unembeds_all else 0))
+        return floats
+
+
+def _covering(one: Row, other: Row) -> Row:
+    return Row(
+        max(one.depth, other.depth),
+        min(one.start, other.start),
+        max(one.stop, other.stop),
+        max(one.reads, other.reads),
+        one.owner,
+    )
+
+
+def _cost(row: Row) -> float:
+    return row.depth * (row.stop - row.start)
+
+
+def _free_memory(gpu: torch.device) -> int:
+    """What torch holds in reserve is free too."""
+    spare = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+    return torch.cuda.mem_get_info(gpu)[0] + spare
+
+
+class OutOfMemoryError(MechattrError, torch.OutOfMemoryError):
+    """The user's to put right, unless an outer batch can still be halved."""
+
+
+def run_batches(
+    batches: Iterable[Sequence[int]], run: Callable[[Sequence[int]], T], label: str
+) -> Iterator[T]:
+    """`run` on each batch. When memory runs out, that batch and the later ones are halved."""
+    queue = collections.deque(batches)
+    most = max(map(len, queue), default=0)
+    with progress(label, total=sum(map(len, queue))) as bar:
+        while queue:
+            planned = queue.popleft()
+            batch = planned[:most]
+            try:
+                result = run(batch)
+            except torch.OutOfMemoryError as error:
+                if len(batch) == 1:
+                    raise OutOfMemoryError(
+                        "One sequence does not fit in memory. Shorten it, or load the model in "
+                        "bfloat16."
+                    ) from error
+                most = len(batch) // 2
+                queue.appendleft(planned)
+                continue
+            if len(planned) > len(batch):
+                queue.appendleft(planned[len(batch) :])
+            bar.update(len(batch))
+            yield result
+
+
+def in_batches(count: int, size: int, run: Callable[[slice], T], label: str) -> Iterator[T]:
+    """`run` on consecutive slices of `range(count)`."""
+    batches = (range(first, min(first + size, count)) for first in range(0, count, size))
+    return run_batches(batches, lambda rows: run(slice(rows[0], rows[-1] + 1)), label)
+
+
+def by_example(
+    view: View,
+    examples: Sequence[Example],
+    run: Callable[[Sequence[int]], Iterable[T]],
+    work: Work = "forward",
+    *,
+    copies: int = 1,
+    each_target: bool = False,
+) -> Iterator[tuple[int, T]]:
+    """Each example's index and result, where `run` gives those of the indices of one batch.
+
+    With `each_target`, every target costs a pass of its own.
+    """
+    rows = []
+    for index, example in enumerate(examples):
+        reads = len(example.targets)
+        rows.append(Row(1 + reads if each_target else 1, 0, len(example.tokens), reads, index))
+    if any(example.whole_foil for example in examples):
+        copies *= 2
+
+    def labelled(indices: Sequence[int]) -> list[tuple[int, T]]:
+        return list(zip(indices, run(indices), strict=True))
+
+    for results in run_batches(Sizer(view, work).plan(rows, copies), labelled, "examples"):
+        yield from results
+
+
+def in_order(results: Iterable[tuple[int, T]]) -> list[T]:
+    return [result for _, result in sorted(results, key=lambda pair: pair[0])]

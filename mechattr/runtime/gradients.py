@@ -1,0 +1,231 @@
+"""Gradients of examples' readouts at hook points, with none for the weights."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechattr.adapters.capabilities import Capability
+from mechattr.adapters.hooks import Hook
+from mechattr.core.example import Example
+from mechattr.core.intervention import NO_EDITS, Intervention
+from mechattr.core.site import UNEMBED_INPUT, Site
+from mechattr.runtime import budget, passes, reading
+from mechattr.runtime.batch import Batch, Part
+from mechattr.runtime.view import View
+from mechattr.support.numerics import finite, widen
+
+
+class Rules(NamedTuple):
+    """Hooks, and a context for the forward pass, that change only the backward pass."""
+
+    hooks: Sequence[Hook] = ()
+    context: AbstractContextManager[Any] | None = None
+    covers_readout: bool = False
+
+
+NO_RULES = Rules()
+
+
+@contextlib.contextmanager
+def differentiable() -> Iterator[None]:
+    """Gradients on, even in a script that has turned them off."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+@dataclass
+class Taps:
+    """Live activations to differentiate by.
+
+    Each is taken before any edit at its point, so that a head that is ablated gets no gradient.
+    """
+
+    found: dict[str, Tensor] = field(default_factory=dict)
+
+    def hook(self, name: str) -> Hook:
+        def tap(x: Tensor) -> Tensor:
+            self.found[name] = x if x.requires_grad else x.detach().requires_grad_()
+            # The point may hand over a view, which is in the graph only if it is returned.
+            return self.found[name].clone()
+
+        return Hook(name, tap, first=True)
+
+
+def pull_back(
+    outputs: Tensor, inputs: Sequence[Tensor], weights: Tensor, batched: bool = False
+) -> list[Tensor]:
+    """The vector-Jacobian product, which is zero where edits have cut every path."""
+    found: Sequence[Tensor | None] = [None] * len(inputs)
+    if outputs.requires_grad:
+        found = torch.autograd.grad(
+            outputs, inputs, weights, retain_graph=True, allow_unused=True, is_grads_batched=batched
+        )
+    lead = weights.shape[:1] if batched else ()
+    return [
+        widen(x.new_zeros(*lead, *x.shape) if gradient is None else gradient)
+        for x, gradient in zip(inputs, found, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A forward pass, kept for backward passes. Each example has as many rows as the others.
+
+    Whole foils run in further rows of `batch`, whose gradients are added to their examples'.
+    """
+
+    view: View
+    examples: Sequence[Example]
+    batch: Batch
+    owners: Int[Tensor, "batch_row"]
+    """For each row of the batch, the row of `values` that it counts for."""
+    values: Float[Tensor, "row target"]
+    """0 past an example's last target."""
+    taps: Mapping[str, Tensor]
+    final: Tensor | None
+    """What is unembedded for each target, [batch_row, target, d_model], where that is known."""
+
+    @property
+    def activations(self) -> dict[str, Tensor]:
+        return {name: x.detach()[: len(self.values)] for name, x in self.taps.items()}
+
+    @property
+    def totals(self) -> Float[Tensor, "example target"]:
+        """The weight of each target in its example's score."""
+        each = torch.eye(self.values.shape[1])
+        return torch.stack([e.total(each[:, : len(e.targets)]) for e in self.examples])
+
+    def of_total(self) -> dict[str, Tensor]:
+        """The gradient of `model.score` at each activation, as [row, ...]."""
+        (found,) = self._pull_back(lambda gradients, _: gradients, self.totals[None])
+        return {name: gradient[0] for name, gradient in found.items()}
+
+    def of_each(
+        self,
+        reduce: Callable[[dict[str, Tensor], slice], Tensor],
+        sums: Float[Tensor, "sum example target"] | None = None,
+    ) -> Tensor:
+        """`reduce({name: [target, row, ...] gradients}, targets)`, joined over the targets.
+
+        With `sums`, each weighted sum of an example's targets takes the place of a target.
+        """
+        if sums is None:
+            counts = torch.tensor([len(example.targets) for example in self.examples])
+            each = torch.eye(self.values.shape[1])
+            sums = each[:, None] * (torch.arange(len(each)) < counts[:, None])
+        return torch.cat(self._pull_back(reduce, sums))
+
+    def _pull_back(
+        self,
+        reduce: Callable[[dict[str, Tensor], slice], Any],
+        sums: Float[Tensor, "sum example target"],
+    ) -> list[Any]:
+        variants = len(self.values) // len(self.examples)
+        by_row = sums.repeat_interleave(variants, dim=1)
+        outputs, seed, shares = self.values, torch.ones_like(self.values), by_row
+        if self.final is not None:
+            # Each value reads its own final state: go back through the unembedding only once.
+            outputs, (seed,) = self.final, pull_back(self.values, [self.final], seed)
+            shares = by_row[:, self.owners, :, None]
+        shares, inputs = shares.to(seed.device), list(self.taps.values())
+
+        def run(some: slice) -> Any:
+            weights = (shares[some] * seed).to(outputs)
+            if len(weights) > 1:
+                found = pull_back(outputs, inputs, weights, batched=True)
+            else:
+                found = [gradient[None] for gradient in pull_back(outputs, inputs, weights[0])]
+            pairs = zip(self.taps, found, strict=True)
+            return reduce({name: self._folded(name, gradient) for name, gradient in pairs}, some)
+
+        size = budget.Sizer(self.view, "targets").rows(self.batch.stop, self.values.shape[1])
+        size = max(1, size // len(self.owners))
+        results = list(budget.in_batches(len(sums), size, run, "targets"))
+        used = by_row.any(dim=2).sum(dim=0)[self.owners]
+        for part, rows in zip(self.batch.parts, self.batch.rows, strict=True):
+            self.view.adapter.usage.add("backward", part.example, int(used[rows].sum()), part.stop)
+        return results
+
+    def _folded(self, name: str, gradient: Tensor) -> Tensor:
+        """A foil's row shares the prompt with its example, and nothing after it."""
+        count = len(self.values)
+        if len(self.owners) == count:
+            return gradient
+        axis = 3 if Site(name).has_keys else 2
+        n_prompts = [part.example.n_prompt for part in self.batch.parts for _ in part.variants]
+        is_prompt = torch.arange(gradient.shape[axis]) < torch.tensor(n_prompts[count:])[:, None]
+        foils = gradient[:, count:].movedim((1, axis), (-2, -1)) * is_prompt.to(gradient.device)
+        foils = foils.movedim((-2, -1), (1, axis))
+        return gradient[:, :count].index_add(1, self.owners[count:].to(gradient.device), foils)
+
+
+def trace(
+    view: View,
+    examples: Sequence[Example],
+    names: Sequence[str],
+    *,
+    edits: Sequence[Intervention] | None = None,
+    variants: Sequence[int] = (0,),
+    rules: Rules = NO_RULES,
+    clean: Sequence[Tensor | None] | None = None,
+    keep_graph: bool = False,
+) -> Trace:
+    """Run one batch, tapping `names`. Each example may have its own `edits`, and `clean` logits.
+
+    With `keep_graph`, gradients can also flow into the edits' values.
+    """
+    edits, clean = edits or [NO_EDITS] * len(examples), clean or [None] * len(examples)
+    with_foils = [index for index, example in enumerate(examples) if example.whole_foil]
+    owners = [*range(len(examples)), *with_foils]
+    sequences = [example.without_foil() if example.whole_foil else example for example in examples]
+    sequences += [examples[index].rival() for index in with_foils]
+    parts = []
+    for sequence, owner in zip(sequences, owners, strict=True):
+        reads = sequence.read_positions.tolist()
+        parts.append(Part(sequence, view.stop(sequence), reads, edits[owner], variants))
+    batch, taps, final = Batch(parts), Taps(), list[Tensor]()
+    hooks = [*rules.hooks, *map(taps.hook, names)]
+    if view.allows(Capability.UNEMBEDDING):
+        hooks.append(Hook(UNEMBED_INPUT, final.append, watches=True))
+    with differentiable(), view.adapter.frozen():
+        logits = batch.split(
+            passes.run(view, batch, hooks, rules=rules.context, keep_graph=keep_graph)
+        )
+        with rules.context if rules.covers_readout and rules.context else contextlib.nullcontext():
+            read = [
+                sequence.read(own, clean=clean[owner])
+                for sequence, own, owner in zip(sequences, logits, owners, strict=True)
+            ]
+        most = max(len(example.targets) for example in examples)
+        padded = [torch.nn.functional.pad(own, (0, most - own.shape[1])) for own in read]
+        for index, rival in zip(with_foils, padded[len(examples) :], strict=True):
+            is_paired = torch.arange(most, device=rival.device) < len(examples[index].whole_foil)
+            padded[index] = padded[index] - rival.where(is_paired, 0)
+        values = finite(torch.cat(padded[: len(examples)]))
+    rows = torch.tensor(owners)[:, None] * len(variants) + torch.arange(len(variants))
+    last = final[0] if final and final[0].requires_grad else None
+    found = {name: taps.found[name] for name in names}
+    return Trace(view, examples, batch, rows.flatten(), values, found, last)
+
+
+def gradients_each(
+    view: View, examples: Sequence[Example], site: Site
+) -> Iterator[tuple[int, Tensor]]:
+    """Each example's index, and the gradient of its score as [layer, pos, (head,) width]."""
+    view = view.reaching(site.least_reach)
+    names = list(site.names(view.adapter.layout).values())
+    for example in examples:
+        site.position_indices(example)
+
+    def run(indices: Sequence[int]) -> list[Tensor]:
+        batch = [examples[index] for index in indices]
+        found = trace(view, batch, names).of_total()
+        return reading.addressed(view, batch, site, list(found.values()))
+
+    return budget.by_example(view, examples, run, "backward")

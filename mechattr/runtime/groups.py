@@ -1,0 +1,188 @@
+"""Many variants of many examples.
+
+The examples are taken in groups that fit the budget. One clean pass over a group keeps its keys,
+values and residual stream. Each batch of variants then starts at the first position and the first
+layer that any of its rows changes.
+"""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mechattr.adapters.adapter import rows_of
+from mechattr.adapters.hooks import Hook
+from mechattr.core.site import hook_name
+from mechattr.runtime import budget, passes
+from mechattr.runtime.batch import Batch, Part
+from mechattr.runtime.starts import Input, Plan, Sweep, planned
+from mechattr.runtime.view import View
+from mechattr.support.numerics import finite
+
+
+def whole_logits(logits: Tensor) -> Tensor:
+    return logits
+
+
+def run(
+    view: View, sweeps: Sequence[Sweep], grad: bool = False, kl_from: View | None = None
+) -> list[Tensor]:
+    """Each sweep's [variant, ...] results, on the model's device.
+
+    With `grad` they keep their graph. KL is measured from `kl_from`, by default this view.
+    """
+    found: dict[Sweep, Tensor] = {}
+    by_reach = collections.defaultdict(list)
+    for sweep in sweeps:
+        by_reach[(sweep.edits + sweep.under).reach].append(sweep)
+    for reach, alike in by_reach.items():
+        cautious = view.reaching(reach)
+        inputs = planned(cautious, alike, grad)
+
+        def run_group(
+            indices: Sequence[int], view: View = cautious, inputs: list[Input] = inputs
+        ) -> dict[Sweep, Tensor]:
+            return _Group(view, [inputs[index] for index in indices], grad, kl_from).results()
+
+        with contextlib.nullcontext() if grad else torch.no_grad():
+            for done in budget.run_batches(_groups(cautious, inputs), run_group, "examples"):
+                found |= done
+    return [found[sweep] for sweep in sweeps]
+
+
+def _groups(view: View, inputs: Sequence[Input]) -> list[list[int]]:
+    """A group's padding is in its clean pass alone, so it is as large as fits: depth 0."""
+    if len(inputs) == 1:
+        return [[0]]
+    rows = [budget.Row(0, 0, one.stop, len(one.reads), i) for i, one in enumerate(inputs)]
+    return budget.Sizer(view, "kept").plan(rows)
+
+
+class _Group:
+    def __init__(self, view: View, inputs: list[Input], grad: bool, kl_from: View | None) -> None:
+        self.view, self.inputs, self.grad = view, inputs, grad
+        self.plans = [(one, plan) for one in inputs for plan in one.plans]
+        self.sources = passes.with_sources(view, self._lasting_patches(), {})
+        self.clean_kl = self._logits_for_kl(kl_from or view)
+        self.late = [one for one in inputs if one.clean_stop]
+        self.clean_rows = {one: row for row, one in enumerate(self.late)}
+        self.prefix: Any = None
+        self.residuals: dict[int, Tensor] = {}
+        self.early_logits: dict[Input, Tensor] = {}
+        if self.late:
+            self._run_clean()
+
+    def results(self) -> dict[Sweep, Tensor]:
+        n_layers, rows, owners = self.view.adapter.cfg.n_layers, [], []
+        for index, (_, plan) in enumerate(self.plans):
+            depth, reads = 1 - plan.layer / n_layers, len(plan.reads)
+            rows += [budget.Row(depth, start, plan.stop, reads, index) for start in plan.starts]
+            owners += [(index, variant) for variant in range(len(plan.starts))]
+        pieces = collections.defaultdict(list)
+        batches = budget.Sizer(self.view, "backward" if self.grad else "forward").plan(rows)
+
+        def run_batch(indices: Sequence[int]) -> list[tuple[int, Sequence[int], Tensor]]:
+            return self._run([owners[index] for index in sorted(indices)])
+
+        for done in budget.run_batches(batches, run_batch, "passes"):
+            for index, variants, values in done:
+                pieces[index].append((variants, values))
+        found = {self.plans[index][1].sweep: _by_variant(own) for index, own in pieces.items()}
+        finite(torch.cat([values.detach().flatten().float() for values in found.values()]))
+        return found
+
+    def _lasting_patches(self) -> Iterator[tuple[Part, Any]]:
+        """A source that depends on a sweep's own edits is recorded with its batch instead."""
+        for _, plan in self.plans:
+            sweep = plan.sweep
+            part = Part(sweep.example, plan.stop, edits=sweep.under)
+            is_alone = all(edit.source or edit.variants for edit in sweep.edits.edits)
+            for edit in (self.view.intervention + sweep.under + sweep.edits).edits:
+                if edit.source == "plain" or (edit.source and is_alone):
+                    yield part, edit
+
+    def _logits_for_kl(self, view: View) -> dict[Input, Tensor]:
+        wanted = {
+            one: Sweep(plan.sweep.example, read=whole_logits, under=plan.sweep.under)
+            for one, plan in self.plans
+            if plan.sweep.read is None and plan.sweep.example.readout == "kl"
+        }
+        found = run(view, list(wanted.values()))
+        return {one: logits[0] for one, logits in zip(wanted, found, strict=True)}
+
+    def _run_clean(self) -> None:
+        parts = [
+            Part(
+                one.sweep.example,
+                one.clean_stop,
+                [read for read in one.reads if read < one.last_start],
+                one.sweep.under,
+            )
+            for one in self.late
+        ]
+        if any(one.last_start for one in self.late):
+            self.prefix = self.view.adapter.new_cache(len(parts))
+
+        def keep(layer: int) -> Hook:
+            def store(x: Tensor) -> None:
+                self.residuals[layer] = x.clone()
+
+            return Hook(hook_name("resid_pre", layer), store, first=True, watches=True)
+
+        hooks = [keep(layer) for layer in {plan.layer for _, plan in self.plans} - {0}]
+        batch = Batch(parts, cache=self.prefix, sources=self.sources)
+        logits = passes.run(self.view, batch, hooks, counted=False)
+        self.early_logits = dict(zip(self.late, batch.split(logits), strict=True))
+
+    def _run(self, rows: list[tuple[int, int]]) -> list[tuple[int, Sequence[int], Tensor]]:
+        """`rows` are (plan, variant), sorted."""
+        chosen = {
+            index: [variant for _, variant in own]
+            for index, own in itertools.groupby(rows, lambda row: row[0])
+        }
+        batch = self._batch(chosen)
+        logits = batch.split(passes.run(self.view, batch, keep_graph=self.grad))
+        found: list[tuple[int, Sequence[int], Tensor]] = []
+        for (index, variants), own in zip(chosen.items(), logits, strict=True):
+            one, plan = self.plans[index]
+            found.append((index, variants, self._read(one, plan, own)))
+        return found
+
+    def _batch(self, chosen: dict[int, list[int]]) -> Batch:
+        parts, inputs, starts, layers = [], [], [], []
+        for index, variants in chosen.items():
+            one, plan = self.plans[index]
+            edits = plan.sweep.under + plan.sweep.edits
+            parts.append(Part(plan.sweep.example, plan.stop, plan.reads, edits, variants))
+            inputs += [one] * len(variants)
+            starts += [plan.starts[variant] for variant in variants]
+            layers.append(plan.layer)
+        offset, layer, cache, residual = min(starts), min(layers), None, None
+        clean_rows = [self.clean_rows[one] for one in inputs] if offset or layer else []
+        if offset:
+            cache = self.view.adapter.cache_from(self.prefix, clean_rows, offset, grows=False)
+        if layer:
+            stop = max(part.stop for part in parts)
+            residual = rows_of(self.residuals[layer][:, offset:stop], clean_rows).clone()
+        return Batch(parts, offset, cache, layer, residual, sources=self.sources)
+
+    def _read(self, one: Input, plan: Plan, logits: Tensor) -> Tensor:
+        """Logits from before the batch's first position are those of the clean pass."""
+        sweep = plan.sweep
+        if early := plan.reads[: len(plan.reads) - logits.shape[1]]:
+            clean = self.early_logits[one][:, [one.reads.index(read) for read in early]]
+            logits = torch.cat([clean.expand(len(logits), -1, -1), logits], dim=1)
+        if sweep.read is not None:
+            return sweep.read(logits)
+        return sweep.example.read(logits, sweep.targets, self.clean_kl.get(one))
+
+
+def _by_variant(pieces: list[tuple[Sequence[int], Tensor]]) -> Tensor:
+    if len(pieces) == 1:
+        return pieces[0][1]
+    variants = torch.tensor([variant for own, _ in pieces for variant in own])
+    return torch.cat([values for _, values in pieces])[variants.argsort()]

@@ -1,0 +1,305 @@
+"""The user's view of a model."""
+
+import dataclasses
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self, overload
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechattr.adapters.adapter import Hooked
+from mechattr.adapters.loading import adapt
+from mechattr.core.example import Example, Piece
+from mechattr.core.intervention import Edits, Intervention, as_intervention
+from mechattr.core.readouts import Readout
+from mechattr.core.site import Site, Sites, as_sites
+from mechattr.runtime import answers, budget, checks, generation, gradients, reading, scoring
+from mechattr.runtime.probes import PROBES
+from mechattr.runtime.shortcuts import Shortcuts, report
+from mechattr.runtime.sweeps import clean_logits
+from mechattr.runtime.view import View
+from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import finite
+from mechattr.text import annotations, prompts, targets
+from mechattr.text.chats import is_chat
+from mechattr.text.prompts import Prompt
+from mechattr.text.targets import Answer
+
+Examples = Example | Iterable[Example]
+
+
+def as_examples(examples: Examples) -> list[Example]:
+    """Whatever is no example is left for the checks to name."""
+    is_several = isinstance(examples, Iterable) and not isinstance(examples, str)
+    return list(examples) if is_several else [examples]  # type: ignore[arg-type, list-item]
+
+
+class Model(View):
+    """A thin view of a `HookedTransformer` or a `TransformerBridge`, which it never alters.
+
+    Batches are sized to `memory` bytes of activations (default: 512 MiB on a CPU, half of what is
+    free on a GPU), or fixed at `batch_size` sequences. Neither changes a result beyond rounding.
+    """
+
+    def __init__(
+        self, hooked: Hooked, *, batch_size: int | None = None, memory: int | None = None
+    ) -> None:
+        for name, value in {"batch_size": batch_size, "memory": memory}.items():
+            if value is not None and value < 1:
+                raise MechattrError(f"{name} must be at least 1, not {value}.")
+        super().__init__(adapt(hooked), PROBES, batch_size, memory)
+
+    def __repr__(self) -> str:
+        cfg, edits = self.hooked.cfg, len(self.intervention.edits)
+        return f"Model({cfg.n_layers} layers, {cfg.n_heads} heads, {edits} edits)"
+
+    @property
+    def hooked(self) -> Hooked:
+        """The TransformerLens model. Hooks added to it apply to every view, and stay."""
+        return self.adapter.hooked
+
+    @property
+    def shortcuts(self) -> Shortcuts:
+        """Those that this view takes (`.available`), and why it lacks the others (`.missing`).
+
+        Each is tried against the plain pass once for each model, when it is first needed.
+        """
+        return report(self)
+
+    def under(self, *interventions: Edits) -> Self:
+        """Another view, sharing the weights, in which these edits follow this view's own."""
+        added = as_intervention(list(interventions))
+        self.require_fit(added)
+        return self.with_edits(self.intervention + added)
+
+    def example(
+        self,
+        prompt: Prompt,
+        target: Answer | None = None,
+        *,
+        foil: Answer | None = None,
+        readout: Readout | None = None,
+        spans: Mapping[str, Piece] | None = None,
+        gold: str | range | Sequence[Piece] = (),
+        counterfactual: Prompt | None = None,
+        id: str | None = None,
+    ) -> Example:
+        """A prompt (text, ids or chat messages) with a target, by default the model's prediction.
+
+        A decoder's `target` and `foil` are text or ids, and a classifier's are classes; either may
+        be an `ma.any_of`. `readout` is "logit" (the default), "log_odds", "log_prob",
+        "probability", "kl", or a function from [row, vocab] logits to [row]. Each of `spans` and
+        `gold` is a piece of the prompt, its (start, end) characters, or a `range` of positions.
+        """
+        adapter = self.adapter
+        example = annotations.with_gold(self._encode(prompt, spans, readout), gold)
+        annotations.warn_of_characters(prompt, [gold] if isinstance(gold, str | range) else gold)
+        if id is not None:
+            example = dataclasses.replace(example, id=str(id))
+        if counterfactual is not None:
+            example = annotations.with_counterfactual(adapter, example, counterfactual)
+        if adapter.is_classifier:
+            if target is None:
+                return answers.predicted_classes(self, [example], [foil])[0]
+            return targets.with_class(adapter, example, target, foil)
+        if target is None:
+            return self.generate(example, max_tokens=1, foil=foil)
+        example = targets.with_answer(adapter, example, target, foil)
+        targets.warn_of_split_space(adapter, example, generated=False)
+        return example
+
+    def examples(self, rows: Iterable[Prompt | Mapping[str, Any]]) -> list[Example]:
+        """An example for each row: a prompt, or a dict of the arguments of `example`."""
+        made = []
+        for number, row in enumerate([rows] if isinstance(rows, str) else rows):
+            arguments = row if isinstance(row, Mapping) else {"prompt": row}
+            try:
+                inspect.signature(self.example).bind(**arguments)
+            except TypeError as error:
+                raise MechattrError(f"Row {number} does not fit model.example: {error}.") from None
+            try:
+                made.append(self.example(**arguments))
+            except MechattrError as error:
+                raise MechattrError(f"Row {number}: {error}") from error
+        return made
+
+    @overload
+    def generate(
+        self,
+        prompt: list[str] | list[Example],
+        max_tokens: int = ...,
+        *,
+        temperature: float = ...,
+        seed: int = ...,
+        foil: Answer | None = ...,
+        readout: Readout | None = ...,
+        spans: Mapping[str, Piece] | None = ...,
+    ) -> list[Example]: ...
+    @overload
+    def generate(
+        self,
+        prompt: Prompt,
+        max_tokens: int = ...,
+        *,
+        temperature: float = ...,
+        seed: int = ...,
+        foil: Answer | None = ...,
+        readout: Readout | None = ...,
+        spans: Mapping[str, Piece] | None = ...,
+    ) -> Example: ...
+    def generate(
+        self,
+        prompt: Any,
+        max_tokens: int = 16,
+        *,
+        temperature: float | int = 0.0,
+        seed: int = 0,
+        foil: Answer | None = None,
+        readout: Readout | None = None,
+        spans: Mapping[str, Piece] | None = None,
+    ) -> Example | list[Example]:
+        """Continue a prompt, or each of a list, and make the new tokens the targets.
+
+        Decoding is greedy, or sampled from `seed` at a `temperature` above 0. It stops after EOS,
+        which is a target but not part of `output`. An `Example` stands for its prompt, and keeps
+        its spans and counterfactual. A prompt that is listed twice is sampled twice.
+        """
+        adapter = self.adapter
+        if adapter.is_classifier:
+            raise MechattrError("A classifier does not generate. Use model.example(text).")
+        if max_tokens < 1 or not 0 <= temperature < float("inf"):
+            raise MechattrError("max_tokens must be at least 1, and temperature 0 or more.")
+        several = isinstance(prompt, list | tuple) and any(
+            isinstance(item, str | list | tuple | Example) or getattr(item, "ndim", 0)
+            for item in prompt
+        )
+        starts = [self._encode(item, spans, readout) for item in (prompt if several else [prompt])]
+        seeds, foils = generation.seeds_for(starts, seed), [foil] * len(starts)
+        done = answers.continuations(self, starts, foils, max_tokens, float(temperature), seeds)
+        return done if several else done[0]
+
+    def score(self, examples: Examples, *, grad: bool = False) -> Float[Tensor, "..."]:
+        """Each example's readout, summed over its targets. Batched; lengths may differ.
+
+        "kl" is measured from the model without this view's edits, and is 0 or less. With `grad`
+        the scores keep their graph, so a tensor in an edit can be trained. The weights get none.
+        """
+        scores = scoring.scores(self, self._checked(examples), grad)
+        return scores[0] if isinstance(examples, Example) else scores
+
+    def sweep(self, examples: Examples, edits: Iterable[Edits]) -> Float[Tensor, "..."]:
+        """[example, edit]: the score under each of the edits, after this view's own.
+
+        Each starts at the first layer and position that it changes. "kl" is measured from this
+        view. For one example that is not in a list, the result is [edit].
+        """
+        if isinstance(edits, Intervention) or not isinstance(edits, Iterable):
+            raise MechattrError("Give a list of edits, as in [ma.ablate(site) for site in sites].")
+        listed, each = self._checked(examples), [as_intervention(edit) for edit in edits]
+        scores = scoring.scores_under_each(self, listed, each)
+        return scores[0] if isinstance(examples, Example) else scores
+
+    def read(
+        self, examples: Example | str | Iterable[Prompt], site: Site | str, *, pad: bool = False
+    ) -> Float[Tensor, "..."]:
+        """[example, layer, pos, (head,) width]: what the site addresses, after every edit.
+
+        Prompts may stand for examples, and one that is not in a list has no example axis. The site
+        must have as many positions in each, unless `pad` fills the shorter with zeros at the end.
+        """
+        is_one = isinstance(examples, Example | str)
+        given: list[Any] = [examples] if isinstance(examples, Example | str) else list(examples)
+        listed = [e if isinstance(e, Example) else prompts.encode(self.adapter, e) for e in given]
+        for example in listed:
+            checks.require_own(self, example)
+        site = self._one_site(listed, site, pad)
+        found = reading.stacked(budget.in_order(reading.read_each(self, listed, site)))
+        if site.kind != "attn_scores":  # Those of the keys that a query cannot see are -inf.
+            finite(found)
+        return found[0] if is_one else found
+
+    def gradients(
+        self, examples: Examples, site: Site | str, *, pad: bool = False
+    ) -> Float[Tensor, "..."]:
+        """The gradient of each example's score at the site, in the shape that `read` gives.
+
+        It is taken before any edit at the site itself, so an ablated head has none.
+        """
+        listed = self._checked(examples)
+        site = self._one_site(listed, site, pad)
+        found = reading.stacked(budget.in_order(gradients.gradients_each(self, listed, site)))
+        return finite(found[0] if isinstance(examples, Example) else found)
+
+    def log_probs(self, example: Example) -> Float[Tensor, "target"]:
+        """The log-probability of each target, whatever the example's readout and foil."""
+        checks.check(self, example)
+        return example.log_probs(clean_logits(self, example)).cpu()
+
+    def logits(self, tokens: Prompt) -> Float[Tensor, "..."]:
+        """[pos, vocab] for ids, text or an example; [batch, pos, vocab] for a matrix of ids.
+
+        A classifier has one position, and its vocabulary is the classes.
+        """
+        example, rows = self._rows(tokens)
+        logits = reading.logits(self, example, rows)
+        return logits if getattr(tokens, "ndim", 1) == 2 else logits[0]
+
+    def record(self, tokens: Prompt, *sites: Sites) -> Any:
+        """An `ActivationCache`, with a batch axis, of the sites' layers after every edit.
+
+        Whole hook points are kept, whatever a site's heads and positions, so that the cache
+        indexes like any other and can be patched from.
+        """
+        example, rows = self._rows(tokens)
+        if not sites:
+            raise MechattrError("Say what to record, as in model.record(tokens, ma.Site('z')).")
+        listed: list[Site] = [site for group in sites for site in as_sites(group)]
+        for site in listed:
+            site.position_indices(example)
+        recorded = reading.record(self, [example], listed, rows)
+        cache = self.adapter.activation_cache(recorded)
+        cache.n_prompt = example.n_prompt  # So that ma.patch can tell whether -1 means the same.
+        return cache
+
+    def embed(self, tokens: Prompt) -> Float[Tensor, "... d_model"]:
+        """Token embeddings, before positions are added and before any edit."""
+        example, ids = self._rows(tokens)
+        rows = self.adapter.embed(example.tokens[None] if len(ids) == 1 else ids)
+        return rows if getattr(tokens, "ndim", 1) == 2 else rows[0]
+
+    def _checked(self, examples: Examples) -> list[Example]:
+        listed = as_examples(examples)
+        for example in listed:
+            checks.check(self, example)
+        return listed
+
+    def _one_site(self, examples: Sequence[Example], given: Site | str, pad: bool) -> Site:
+        site, *others = as_sites(given)
+        if others or not examples:
+            raise MechattrError("Give one site, and at least one example.")
+        if not pad:
+            reading.require_one_shape(self, examples, site)
+        return site
+
+    def _encode(
+        self, prompt: Prompt, spans: Mapping[str, Piece] | None, readout: Readout | None
+    ) -> Example:
+        example = prompts.encode(self.adapter, prompt)
+        annotations.warn_of_characters(prompt, (spans or {}).values())
+        return annotations.with_spans(example.reading(readout), spans)
+
+    def _rows(self, tokens: Any) -> tuple[Example, Tensor]:
+        """Any input as the example that sites resolve against, and a matrix of ids."""
+        adapter = self.adapter
+        if isinstance(tokens, str) or is_chat(tokens):
+            tokens = prompts.encode(adapter, tokens)
+        if isinstance(tokens, Example):
+            example, rows = tokens, [tokens.tokens[: adapter.input_length(tokens)].tolist()]
+        else:
+            listed = tokens if getattr(tokens, "ndim", 1) == 2 and len(tokens) else [tokens]
+            rows = [prompts.as_ids(adapter, row, "input") for row in listed]
+            example = prompts.bare(rows[0])
+        adapter.check_fits(len(rows[0]))
+        return example, torch.tensor(rows)

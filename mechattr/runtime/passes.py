@@ -1,0 +1,159 @@
+"""The one executor of passes."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechattr.adapters.adapter import Cache
+from mechattr.adapters.hooks import Hook
+from mechattr.core.example import Example
+from mechattr.core.intervention import Edit, Intervention, Reach
+from mechattr.core.site import EMBED, Site, layer_of
+from mechattr.runtime import budget, edits, shortcuts
+from mechattr.runtime.batch import Batch, Part, Sources
+from mechattr.runtime.view import View
+
+
+def run(
+    view: View,
+    batch: Batch,
+    hooks: Sequence[Hook] = (),
+    *,
+    rules: AbstractContextManager[Any] | None = None,
+    keep_graph: bool = False,
+    counted: bool = True,
+) -> Float[Tensor, "_row _read vocab"]:
+    """The logits at the positions read, under the view's edits, the parts' and then `hooks`.
+
+    `rules` is a context for the model's own code. With `keep_graph`, gradients can flow into the
+    edits' values. A pass is not `counted` if it is the first part of those that follow.
+    """
+    hooks = [*_edit_hooks(view, batch, keep_graph), *hooks]
+    reads, trimming = batch.reads(), []
+    if reads is not None:
+        trimming = shortcuts.unembed_only_reads(view, reads)
+        hooks += shortcuts.last_mlp_only_at_reads(view, reads, batch.stop - batch.offset, hooks)
+    with view.adapter.running([*trimming, *hooks], batch.first_layer):
+        logits = _forward(view, batch, rules, counted)
+    return logits if reads is None or trimming else shortcuts.at_reads(logits, reads)
+
+
+def watch(
+    view: View,
+    batch: Batch,
+    names: Collection[str],
+    see: Callable[[str, Tensor], object],
+    first: bool = False,
+) -> None:
+    """Show `see` the activations at `names`, after every edit or `first`. It may not keep them."""
+
+    def watcher(name: str) -> Hook:
+        def call(x: Tensor) -> None:
+            see(name, x)
+
+        return Hook(name, call, first=first, watches=True)
+
+    watchers = [watcher(name) for name in names]
+    with torch.no_grad():
+        if view.reach > Reach.POSITION or any(Site(name).is_raw for name in names):
+            run(view, batch, watchers)
+            return
+        last = max(map(_depth, names))
+        hooks = [hook for hook in _edit_hooks(view, batch, False) if _depth(hook.name) <= last]
+        hooks += [*watchers, shortcuts.finish_after(last)]
+        with view.adapter.running(hooks), contextlib.suppress(shortcuts.Finished):
+            _forward(view, batch, None, counted=True)
+
+
+def record(
+    view: View, batch: Batch, names: Collection[str], first: bool = False
+) -> dict[str, Tensor]:
+    found: dict[str, Tensor] = {}
+    watch(view, batch, names, lambda name, x: found.update({name: x.clone()}), first)
+    return {name: found[name] for name in names}
+
+
+def prefix(view: View, examples: Sequence[Example], stop: int, hooks: Sequence[Hook] = ()) -> Cache:
+    """The keys and values of the positions before `stop`, or None if there are none."""
+    if not stop:
+        return None
+    cache = view.adapter.new_cache(len(examples))
+    with torch.no_grad():
+        run(view, Batch([Part(e, stop) for e in examples], cache=cache), hooks, counted=False)
+    return cache
+
+
+def whole(view: View, examples: Iterable[Example]) -> Batch:
+    """All the tokens of each example, with no logits."""
+    return Batch([Part(example, view.adapter.input_length(example)) for example in examples])
+
+
+def with_sources(view: View, wanted: Iterable[tuple[Part, Edit]], known: Sources) -> Sources:
+    """`known`, and whatever else these edits take from their examples' counterfactuals."""
+    missing: dict[Any, dict[Example, set[str]]] = collections.defaultdict(dict)
+    for part, edit in wanted:
+        other = part.example.whole.counterfactual
+        if edit.source is not None and other is not None:
+            under = edits.source_edits(view, part, edit)
+            for name in edit.site.names(view.adapter.layout).values():
+                if (other, name, under) not in known:
+                    missing[under].setdefault(other, set()).add(name)
+    sources = dict(known) if missing else known
+    for under, needs in missing.items():
+        sources |= _sources(view, under, list(needs), set().union(*needs.values()))
+    return sources
+
+
+def _sources(
+    view: View, under: tuple[Edit, ...] | None, others: Sequence[Example], names: set[str]
+) -> Sources:
+    """Under edits, each is taken before those at its own point, which then act on the patch too."""
+    source_view = view.with_edits(Intervention(under or ()))
+
+    def run_batch(indices: Sequence[int]) -> list[dict[str, Tensor]]:
+        batch = whole(view, (others[index] for index in indices))
+        found = record(source_view, batch, names, first=under is not None)
+        return [{name: x[rows] for name, x in found.items()} for rows in batch.rows]
+
+    return {
+        (others[index], name, under): x
+        for index, found in budget.by_example(source_view, others, run_batch, "kept")
+        for name, x in found.items()
+    }
+
+
+def _edit_hooks(view: View, batch: Batch, keep_graph: bool) -> list[Hook]:
+    groups = edits.located(view, batch)
+    wanted = ((cells.part, cells.edit) for group in groups for cells in group)
+    sources = with_sources(view, wanted, batch.sources)
+    hooks = edits.hooks(view, batch, groups, sources, keep_graph)
+    if not batch.first_layer:
+        return list(hooks)
+    reached = (hook for hook in hooks if _depth(hook.name) >= batch.first_layer)
+    return [*shortcuts.resume_at_layer(batch), *reached]
+
+
+def _depth(name: str) -> int:
+    """For the point of a known site."""
+    layer = layer_of(name)
+    assert layer is not None or name == EMBED
+    return -1 if layer is None else layer
+
+
+def _forward(
+    view: View, batch: Batch, rules: AbstractContextManager[Any] | None, counted: bool
+) -> Tensor:
+    adapter = view.adapter
+    if counted:
+        for part in batch.parts:
+            adapter.usage.add("forward", part.example, len(part.variants), part.stop - batch.offset)
+    # A copy, because ids made in inference mode cannot be saved for a backward pass.
+    tokens = batch.tokens().to(adapter.embedding.device, copy=True)
+    with rules or contextlib.nullcontext():
+        return adapter.forward(tokens, batch.lengths, batch.cache)

@@ -1,0 +1,147 @@
+"""Each capability is tried on a few tokens, and must give what the plain pass gives."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from mechattr.adapters.adapter import Adapter
+from mechattr.adapters.capabilities import Capability, Probe
+from mechattr.adapters.hooks import Hook
+from mechattr.core.example import Example
+from mechattr.core.site import Site, hook_name
+from mechattr.runtime import passes
+from mechattr.runtime.batch import Batch, Part
+from mechattr.runtime.gradients import NO_RULES
+from mechattr.runtime.head_gradients import head_gradients
+from mechattr.runtime.view import View
+from mechattr.support.numerics import widen
+from mechattr.text import prompts
+
+_LENGTH = 6
+
+
+class _Trial(View):
+    """Takes one shortcut or none, without asking."""
+
+    def __init__(self, adapter: Adapter, shortcut: Capability | None) -> None:
+        super().__init__(adapter, {})
+        self.shortcut = shortcut
+
+    def why_not(self, shortcut: Capability) -> str | None:
+        return None if shortcut is self.shortcut else "it is not on trial"
+
+
+def _example(adapter: Adapter) -> Example:
+    """Fixed ids from all over the vocabulary, the last two of them targets."""
+    length = max(2, min(_LENGTH, adapter.cfg.n_ctx))
+    ids = [(5 + 7919 * index) % adapter.cfg.d_vocab for index in range(length)]
+    if adapter.is_classifier:
+        return prompts.bare(ids)
+    n_prompt = max(1, length - 2)
+    return prompts.bare(ids[:n_prompt], ids[n_prompt:]).reading("log_prob")
+
+
+def _logits(view: View, batch: Batch, *hooks: Hook) -> Tensor:
+    with torch.no_grad():
+        return passes.run(view, batch, hooks)
+
+
+def _last(example: Example, adapter: Adapter) -> Part:
+    """All its tokens, read at the last, or in a classifier at the first."""
+    length = len(example.tokens)
+    return Part(example, length, [0 if adapter.is_classifier else length - 1])
+
+
+def _padding(plain: View, fast: View, example: Example) -> tuple[Tensor, Tensor]:
+    adapter = plain.adapter
+    short = prompts.bare(example.tokens[: len(example.tokens) // 2].tolist())
+    parts = [_last(short, adapter), _last(example, adapter)]
+    return _logits(plain, Batch(parts[:1]))[0], _logits(fast, Batch(parts))[0]
+
+
+def _trimming(plain: View, fast: View, example: Example) -> tuple[Tensor, Tensor]:
+    batch = Batch([_last(example, plain.adapter)])
+    return _logits(plain, batch), _logits(fast, batch)
+
+
+def _prefix(plain: View, fast: View, example: Example) -> tuple[Tensor, Tensor]:
+    """From part of a longer prefix, as in a sweep, and from a growing cache, as in generation."""
+    adapter, length = plain.adapter, len(example.tokens)
+    part, half = _last(example, adapter), length // 2
+    prefix = adapter.new_cache(1)
+    whole = _logits(fast, Batch([part], cache=prefix))
+    twice = Part(example, length, part.reads, variants=(0, 1))
+    once = _logits(fast, Batch([twice], half, adapter.cache_from(prefix, [0, 0], half, False)))
+    growing = adapter.cache_from(prefix, [0], half, True)
+    if half < length - 1:
+        _logits(fast, Batch([Part(example, length - 1)], half, growing))
+    grown = _logits(fast, Batch([part], length - 1, growing))
+    return _logits(plain, Batch([part])).expand(4, -1, -1), torch.cat([whole, once, grown])
+
+
+def _layers(plain: View, fast: View, example: Example) -> tuple[Tensor, Tensor]:
+    parts, layer = [_last(example, plain.adapter)], plain.adapter.cfg.n_layers - 1
+    kept: list[Tensor] = []
+    keep = Hook(hook_name("resid_pre", layer), lambda x: kept.append(x.clone()), watches=True)
+    expected = _logits(plain, Batch(parts), keep)
+    return expected, _logits(fast, Batch(parts, first_layer=layer, residual=kept[0]))
+
+
+def _one_backward(plain: View, fast: View, example: Example) -> tuple[Tensor, Tensor]:
+    """The gradient in the block before the last has been through one attention layer."""
+    n_layers = plain.adapter.cfg.n_layers
+    points = Site("z", range(max(0, n_layers - 2), n_layers)).names(plain.adapter.layout)
+
+    def gradients(view: View) -> Tensor:
+        found = head_gradients(view, [example], points, False, NO_RULES)
+        return torch.stack([heads.gradient.flatten(1).cpu() for _, (heads,) in found])
+
+    return gradients(plain), gradients(fast)
+
+
+def _compared(
+    trial: Callable[[View, View, Example], tuple[Tensor, Tensor]],
+    capability: Capability,
+    adapter: Adapter,
+) -> str | None:
+    expected, found = trial(_Trial(adapter, None), _Trial(adapter, capability), _example(adapter))
+    expected, found = widen(expected), widen(found)
+    # Logits may share a large shift, which rounds coarsely and says nothing.
+    spread = (expected - expected.mean(dim=-1, keepdim=True)).norm()
+    rounding = 8 * torch.finfo(adapter.embedding.dtype).eps * expected.norm()
+    gap = (found - expected).norm()
+    if gap <= 5e-3 * spread + rounding:
+        return None
+    return f"a trial differed from the plain pass by {float(gap / spread):.0%}"
+
+
+def _neurons(adapter: Adapter) -> str | None:
+    """An activation acts on each neuron alone, so an edit of one in `pre` moves one in `post`."""
+    if getattr(adapter.cfg, "attn_only", False):
+        return "it has no MLPs"
+    view, layout = _Trial(adapter, None), adapter.layout
+    batch = passes.whole(view, [_example(adapter)])
+    names = [*Site("pre").names(layout).values(), *Site("post").names(layout).values()]
+    post = hook_name("post", 0)
+    clean = passes.record(view, batch, names)[post]
+    nudge = Site("pre", 0).edit(lambda x: x + (torch.arange(x.shape[-1]) == 0).to(x))
+    nudged = passes.record(view.with_edits(nudge), batch, [post])[post]
+    moved = (clean != nudged).flatten(0, -2).any(dim=0)
+    return None if moved[0] and not moved[1:].any() else "`pre` and `post` are not its neurons"
+
+
+_TRIALS = {
+    Capability.PADDING: _padding,
+    Capability.UNEMBEDDING: _trimming,
+    Capability.LAST_MLP: _trimming,
+    Capability.PREFIX: _prefix,
+    Capability.LAYERS: _layers,
+    Capability.ONE_BACKWARD: _one_backward,
+}
+PROBES: dict[Capability, Probe] = {
+    capability: functools.partial(_compared, trial, capability)
+    for capability, trial in _TRIALS.items()
+}
+PROBES[Capability.NEURONS] = _neurons

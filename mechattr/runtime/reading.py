@@ -1,0 +1,132 @@
+"""Activations, over many examples."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechattr.adapters.hooks import Hook
+from mechattr.core.example import Example
+from mechattr.core.site import Site, hook_name
+from mechattr.runtime import budget, passes
+from mechattr.runtime.batch import Batch, Part
+from mechattr.runtime.view import View
+from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import finite
+
+
+def watch(
+    view: View, examples: Sequence[Example], site: Site, see: Callable[[int, Tensor], object]
+) -> None:
+    """One pass over a batch, up to each last target. `see` gets each layer and its activation."""
+    layers = {name: layer for layer, name in site.names(view.adapter.layout).items()}
+    batch = Batch([Part(example, view.stop(example)) for example in examples])
+    passes.watch(view, batch, layers, lambda name, x: see(layers[name], x))
+
+
+def record(
+    view: View, examples: Sequence[Example], sites: Sequence[Site], ids: Tensor | None = None
+) -> dict[str, Tensor]:
+    """The whole activations at the sites' hook points in one batch, after every edit.
+
+    `ids` are rows to feed in the place of the one example.
+    """
+    names = {name: None for site in sites for name in site.names(view.adapter.layout).values()}
+    reads = None if any(site.is_raw for site in sites) else ()
+    variants = range(1 if ids is None else len(ids))
+    parts = [Part(e, view.adapter.input_length(e), reads, variants=variants) for e in examples]
+    return passes.record(view, Batch(parts, ids=ids), names)
+
+
+def logits(
+    view: View, example: Example, ids: Int[Tensor, "row pos"]
+) -> Float[Tensor, "row _pos vocab"]:
+    """At every position of `ids`. Sites are looked up in the example."""
+    part = Part(example, ids.shape[1], None, variants=range(len(ids)))
+    with torch.no_grad():
+        return finite(passes.run(view, Batch([part], ids=ids)))
+
+
+def positions_with_values(view: View, example: Example, site: Site) -> Int[Tensor, "pos"]:
+    positions = site.position_indices(example)
+    return positions[positions < view.adapter.input_length(example)]
+
+
+def addressed(
+    view: View, examples: Sequence[Example], site: Site, layers: Sequence[Tensor]
+) -> list[Tensor]:
+    """From each layer's activation for a batch, to each example's [layer, pos, (head,) width]."""
+    found = []
+    for row, example in enumerate(examples):
+        positions = positions_with_values(view, example, site)
+        # A batch stops at the last position read. Later ones have no gradient.
+        is_fed = positions < site.by_position(layers[0]).shape[1]
+        own = torch.cat([site.take(x[row, None], positions[is_fed]).cpu() for x in layers])
+        shape = [len(own), len(positions), *own.shape[2:]]
+        if site.has_keys:
+            shape[-1] = view.adapter.input_length(example)
+        found.append(_resized(own, shape))
+    return found
+
+
+def read_each(view: View, examples: Sequence[Example], site: Site) -> Iterator[tuple[int, Tensor]]:
+    """Each example's index and its [layer, pos, (head,) width] slice, shortest example first."""
+    view = view.reaching(site.least_reach)
+    for example in examples:
+        site.position_indices(example)
+
+    def run(indices: Sequence[int]) -> list[Tensor]:
+        batch = [examples[index] for index in indices]
+        return addressed(view, batch, site, list(record(view, batch, [site]).values()))
+
+    return budget.by_example(view, examples, run, "kept")
+
+
+def require_one_shape(view: View, examples: Sequence[Example], site: Site) -> None:
+    counts = {len(positions_with_values(view, example, site)) for example in examples}
+    lengths = {view.adapter.input_length(example) for example in examples}
+    if len(counts) > 1:
+        problem = f"{min(counts)} positions in one example and {max(counts)} in another"
+    elif site.has_keys and len(lengths) > 1:
+        problem = f"{min(lengths)} keys in one example and {max(lengths)} in another"
+    else:
+        return
+    raise MechattrError(
+        f"{site} has {problem}. Name positions that they all have, such as [-1] or a span, or give "
+        "pad=True to fill the shorter ones with zeros at the end."
+    )
+
+
+def stacked(slices: Sequence[Tensor]) -> Tensor:
+    """Padded with zeros to the largest."""
+    shape = [max(sizes) for sizes in zip(*(x.shape for x in slices), strict=True)]
+    return torch.stack([_resized(x, shape) for x in slices])
+
+
+def _resized(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Cut, or padded with zeros, at the end of each axis."""
+    changes = [amount for old, new in zip(x.shape, shape, strict=True) for amount in (new - old, 0)]
+    return torch.nn.functional.pad(x, changes[::-1])
+
+
+def unembed(
+    view: View,
+    example: Example,
+    states: Float[Tensor, "batch pos d_model"],
+    positions: Int[Tensor, "pos"],
+) -> Float[Tensor, "batch pos vocab"]:
+    """The logits with each row of `states` in place of the last block's output.
+
+    The blocks run once, whatever the batch, and the model's own code norms, unembeds and caps.
+    """
+
+    def replace(x: Tensor) -> Tensor:
+        x = x.repeat(len(states), 1, 1)
+        x[:, positions] = states.to(x)
+        return x
+
+    last = Hook(hook_name("resid_post", view.adapter.cfg.n_layers - 1), replace)
+    part = Part(example, view.adapter.input_length(example), positions.tolist())
+    with torch.no_grad():
+        return finite(passes.run(view, Batch([part]), [last]))

@@ -1,0 +1,132 @@
+"""A sweep, and the position and layer at which each of its variants can start."""
+
+import collections
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from mechattr.adapters.capabilities import Capability
+from mechattr.core.example import Derived, Example, Shortened
+from mechattr.core.intervention import NO_EDITS, Intervention
+from mechattr.core.site import Site
+from mechattr.runtime.batch import ALL
+from mechattr.runtime.view import View
+
+_WORTH_A_CLEAN_PASS = 1.5
+"""The least that it must save, as a multiple of its own cost."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """One example under each variant of some edits."""
+
+    example: Example
+    edits: Intervention = NO_EDITS
+    read: Callable[[Tensor], Tensor] | None = None
+    """Shrinks [variant, target, vocab] logits. The default is the example's readout."""
+    targets: slice = field(default_factory=lambda: ALL)
+    under: Intervention = NO_EDITS
+    """More edits of the model, which hold in the clean run too."""
+    at: Sequence[int] | None = None
+    """The positions to read, in place of the targets'."""
+
+
+@dataclass(eq=False)
+class Plan:
+    """Where each variant of a sweep begins and ends."""
+
+    sweep: Sweep
+    reads: list[int]
+    stop: int
+    starts: list[int]
+    layer: int
+
+
+@dataclass(eq=False)
+class Input:
+    """The sweeps that share a clean pass."""
+
+    plans: list[Plan] = field(default_factory=list)
+
+    @property
+    def sweep(self) -> Sweep:
+        return self.plans[0].sweep
+
+    @functools.cached_property
+    def stop(self) -> int:
+        return max(plan.stop for plan in self.plans)
+
+    @functools.cached_property
+    def reads(self) -> list[int]:
+        return sorted({read for plan in self.plans for read in plan.reads})
+
+    @property
+    def last_start(self) -> int:
+        return max(max(plan.starts) for plan in self.plans)
+
+    @property
+    def clean_stop(self) -> int:
+        """How much of it the clean pass needs."""
+        return self.stop if any(plan.layer for plan in self.plans) else self.last_start
+
+
+def planned(view: View, sweeps: Sequence[Sweep], grad: bool) -> list[Input]:
+    inputs: dict[Hashable, Input] = collections.defaultdict(Input)
+    cuts = not view.adapter.is_classifier and view.allows(Capability.PADDING)
+    for sweep in sweeps:
+        example = sweep.example
+        every = example.read_positions.tolist()
+        reads = every[sweep.targets] if sweep.at is None else list(sweep.at)
+        stop = view.adapter.input_length(example)
+        last = (reads or every)[-1]
+        plan = Plan(sweep, reads, last + 1 if cuts else stop, [0] * sweep.edits.variants, 0)
+        inputs[_input_key(example), sweep.under].plans.append(plan)
+    for one in inputs.values():
+        # A clean pass has no graph, so it would cut off the gradient of the view's edits.
+        if not grad and sum(len(plan.starts) for plan in one.plans) > 1:
+            _start_late(view, one)
+    return list(inputs.values())
+
+
+def _input_key(example: Example) -> Hashable:
+    """All that a pass under any edit can depend on."""
+    if isinstance(example, Derived):
+        moved = tuple(example.moved_to.tolist()) if isinstance(example, Shortened) else None
+        return moved, tuple(example.tokens.tolist()), _input_key(example.whole)
+    spans = tuple(example.spans.items())
+    return tuple(example.tokens.tolist()), example.n_prompt, spans, example.counterfactual
+
+
+def _start_late(view: View, one: Input) -> None:
+    """Start each variant at its first change, if that saves more than the clean pass costs."""
+    layout, example = view.adapter.layout, one.sweep.example
+    starts, layers = [], []
+    for plan in one.plans:
+        last = (plan.reads or [plan.stop - 1])[-1]
+        own, layer = torch.full((len(plan.starts),), last), layout.n_layers - 1
+        for edit in plan.sweep.edits.edits:
+            first = 0
+            if isinstance(edit.site, Site) and not isinstance(example, Shortened):
+                first = int(edit.site.position_indices(example.whole)[0])
+            declared = torch.tensor(0) if edit.starts is None else edit.starts
+            own = own.minimum(declared.clamp(min=first))
+            layer = min(layer, edit.site.first_layer(layout))
+        starts.append(own.tolist())
+        layers.append(layer if plan.sweep.edits.edits else 0)
+    if any(map(any, starts)) and not view.allows(Capability.PREFIX):
+        starts = [plan.starts for plan in one.plans]
+    if any(layers) and not view.allows(Capability.LAYERS):
+        layers = [0] * len(layers)
+    late = list(zip(one.plans, starts, layers, strict=True))
+    saved = sum(
+        start + (plan.stop - start) * layer / layout.n_layers
+        for plan, own_starts, layer in late
+        for start in own_starts
+    )
+    cost = one.stop if any(layers) else max(map(max, starts))
+    if saved > _WORTH_A_CLEAN_PASS * cost:
+        for plan, own_starts, layer in late:
+            plan.starts, plan.layer = own_starts, layer

@@ -1,0 +1,113 @@
+"""Sweeps as values that wait, so that those of many examples and metrics can share batches."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechattr.core.example import Example
+from mechattr.core.intervention import NO_EDITS, Intervention
+from mechattr.runtime import budget
+from mechattr.runtime.batch import ALL
+from mechattr.runtime.groups import run
+from mechattr.runtime.groups import whole_logits as whole_logits
+from mechattr.runtime.starts import Sweep as Sweep
+from mechattr.runtime.view import View
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+@dataclass(frozen=True)
+class Pending(Generic[T]):
+    """A result that waits for some sweeps, so that those of many results can share batches."""
+
+    sweeps: Sequence[Sweep]
+    finish: Callable[[Sequence[Tensor]], T]
+
+    def then(self, fn: Callable[[T], U]) -> "Pending[U]":
+        return Pending(self.sweeps, lambda found: fn(self.finish(found)))
+
+    def result(self, view: View, grad: bool = False, kl_from: View | None = None) -> T:
+        return self.finish(run(view, self.sweeps, grad, kl_from))
+
+    @property
+    def tokens(self) -> int:
+        """A measure of the work."""
+        return sum(sweep.edits.variants * len(sweep.example.tokens) for sweep in self.sweeps)
+
+
+def pending(sweep: Sweep) -> Pending[Tensor]:
+    return Pending([sweep], lambda found: found[0])
+
+
+def together(several: Iterable[Pending[T]]) -> Pending[list[T]]:
+    listed = list(several)
+
+    def finish(found: Sequence[Tensor]) -> list[T]:
+        results = iter(found)
+        return [one.finish(list(itertools.islice(results, len(one.sweeps)))) for one in listed]
+
+    return Pending([sweep for one in listed for sweep in one.sweeps], finish)
+
+
+def tokens_in_window(view: View) -> int:
+    """Enough work to sort into full batches."""
+    return 16 * budget.Sizer(view).tokens()
+
+
+def results(
+    view: View, waiting: Iterable[Pending[T]], grad: bool = False, kl_from: View | None = None
+) -> Iterator[T]:
+    """Each result in turn. Only a few batches' worth wait at a time."""
+    enough = tokens_in_window(view)
+    window: list[Pending[T]] = []
+    tokens = 0
+    for one in waiting:
+        window.append(one)
+        tokens += one.tokens
+        if tokens >= enough:
+            yield from together(window).result(view, grad, kl_from)
+            window, tokens = [], 0
+    yield from together(window).result(view, grad, kl_from)
+
+
+def contrast(
+    example: Example, targets: slice, of: Callable[[Example], Pending[Tensor]]
+) -> Pending[Tensor]:
+    """`of(example)`, as [variant, target]. A whole foil is another sequence, and is subtracted."""
+    if not example.whole_foil:
+        return of(example)
+    if not example.whole_foil[targets]:  # These targets are past the foil's end.
+        return of(example.without_foil())
+
+    def subtract(both: list[Tensor]) -> Tensor:
+        own, rival = both
+        is_paired = torch.arange(len(example.targets))[targets] < len(example.whole_foil)
+        return own - rival.where(is_paired.to(own.device), 0)
+
+    return together([of(example.without_foil()), of(example.rival())]).then(subtract)
+
+
+def readouts(
+    example: Example,
+    edits: Intervention = NO_EDITS,
+    targets: slice = ALL,
+    under: Intervention = NO_EDITS,
+) -> Pending[Tensor]:
+    """The explained quantity, as [variant, target]."""
+    return contrast(example, targets, lambda one: pending(Sweep(one, edits, None, targets, under)))
+
+
+def clean_logits(view: View, example: Example) -> Float[Tensor, "target vocab"]:
+    """One teacher-forced pass, which serves every target."""
+    return pending(Sweep(example, read=whole_logits)).result(view)[0]
+
+
+def logits_for_kl(view: View, example: Example) -> Float[Tensor, "target vocab"] | None:
+    """What `example.read` needs as `clean`, to read variants of the example."""
+    return clean_logits(view, example) if example.readout == "kl" else None

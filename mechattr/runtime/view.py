@@ -1,0 +1,75 @@
+"""A model with its edits and its budget: what every pass is run on."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, Self
+
+from mechattr.adapters import capabilities
+from mechattr.adapters.adapter import Adapter
+from mechattr.adapters.capabilities import Capability, Probe
+from mechattr.core.example import Example
+from mechattr.core.intervention import NO_EDITS, Intervention, Reach
+
+
+class View:
+    def __init__(
+        self,
+        adapter: Adapter,
+        probes: Mapping[Capability, Probe],
+        batch_size: int | None = None,
+        memory: int | None = None,
+    ) -> None:
+        self.adapter, self.probes = adapter, probes
+        self.batch_size, self.memory = batch_size, memory
+        self.intervention = NO_EDITS
+        self._least_reach = Reach.POSITION
+
+    def with_edits(self, intervention: Intervention) -> Self:
+        """The same model and budget, under these edits in place of its own."""
+        view = copy.copy(self)
+        view.intervention = intervention
+        return view
+
+    def reaching(self, reach: Reach) -> Self:
+        """As cautious as it would be under one more edit, of this reach."""
+        view = copy.copy(self)
+        view._least_reach = max(reach, self._least_reach)
+        return view
+
+    def require_fit(self, intervention: Intervention) -> None:
+        """Raise unless the model has every point that the edits name, and they can act there."""
+        for edit in intervention.edits:
+            for name in edit.site.names(self.adapter.layout).values():
+                self.adapter.require_editable(name)
+                if edit.require is not None:
+                    edit.require(name)
+
+    @property
+    def reach(self) -> Reach:
+        if self.adapter.has_user_hooks():
+            return Reach.BATCH
+        return max(self._least_reach, self.intervention.reach)
+
+    def allows(self, shortcut: Capability) -> bool:
+        return self.why_not(shortcut) is None
+
+    def why_not(self, shortcut: Capability) -> str | None:
+        if self.adapter.has_user_hooks():
+            return "hooks were added to model.hooked, and they may look at anything"
+        if max(self._least_reach, self.intervention.reach) > Reach.POSITION:
+            return "an edit may look across positions; if it does not, give it pointwise=True"
+        return self.lacks(shortcut)
+
+    def lacks(self, capability: Capability) -> str | None:
+        """Why the model itself does not have it, whatever the edits."""
+        return capabilities.why_not(self.adapter, capability, self.probes)
+
+    def stop(self, example: Example, last_read: int | None = None) -> int:
+        """How many of its tokens to feed, by default in order to read every target."""
+        if self.adapter.is_classifier or not self.allows(Capability.PADDING):
+            return self.adapter.input_length(example)
+        return len(example.tokens) - 1 if last_read is None else last_read + 1
+
+    def origin(self) -> dict[str, Any]:
+        """The model and the edits, as a result records them."""
+        return {**self.adapter.about, "edits": [edit.record() for edit in self.intervention.edits]}
