@@ -122,6 +122,7 @@ def config(family, **changes):
             **grouped,
         },
         "bloom": {},
+        "mixtral": {"num_local_experts": 4, **grouped},
         "opt": {"ffn_dim": 48, "word_embed_proj_dim": WIDTH},
         "distilbert": {"hidden_dim": 48, **labels},
         "bert": mlp | labels,

@@ -18,6 +18,8 @@ step. The glass was thick with salt and it took him an hour to clean. When the l
 he saw one boat still far out on the water.""".replace("\n", " ")
 OUTPUT = """ He rang the great bell three times. The boat turned slowly toward the sound. Men ran
 down to the harbor wall. His daughter was standing at the bow.""".replace("\n", " ")
+GIVING = "When {} and {} went to the store, {} gave a drink to"
+NAMES = "Mary John Anna Tom Sarah David Kate Paul".split()
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +51,31 @@ def one_target(case: dict[str, Any]) -> dict[str, Any]:
     """The middle step alone, whose cost is the mean of all the steps'."""
     middle = (case["n_prompt"] + len(case["tokens"])) // 2
     return case | {"tokens": case["tokens"][: middle + 1], "n_prompt": middle}
+
+
+def short_rows(case: Any, count: int) -> list[list[int]]:
+    """Stretches of the text: prompts of 6 to 16 tokens, each with the token that follows it."""
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(7, 18, count)
+    starts = rng.integers(0, len(case.tokens) - lengths + 1)
+    return [case.tokens[start : start + n] for start, n in zip(starts, lengths, strict=True)]
+
+
+def pairs(case: Any, tokenizer: Any, early: bool) -> list[tuple[Any, ...]]:
+    """Indirect-object prompts as ids, each with its counterfactual, target and foil.
+
+    The counterfactual has another giver, or if `early` three other names.
+    """
+
+    def ids(text: str) -> list[int]:
+        return tokenizer(text, add_special_tokens=False)["input_ids"]
+
+    found = []
+    for row in range(case.pairs):
+        a, b, c, d, e = (NAMES[(row + shift) % len(NAMES)] for shift in range(5))
+        other = GIVING.format(c, d, e) if early else GIVING.format(a, b, a)
+        found.append((ids(GIVING.format(a, b, b)), ids(other), ids(f" {a}")[0], ids(f" {b}")[0]))
+    return found
 
 
 def planted(masks: Any) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import tempfile
 import warnings
 from typing import Any
 
@@ -79,3 +80,42 @@ def proxyspex(_: Any, case: Any) -> list[float]:
     spectrum = ma.ProxySPEX(budget=case.budget)(ma.Game(cases.planted, 32))
     spectrum.shapley()
     return cases.r2(spectrum.predict)
+
+
+def _short_examples(model: Any, case: Any, count: int) -> list[Any]:
+    rows = cases.short_rows(case, count)
+    return [model.example(row[:-1], row[-1:], readout="logit") for row in rows]
+
+
+def _many(method: Any, model: Any, case: Any) -> torch.Tensor:
+    found = ma.attribute(model, method, _short_examples(model, case, case.prompts))
+    return torch.cat([one.scores[0, :-1] for one in found])
+
+
+many_gradients = functools.partial(_many, ma.InputXGradient())
+many_grad_ellm = functools.partial(_many, ma.GradELLM())
+
+
+def a_run(model: Any, case: Any) -> list[float]:
+    examples = _short_examples(model, case, case.rows)
+    with tempfile.TemporaryDirectory() as folder:
+        run = ma.run(
+            model, examples, methods=ma.InputXGradient(), metrics=ma.Deletion(), out=folder
+        )
+        return run.frame()["value"].tolist()
+
+
+def _heads(early: bool, model: Any, case: Any) -> torch.Tensor:
+    examples = [
+        model.example(prompt, [target], foil=[foil], counterfactual=other)
+        for prompt, other, target, foil in cases.pairs(case, model.hooked.tokenizer, early)
+    ]
+    return ma.activation_patching(model, examples, "z").scores
+
+
+heads = functools.partial(_heads, False)
+heads_early = functools.partial(_heads, True)
+
+
+def short_passes(model: Any, case: Any) -> torch.Tensor:
+    return torch.stack([model.score(example) for example in _short_examples(model, case, 20)])

@@ -104,10 +104,19 @@ def test_the_recommended_setting_equals_lrps_rules_on_plain_transformers(name, d
 
 
 @pytest.mark.parametrize("name", ["opt", "bloom"])
-def test_the_recommended_setting_runs_on_an_untested_family_and_says_so(name):
+def test_the_recommended_setting_runs_on_a_family_that_is_not_listed(name):
     model = tiny.wrap(tiny.plain(name), name)
-    with pytest.warns(ma.MechattrWarning, match="rule for MLPs is untested"):
+    result = ma.GradELLM.recommended()(model, tiny.example(model))
+    assert result.scores.any()
+    assert not result.flags
+
+
+def test_the_rule_for_mlps_is_left_out_or_refused_in_a_mixture_of_experts():
+    model = tiny.wrap(tiny.plain("mixtral"), "mixtral")
+    with pytest.warns(ma.MechattrWarning, match="left out, as its MLPs are mixtures of experts"):
         assert ma.GradELLM.recommended()(model, tiny.example(model)).scores.any()
+    with pytest.raises(ma.MechattrError, match="mixtures of experts. Use GIM"):
+        ma.AttnLRP()(model, tiny.example(model))
 
 
 @pytest.mark.parametrize(

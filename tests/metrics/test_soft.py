@@ -156,7 +156,7 @@ def test_signs_and_strides(llama):
         )
         assert dataclasses.replace(metric, signed=signed)(llama, attribution).value == raw.value
     every, fifth = (dataclasses.replace(metric, stride=s)(llama, attribution).steps for s in (1, 5))
-    assert fifth == {0: every[0], 5: every[5]}
+    assert fifth == pytest.approx({0: every[0], 5: every[5]}, abs=1e-6)
 
 
 def test_a_step_that_the_text_does_not_move_is_counted_not_averaged(llama):

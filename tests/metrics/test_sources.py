@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mechattr as ma
-from mechattr.games.likelihood import Likelihood
+from mechattr.games.tokens import TokenGame
 from tests import tiny
 from tests.methods.test_sentences import SENTENCES, case, column, log_probs, overwritten, own
 
@@ -32,9 +32,9 @@ def additive(monkeypatch):
     def plant(*costs):
         def values(self, masks):
             total = -((~masks).double() @ torch.tensor(costs).double())
-            return torch.nn.functional.pad(total[:, None], (len(self.game.example.targets) - 1, 0))
+            return torch.nn.functional.pad(total[:, None], (len(self.example.targets) - 1, 0))
 
-        monkeypatch.setattr(Likelihood, "__call__", values)
+        monkeypatch.setattr(TokenGame, "__call__", values)
 
     return plant
 

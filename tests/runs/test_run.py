@@ -35,6 +35,15 @@ def stored(folder):
     return rows
 
 
+def nearly(content):
+    """Equal to the same JSON, but for the rounding that a batch's shape decides."""
+    if isinstance(content, dict):
+        return {key: nearly(value) for key, value in content.items()}
+    if isinstance(content, list):
+        return [nearly(value) for value in content]
+    return pytest.approx(content, rel=1e-4, abs=1e-5) if isinstance(content, float) else content
+
+
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
@@ -62,7 +71,7 @@ def test_a_run_stores_what_the_library_computes(llama, tmp_path):
 def test_a_rows_result_does_not_depend_on_its_neighbours(llama, unbroken, tmp_path):
     ma.run(llama, TEXTS[::-1], out=tmp_path, **SETTINGS)
     assert [row["methods"] for row in stored(tmp_path)[::-1]] == [
-        row["methods"] for row in stored(unbroken)
+        nearly(row["methods"]) for row in stored(unbroken)
     ]
 
 
@@ -85,7 +94,7 @@ ma.run(tiny.model("llama"), rows(), out={str(tmp_path)!r}, **SETTINGS)
         assert ma.Run(tmp_path).failures()["row"].tolist() == [1]
     with pytest.warns(ma.MechattrWarning, match="damaged"):
         ma.run(llama, TEXTS, out=tmp_path, **SETTINGS)
-    assert stored(tmp_path) == stored(unbroken)
+    assert stored(tmp_path) == nearly(stored(unbroken))
 
 
 def test_a_full_disk_stops_the_run_and_loses_nothing(llama, unbroken, tmp_path, monkeypatch):
@@ -101,9 +110,9 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(llama, unbroken, tmp_path, 
         patched.setattr(Path, "write_bytes", until_row_2)
         with pytest.raises(ma.MechattrError, match="No space left"):
             ma.run(llama, TEXTS, out=tmp_path, **SETTINGS)
-    assert stored(tmp_path) == stored(unbroken)[:2]
+    assert stored(tmp_path) == nearly(stored(unbroken)[:2])
     ma.run(llama, TEXTS, out=tmp_path, **SETTINGS)
-    assert stored(tmp_path) == stored(unbroken)
+    assert stored(tmp_path) == nearly(stored(unbroken))
 
 
 def test_a_thousand_prompts_stream_through_and_none_is_kept(llama, tmp_path):
@@ -136,7 +145,7 @@ def test_adding_computes_only_what_is_missing(llama, unbroken, tmp_path):
     backward = usage.backward
     ma.run(llama, TEXTS, out=tmp_path, **SETTINGS)
     assert usage.backward == backward
-    assert stored(tmp_path) == stored(unbroken)
+    assert stored(tmp_path) == nearly(stored(unbroken))
     forward = usage.forward
     ma.run(llama, TEXTS, out=tmp_path, **SETTINGS)
     assert usage.forward == forward + 1  # The probe.
@@ -164,7 +173,7 @@ def test_what_does_not_belong_in_a_folder_is_refused(llama, unbroken, tmp_path):
     refused("not a method", methods=[ma.GradELLM])
     refused("no examples", rows=[])
     ma.run(llama, second_writer(), out=folder, **SETTINGS)
-    assert stored(folder) == stored(unbroken)
+    assert stored(folder) == nearly(stored(unbroken))
 
 
 def test_bad_rows_are_recorded_and_the_rest_go_on(llama, tmp_path):

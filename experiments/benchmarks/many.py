@@ -1,0 +1,103 @@
+"""Many short prompts: our speed as ratios to peers and to an earlier release. See docs/speed.md."""
+
+import argparse
+import contextlib
+import statistics
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import cases
+import numpy as np
+from speed import ROWS, median
+from worker import Worker
+
+HEADER = ["Work", "Peer", "Ours", "Ratio [least; most]", "Target", "MB (ours / peer)", "Difference"]
+PEERS = {"padded": "transformers", "with_lens": "TransformerLens", "earlier": "the earlier release"}
+
+
+@dataclass(frozen=True)
+class Row:
+    job: str
+    title: str
+    peer: str
+    target: float
+    peer_job: str | None = None
+    """If the peer only sets the pace, and computes something else."""
+
+
+MANY = [
+    Row("many_gradients", "Input x Gradient, 64 prompts", "padded", 1 / 1.2),
+    Row("many_grad_ellm", "Grad-ELLM, 64 prompts", "padded", 1 / 1.2, "many_gradients"),
+    Row("a_run", "A run of Input x Gradient with Deletion, 200 rows", "earlier", 3),
+    Row("heads", "144 heads patched, 8 pairs", "with_lens", 6),
+    Row("heads_early", "The same, if the pairs differ from their second token", "with_lens", 6),
+    Row("short_passes", "One short pass, 20 times", "padded", 1 / 1.1),
+]
+LONG = [Row(row.job, row.title, "earlier", 1) for row in ROWS]
+
+
+def line(row: Row, workers: dict[str, Worker], case: dict[str, Any], repeats: int) -> list[str]:
+    side = "ours" if row.peer == "earlier" else row.peer
+
+    def both(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        ours = workers["ours"]("ours", row.job, given)
+        theirs = workers[row.peer](side, row.peer_job or row.job, given)
+        if error := ours.get("error") or theirs.get("error"):
+            sys.exit(f"{row.job} failed: {error}")
+        return ours, theirs
+
+    warm = case | {"prompts": 2, "rows": 2, "pairs": 1, "steps": 2, "new_tokens": 2, "budget": 40}
+    both(warm | {"tokens": case["tokens"][:26], "n_prompt": 24, "cuts": [0, 12, 24, 26]})
+    if row.job.startswith("pi_soft"):
+        case = cases.one_target(case)
+    ours, theirs = map(list, zip(*(both(case) for _ in range(repeats)), strict=True))
+    ratios = [b["seconds"] / a["seconds"] for a, b in zip(ours, theirs, strict=True)]
+    ratio, difference = statistics.median(ratios), "–"
+    if row.peer_job is None:
+        gap = np.linalg.norm(np.subtract(ours[0]["result"], theirs[0]["result"]))
+        difference = f"{gap / np.linalg.norm(theirs[0]['result']):.0e}"
+    return [
+        row.title,
+        PEERS[row.peer],
+        f"{median(ours, 'seconds'):.3g} s",
+        f"{ratio:.3g}x [{min(ratios):.3g}; {max(ratios):.3g}]",
+        f"{row.target:.2g}x, {'met' if ratio >= row.target else '**missed**'}",
+        f"{median(ours, 'memory'):.0f} / {median(theirs, 'memory'):.0f}",
+        difference,
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    cases.add_flags(parser)
+    add = parser.add_argument
+    add("--earlier", metavar="FOLDER", help="a checkout of the release to compare with")
+    add("--long", action="store_true", help="compare it on the rows of speed.py instead")
+    add("--jobs", nargs="+", choices=[row.job for row in MANY + LONG], help="default: all")
+    for name, default in {"prompts": 64, "rows": 200, "pairs": 8, "repeats": 3}.items():
+        add(f"--{name}", type=int, default=default, metavar="N", help="default: %(default)s")
+    options = parser.parse_args()
+    if options.long and not options.earlier:
+        parser.error("--long needs --earlier.")
+    rows = [
+        row for row in (LONG if options.long else MANY) if row.job in (options.jobs or [row.job])
+    ]
+    rows = [row for row in rows if options.earlier or row.peer != "earlier"]
+    for model in options.models:
+        case = cases.case(options, model, 128, 32)
+        case |= {name: getattr(options, name) for name in ("prompts", "rows", "pairs")}
+        case |= {"steps": 4, "draws": 1, "budget": 1280, "layer": 1, "new_tokens": 32}
+        print(f"\n{model}, {options.dtype}, {options.device}, {options.threads} threads\n")
+        print(f"| {' | '.join(HEADER)} |\n{'|---' * len(HEADER)}|")
+        with contextlib.ExitStack() as stack:
+            workers = {}
+            for side in {"ours", *(row.peer for row in rows)}:
+                worker = Worker(sys.executable, options.earlier if side == "earlier" else None)
+                workers[side] = stack.enter_context(contextlib.closing(worker))
+            for row in rows:
+                print(f"| {' | '.join(line(row, workers, case, options.repeats))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
