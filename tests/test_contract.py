@@ -198,3 +198,29 @@ def test_the_contract(family, thing):
     assert state(model) == before
     if thorough:
         assert outcome(thing, tiny.model(family, torch.bfloat16), example).isfinite().all()
+
+
+@pytest.mark.parametrize("name", MOST_DIFFERENT)
+@pytest.mark.parametrize("thing", METHODS + METRICS, ids=describe)
+def test_edits_by_position_by_span_and_from_a_counterfactual(name, thing):
+    """With every shortcut, each gives what it gives in whole passes, one sequence at a time."""
+    if isinstance(thing, NEVER_RUN_THE_MODEL):
+        pytest.skip("It does not run the model")
+    model, plain = tiny.model(name), example_for(thing, name)
+    other = plain.prompt.replace("sky is", "cat in")
+    target = plain.targets[0] if plain.is_classification else list(plain.targets)
+    example = model.example(plain.prompt, target, spans={"noun": "sky is"}, counterfactual=other)
+    edited = model.under(
+        ma.steer(
+            ma.Site("resid_mid", layers=0, positions=[3, -1]), 0.1 * torch.linspace(-1, 1, 32)
+        ),
+        ma.ablate(ma.Site("z", layers=0, heads=1, positions="noun")),
+        ma.patch(ma.Site("v", layers=1, heads=0, positions="noun")),
+        ma.patch(ma.Site("z", layers=2, heads=[0, 2])),
+    )
+    if isinstance(thing, ma.RISE):
+        example = edited.example(example, None)
+    result = outcome(thing, edited, example)
+    with model.hooked.hooks(fwd_hooks=[(HOOK, lambda z, hook: z)]):
+        close(result, outcome(thing, edited, example))
+    assert isinstance(thing, ma.LDS) or not result.equal(outcome(thing, model, example))

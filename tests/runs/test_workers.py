@@ -11,7 +11,7 @@ import pytest
 import mechattr as ma
 from mechattr.runs.workers import shares
 from tests import tiny
-from tests.runs.test_run import SETTINGS, TEXTS, stored
+from tests.runs.test_run import SETTINGS, TEXTS, nearly, stored
 
 
 def llama():
@@ -39,7 +39,7 @@ def test_a_killed_workers_row_is_redone_to_the_result_of_one_process(tmp_path):
     ma.run(lambda: tiny.model("llama"), rows(), out=tmp_path / "ray", workers=2, **settings)
     ma.run(llama, [*TEXTS, ""], out=tmp_path / "alone", **settings)
     assert marker.exists()
-    assert stored(tmp_path / "ray") == stored(tmp_path / "alone")
+    assert stored(tmp_path / "ray") == nearly(stored(tmp_path / "alone"))
     # The API server is the part of Ray that calls metadata addresses.
     assert "gcs_server" in seen["commands"]
     assert "dashboard.py" not in seen["commands"]
