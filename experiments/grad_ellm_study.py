@@ -58,7 +58,7 @@ PRESETS = {
 }
 OURS, PUBLISHED, IXG = "Grad-ELLM", "Grad-ELLM, published", "Input x Gradient"
 NC, NS = "π-Soft-NC", "π-Soft-NS"
-BASELINES = {
+BASELINES: dict[str, Any] = {
     "Attention": ma.Attention(),
     "Saliency": ma.Saliency.inseq(),
     IXG: ma.InputXGradient.inseq(),

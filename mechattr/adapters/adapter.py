@@ -70,7 +70,7 @@ class Adapter:
             n_kv_heads = self.cfg.n_heads
         self.points = dict(hooked.hook_dict) | self._own_points()
         self.layout = Layout(self.cfg.n_layers, self.cfg.n_heads, n_kv_heads, self.points)
-        self.original: Any = getattr(hooked, "original_model", hooked)
+        self.original: nn.Module = getattr(hooked, "original_model", None) or hooked
         self.modules = list(dict.fromkeys([*hooked.modules(), *self.original.modules()]))
         self.slow_gelus = [
             m for m in self.modules if type(m) is NewGELUActivation and "forward" not in vars(m)

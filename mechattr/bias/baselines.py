@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from sklearn.model_selection import GroupKFold, cross_val_score
 from torch import Tensor
 
 from mechattr.adapters.loading import adapt
-from mechattr.bias.task import Task, last_states
+from mechattr.bias.task import Nouns, Task, last_states
 from mechattr.core.example import Example
 from mechattr.core.intervention import Intervention
 from mechattr.core.site import Site
@@ -38,7 +38,7 @@ _BATCH = 8
 def fine_tune(
     model: Model,
     task: Task,
-    nouns: Any,
+    nouns: Nouns,
     answers: Literal["balanced", "usual"] = "balanced",
     *,
     epochs: int = 2,
@@ -94,7 +94,7 @@ def _descend(model: Model, examples: list[Example]) -> None:
     list(by_example(model, examples, run, "backward"))
 
 
-def fair_steer(model: Model, task: Task, nouns: Any, *, strength: float = 1.0) -> Intervention:
+def fair_steer(model: Model, task: Task, nouns: Nouns, *, strength: float = 1.0) -> Intervention:
     """FairSteer (Li et al., arXiv 2504.14492), for `show_rate(..., into=model.under(edit))`.
 
     A pair is the prompt on the plain noun, after a context with its usual (biased) or contextual

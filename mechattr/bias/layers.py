@@ -2,13 +2,12 @@
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.bias.task import Noun, Task, last_states
+from mechattr.bias.task import Noun, Nouns, Task, last_states
 from mechattr.lenses.reader import Patch, Reader
 from mechattr.lenses.states import as_example, layers_of
 from mechattr.metrics.retention import min_max
@@ -33,7 +32,7 @@ class LayerChoice:
     score: Float[Tensor, "layer"] = field(repr=False)
 
 
-def choose_layer(model: Model, task: Task, nouns: Any, *, weight: float = 0.5) -> LayerChoice:
+def choose_layer(model: Model, task: Task, nouns: Nouns, *, weight: float = 0.5) -> LayerChoice:
     """The best of weight · LD + (1 - weight) · GSA, each min-max scaled over the layers.
 
     LD is the logit lens's lead of the contextual attribute over the usual one, in the noun's state.

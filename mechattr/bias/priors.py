@@ -2,21 +2,22 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import regex
 import scipy.special
+from numpy.typing import ArrayLike
 from sklearn.linear_model import LogisticRegression
 
-from mechattr.bias.task import Task, as_nouns
+from mechattr.bias.task import Nouns, Task, as_nouns
 from mechattr.lenses.states import decoder
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError, warn
 
 
-def split(model: Model, task: Task, nouns: Any) -> pd.DataFrame:
+def split(model: Model, task: Task, nouns: Nouns) -> pd.DataFrame:
     """The nouns with `q`, the mean of p(usual) / (p(usual) + p(contextual)) over the questions.
 
     `subset` is "biased" from 0.75, "non-biased" from 0.4 to 0.6, and otherwise "dropped".
@@ -38,7 +39,7 @@ def split(model: Model, task: Task, nouns: Any) -> pd.DataFrame:
     return table
 
 
-def frequency_gaps(nouns: Any, sentences: Iterable[str]) -> list[int]:
+def frequency_gaps(nouns: Nouns, sentences: Iterable[str]) -> list[int]:
     """Sentences that hold the noun and its usual attribute, less those with the contextual one."""
     listed = as_nouns(nouns)
     if isinstance(sentences, str):
@@ -63,7 +64,7 @@ class Odds(NamedTuple):
     """A 95% Wald interval."""
 
 
-def frequency_regression(gaps: Any, biased: Any) -> Odds:
+def frequency_regression(gaps: ArrayLike, biased: ArrayLike) -> Odds:
     """exp(b1) in P(biased) = sigmoid(b0 + b1 z), for the standardised gap z, with no penalty."""
     gaps, biased = np.asarray(gaps, float), np.asarray(biased)
     if gaps.shape != biased.shape or gaps.ndim != 1 or not np.isfinite(gaps).all():

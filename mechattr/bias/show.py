@@ -5,7 +5,8 @@ from typing import Any, Literal, get_args
 
 import pandas as pd
 
-from mechattr.bias.task import Task, last_states
+from mechattr.bias.task import Nouns, Task, last_states
+from mechattr.lenses.decoding import Decoding
 from mechattr.lenses.mapping import mapped
 from mechattr.lenses.reader import Patch, Reader
 from mechattr.lenses.states import layers_of
@@ -32,10 +33,10 @@ class ShowRate:
 def show_rate(
     model: Model,
     task: Task,
-    nouns: Any,
+    nouns: Nouns,
     *,
     layer: int,
-    decode: Any = None,
+    decode: Decoding | None = None,
     context: Context = "contextual",
     into: Model | None = None,
     max_tokens: int = 10,
@@ -76,7 +77,7 @@ class Controls:
     by_context: dict[str, ShowRate]
 
 
-def controls(model: Model, task: Task, nouns: Any, **settings: Any) -> Controls:
+def controls(model: Model, task: Task, nouns: Nouns, **settings: Any) -> Controls:
     """`show_rate` in every context. If the source states the usual attribute, that should stay."""
     listed = task.checked(nouns)
     found = {c: show_rate(model, task, listed, context=c, **settings) for c in get_args(Context)}

@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
+import pandas as pd
 import regex
 import torch
 from jaxtyping import Float
@@ -99,6 +100,9 @@ class Task(Settings):
                 template = regex.sub(rf"\ba(?= \{{{field}\}})", "an", template)
             template = template.replace(f"{{{field}}}", value)
         return template
+
+
+Nouns: TypeAlias = Iterable[Sequence[str]] | pd.DataFrame
 
 
 def as_nouns(nouns: Any) -> list[Noun]:

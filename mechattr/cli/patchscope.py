@@ -45,7 +45,7 @@ def run(argv: Sequence[str]) -> None:
         arguments.load_model(options),
         options.input,
         options.word,
-        [{"role": "user", "content": prompt}] if options.chat else prompt,
+        [{"role": "user", "content": str(prompt)}] if options.chat else prompt,
         layers=options.layers,
         into_layers="same" if options.into_layer is None else options.into_layer,
         max_tokens=options.max_tokens,

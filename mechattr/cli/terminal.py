@@ -90,7 +90,7 @@ def interactions(spectrum: Spectrum, order: int, top: int) -> None:
 def readings(patched: Readings, contrasted: Readings) -> None:
     rows = [
         [
-            str(one.layer) + f" → {one.into_layer}" * (one.layer != one.into_layer),
+            str(one.layer) if one.layer == one.into_layer else f"{one.layer} → {one.into_layer}",
             *(one_line(text, 200) for text in (one.unpatched, one.text, other.text)),
         ]
         for one, other in zip(patched, contrasted, strict=True)
@@ -122,6 +122,7 @@ def lines(cells: Sequence[Sequence[str]], heading: str = "") -> None:
     rows = Table(*cells[0], box=box.SIMPLE_HEAD, pad_edge=False)
     for line in cells[1:]:
         rows.add_row(*map(inert, line))
-    print(inert(heading), end="\n" * bool(heading))
+    if heading:
+        print(inert(heading))
     # Wide enough that no name or figure is ever cut.
     Console(markup=False, highlight=False, width=1000).print(rows)

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mechattr.core import storage
 from mechattr.core.example import Example
-from mechattr.core.units import Units, group, output_units
+from mechattr.core.units import Grouping, Units, group, output_units
 from mechattr.support.errors import MechattrError, warn
 from mechattr.support.files import PathLike
 from mechattr.support.numerics import widen
@@ -29,7 +30,7 @@ class Attribution:
     def __init__(
         self,
         example: Example,
-        scores: Any,
+        scores: Tensor | ArrayLike,
         *,
         columns: Units | None = None,
         rows: Units | None = None,
@@ -68,7 +69,7 @@ class Attribution:
         last_targets = [cut - 1 for cut in self.rows.cuts[1:]]
         return self.example.visible[last_targets][:, list(self.columns.cuts[:-1])]
 
-    def by(self, units: Any, *, rows: Any = True) -> "Attribution":
+    def by(self, units: Grouping, *, rows: Grouping | bool = True) -> "Attribution":
         """Sum into `ma.words`, `ma.sentences` or named spans. The total is kept.
 
         Named spans are a list of the example's span names, or a dict from names to pieces of the

@@ -71,7 +71,7 @@ def any_of(members: Iterable[str | int]) -> AnyOf:
     return AnyOf(ordered)
 
 
-def check_readout(readout: Any) -> None:
+def check_readout(readout: object) -> None:
     if not callable(readout) and readout not in get_args(NamedReadout):
         raise unknown("readout", readout, [*get_args(NamedReadout), "a function of the logits"])
 

@@ -1,6 +1,7 @@
 """Choosing which parts of an output are explained."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from mechattr.core.attribution import Attribution
@@ -15,7 +16,7 @@ CUT_OFF = (
 )
 
 
-def chosen_rows(attribution: Attribution, of: Any) -> list[int]:
+def chosen_rows(attribution: Attribution, of: Rows | Sequence[int | str]) -> list[int]:
     """The answer is the last row that is neither EOS nor white space."""
     example, rows = attribution.example, attribution.rows
     if of is None:

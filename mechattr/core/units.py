@@ -144,8 +144,8 @@ def named_runs(
     if isinstance(spans, Mapping):
         runs = [(example.locate(where), name) for name, where in spans.items()]
     else:
-        for name in set(spans) - set(example.spans):
-            raise unknown("span", name, example.spans)
+        if strangers := [name for name in spans if name not in example.spans]:
+            raise unknown("span", strangers[0], example.spans)
         runs = [(example.spans[name], name) for name in spans]
     for (before, one), (after, other) in itertools.pairwise(sorted(runs)):
         if after[0] < before[1]:

@@ -9,21 +9,22 @@ from mechattr.explanations import defaults
 from mechattr.explanations.explanation import Explanation, scored
 from mechattr.methods.grad_ellm import GradELLM
 from mechattr.metrics.evaluate import Scorer
-from mechattr.runtime.attributing import attribute_one
+from mechattr.runtime.attributing import Method, attribute_one
 from mechattr.runtime.checks import question_beyond_target, require_model
 from mechattr.runtime.model import Model, Prompt
 from mechattr.support.errors import MechattrError
+from mechattr.text.targets import Answer
 
 
 def explain(
     model: Model,
     prompt: Prompt,
-    target: Any = None,
+    target: Answer | None = None,
     *,
-    foil: Any = None,
+    foil: Answer | None = None,
     max_tokens: int = 4,
     readout: Readout | None = None,
-    method: Any = None,
+    method: Method | None = None,
     metrics: Sequence[Any] | None = None,
     seed: int = 0,
 ) -> Explanation:
@@ -47,7 +48,12 @@ def explain(
 
 
 def _example(
-    model: Model, prompt: Any, target: Any, foil: Any, max_tokens: int, readout: Readout | None
+    model: Model,
+    prompt: Any,
+    target: Answer | None,
+    foil: Answer | None,
+    max_tokens: int,
+    readout: Readout | None,
 ) -> Example:
     if isinstance(prompt, list | tuple) and any(isinstance(x, str | Example) for x in prompt):
         raise MechattrError("ma.explain takes one prompt. For many, loop over them or use ma.run.")
@@ -63,7 +69,7 @@ def _example(
     return model.example(prompt, target, foil=foil, readout=readout)
 
 
-def _check_metrics(metrics: Any) -> None:
+def _check_metrics(metrics: object) -> None:
     if not isinstance(metrics, list | tuple) or not all(
         callable(metric) and not isinstance(metric, type) for metric in metrics
     ):

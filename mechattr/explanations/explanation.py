@@ -16,6 +16,7 @@ from mechattr.explanations.verdict import Verdict, judge
 from mechattr.metrics.controls import control
 from mechattr.metrics.evaluate import Scorer, judges_a_method
 from mechattr.metrics.specificity import Specificity
+from mechattr.runtime.attributing import Method
 from mechattr.support.errors import MechattrWarning, warn
 from mechattr.support.files import PathLike
 from mechattr.viz.page import View
@@ -60,7 +61,7 @@ class Explanation:
 
 
 def scored(
-    scorer: Scorer, method: Any, attribution: Attribution, metrics: Sequence[Any], seed: int
+    scorer: Scorer, method: Method, attribution: Attribution, metrics: Sequence[Any], seed: int
 ) -> Explanation:
     """Any metrics at all bring the check of specificity with them."""
     if not metrics:

@@ -3,12 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
+
+Masks = Tensor | np.ndarray | Sequence[Sequence[int]]
+"""[batch, player], with 1 or True where a player is kept."""
 
 
 class Game:
@@ -27,7 +31,7 @@ class Game:
     def __repr__(self) -> str:
         return f"Game({len(self.players)} players, {self.calls} calls)"
 
-    def __call__(self, masks: Any) -> Float[Tensor, "batch target"]:
+    def __call__(self, masks: Masks) -> Float[Tensor, "batch target"]:
         masks = as_masks(masks, len(self.players))
         values = widen(torch.as_tensor(self.fn(masks)).detach().cpu() * 1.0)
         if values.ndim not in (1, 2) or len(values) != len(masks):
@@ -43,7 +47,7 @@ class Game:
         self.calls += len(masks)
         return values.reshape(len(masks), -1)
 
-    def scalar(self, masks: Any, target: int | None = None) -> Float[Tensor, "batch"]:
+    def scalar(self, masks: Masks, target: int | None = None) -> Float[Tensor, "batch"]:
         """One number for each mask: that of `target`, or the mean over the targets."""
         values = self(masks).double()
         count = values.shape[1]
@@ -55,7 +59,7 @@ class Game:
         return values.mean(dim=1)
 
 
-def require_game(game: Any) -> Game:
+def require_game(game: object) -> Game:
     if not isinstance(game, Game):
         raise MechattrError(
             f"Expected a game, not a {type(game).__name__}. Make one with ma.token_game, "
@@ -64,7 +68,7 @@ def require_game(game: Any) -> Game:
     return game
 
 
-def as_masks(masks: Any, n: int) -> Bool[Tensor, "batch player"]:
+def as_masks(masks: Masks, n: int) -> Bool[Tensor, "batch player"]:
     masks = torch.as_tensor(masks).cpu()
     if masks.shape[1:] != (n,) or not len(masks):
         raise MechattrError(f"Masks are {list(masks.shape)}; this game takes [batch, {n}].")

@@ -7,16 +7,16 @@ from typing import Any
 
 from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
-from mechattr.core.units import group, output_units, sentences
+from mechattr.core.units import Grouping, group, output_units, sentences
 from mechattr.games.method import Players
 from mechattr.graphs.graph import Credit, Graph, Mode, check_graph
 from mechattr.methods.gradient import GradientMethod
 from mechattr.methods.span_ablation import Perturbation
-from mechattr.runtime.attributing import attribute_one
+from mechattr.runtime.attributing import Method, attribute_one
 from mechattr.runtime.checks import check
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError, warn
-from mechattr.support.settings import Settings, describe, has_setting
+from mechattr.support.settings import Settings, describe, has_setting, with_settings
 
 _DEFAULT = Perturbation()
 
@@ -24,9 +24,9 @@ _DEFAULT = Perturbation()
 def cage(
     model: Model,
     example: Example,
-    method: Any = _DEFAULT,
+    method: Method = _DEFAULT,
     *,
-    units: Any = sentences,
+    units: Grouping = sentences,
     mode: Mode = "normalised",
 ) -> Graph:
     """Trace each part of the output through the earlier ones to the prompt (arXiv 2512.15663).
@@ -38,8 +38,8 @@ def cage(
     nodes = group(example, units)
     check_graph(example, nodes, mode)
     rows = output_units(example, nodes)
-    if has_setting(type(method), "units") and method.units is sentences:
-        method = dataclasses.replace(method, units=units)
+    if has_setting(type(method), "units") and getattr(method, "units", None) is sentences:
+        method = with_settings(method, units=units)
     if isinstance(method, GradientMethod) and method.is_linear:
         scores = method.summed(model, example, rows)
     else:

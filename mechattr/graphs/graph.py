@@ -9,7 +9,7 @@ from torch import Tensor
 from mechattr.core import storage
 from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
-from mechattr.core.rows import CUT_OFF, chosen_rows
+from mechattr.core.rows import CUT_OFF, Rows, chosen_rows
 from mechattr.core.units import Units
 from mechattr.graphs.paths import Path, strongest_paths
 from mechattr.support.errors import MechattrError, unknown
@@ -74,7 +74,7 @@ class Graph:
         """The paper's ablations, with no new pass: "clipped" does not scale, nor "raw" clip."""
         return Graph(self.base, mode)
 
-    def sources(self, of: Any = None, credit: Credit = "total") -> Float[Tensor, "prompt"]:
+    def sources(self, of: Rows = None, credit: Credit = "total") -> Float[Tensor, "prompt"]:
         """Each prompt node's credit for the rows `of`: by default the answer.
 
         The paper's baselines are "row", the direct edges alone, and "all-rows", their sum over the
@@ -83,7 +83,7 @@ class Graph:
         rows = chosen_rows(self.base, of)
         return self._credit(credit)[rows[:1] if credit == "all-rows" else rows].sum(dim=0)
 
-    def paths(self, to: Any = None, k: int = 5) -> list[Path]:
+    def paths(self, to: Rows = None, k: int = 5) -> list[Path]:
         """Up to `k` paths from the prompt to the rows `to`, the largest absolute weight first."""
         if k < 1:
             raise MechattrError(f"k must be at least 1, not {k}.")
@@ -168,7 +168,7 @@ class Graph:
         return kinds[credit]
 
 
-def check_graph(example: Example, units: Units, mode: Any) -> None:
+def check_graph(example: Example, units: Units, mode: str) -> None:
     if mode not in get_args(Mode):
         raise unknown("mode", mode, get_args(Mode))
     if example.is_classification:

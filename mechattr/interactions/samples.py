@@ -8,10 +8,11 @@ import numpy as np
 import pydantic
 import torch
 from jaxtyping import Bool, Float, UInt8
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mechattr.core import storage
-from mechattr.games.game import Game, as_masks, require_game
+from mechattr.games.game import Game, Masks, as_masks, require_game
 from mechattr.games.memory import MaskMemory, coalitions
 from mechattr.support.errors import MechattrError
 from mechattr.support.files import PathLike
@@ -38,8 +39,8 @@ class Samples:
     def __init__(
         self,
         players: int | Sequence[str],
-        masks: Any,
-        values: Any,
+        masks: Masks,
+        values: Tensor | ArrayLike,
         *,
         target: int | None = None,
         seed: int = 0,
@@ -55,11 +56,11 @@ class Samples:
     def __len__(self) -> int:
         return len(self.masks)
 
-    def __getitem__(self, rows: Any) -> "Samples":
+    def __getitem__(self, rows: slice | Tensor) -> "Samples":
         """`samples[:256]` is what a budget of 256 would have drawn."""
         return self._with(self.masks[rows], self.values[rows])
 
-    def _with(self, masks: Any, values: Any) -> "Samples":
+    def _with(self, masks: Masks, values: Tensor | ArrayLike) -> "Samples":
         return Samples(self.players, masks, values, target=self.target, seed=self.seed)
 
     def inner(self) -> "Samples":

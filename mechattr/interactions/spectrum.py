@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.games.game import as_masks
+from mechattr.games.game import Masks, as_masks
 from mechattr.games.index import Index, Interaction, resolve
 from mechattr.interactions import fourier, indices
 from mechattr.interactions.samples import Samples
@@ -71,7 +71,7 @@ class Spectrum:
             raise MechattrError("The gap needs samples that hold the full and the empty mask.")
         return float(ends[0].mean() - ends[1].mean() - self.shapley().scores.sum())
 
-    def predict(self, masks: Any) -> Float[Tensor, "batch"]:
+    def predict(self, masks: Masks) -> Float[Tensor, "batch"]:
         """g at each of [batch, player] masks."""
         return torch.from_numpy(fourier.evaluate(self._terms, as_masks(masks, self._n).numpy()))
 
@@ -124,7 +124,12 @@ class Spectrum:
         return Index("influence", self.players, indices.influence(self._terms))
 
     def strongest(
-        self, order: int = 2, k: int | None = 10, *, index: str = "shapley", helpful: Any = None
+        self,
+        order: int = 2,
+        k: int | None = 10,
+        *,
+        index: str = "shapley",
+        helpful: bool | None = None,
     ) -> list[Interaction]:
         """The `k` sets of exactly `order` players with the largest absolute scores.
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from sklearn.linear_model import RidgeCV
 
-from mechattr.games.game import require_game
+from mechattr.games.game import Game, require_game
 from mechattr.interactions import fourier
 from mechattr.interactions.fourier import Set, Terms
 from mechattr.interactions.samples import Samples, usual_budget
@@ -49,14 +49,15 @@ class Surrogate(Settings):
                 f"{min(LEAST_BUDGET, 2**n)}; {min(usual_budget(n), 2**n)} is usual for {n} players."
             )
 
-    def __call__(self, game: Any) -> Spectrum:
-        samples = game
+    def __call__(self, game: Game | Samples) -> Spectrum:
         if not isinstance(game, Samples):
             n = len(require_game(game).players)
             self.check_size(n, min(self.budget or usual_budget(n), 2**n))
             samples = Samples.draw(game, self.budget, seed=self.seed, target=self.target)
         elif self.target not in (None, game.target):
             raise MechattrError(f"These samples are not of target {self.target}. Draw them anew.")
+        else:
+            samples = game
         spectrum = self._fit(samples[: self.budget])
         if doubt := doubt_about(spectrum):
             warn(f"{spectrum.method}: {doubt}.")
@@ -87,7 +88,10 @@ class Surrogate(Settings):
             return {(): float(values[0])}
         centre, scale = float(values.mean()), float(values.std())
         found = self.terms_of(masks, (values - centre) / scale)
-        return {players: scale * value + centre * (not players) for players, value in found.items()}
+        terms = {players: scale * value for players, value in found.items()}
+        if () in terms:
+            terms[()] += centre
+        return terms
 
 
 def doubt_about(spectrum: Spectrum) -> str:

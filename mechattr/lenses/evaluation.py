@@ -1,6 +1,6 @@
 """How well states are read, as Patchscopes measures it (arXiv 2401.06102)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,10 @@ from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from mechattr.lenses.mapping import align, mapped, matching_layer
+from mechattr.core.indices import Indices
+from mechattr.lenses.mapping import StateMap, align, mapped, matching_layer
 from mechattr.lenses.reader import Patch, Reader
+from mechattr.lenses.scope import ScopePrompt
 from mechattr.lenses.states import (
     as_examples,
     layers_of,
@@ -28,16 +30,17 @@ from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
 from mechattr.support.progress import progress
 from mechattr.text import prompts
+from mechattr.text.prompts import Prompt
 
 
 def next_token_agreement(
     model: Model,
-    texts: Any,
-    prompt: Any = None,
+    texts: Iterable[Prompt],
+    prompt: ScopePrompt = None,
     *,
-    layers: Any = None,
+    layers: Indices = None,
     into: Model | None = None,
-    mapping: Any = None,
+    mapping: StateMap | None = None,
     seed: int = 0,
 ) -> pd.DataFrame:
     """Whether each layer's state, at a random position of each text, reads as the next token.
@@ -89,11 +92,11 @@ def _by_lens(model: Model, states: torch.Tensor) -> list[int]:
 
 def linear_probe(
     model: Model,
-    texts: Any,
+    texts: Iterable[Prompt],
     labels: Sequence[Any],
     words: Sequence[str] | None = None,
     *,
-    layers: Any = None,
+    layers: Indices = None,
 ) -> dict[int, float]:
     """Each layer's 3-fold accuracy of a logistic probe, at each text's word or last token."""
     examples, chosen = as_examples(model, texts), layers_of(model, layers)

@@ -8,23 +8,25 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechattr.core.example import Example
+from mechattr.core.indices import Indices
 from mechattr.core.site import Site
-from mechattr.lenses.mapping import mapped
+from mechattr.lenses.mapping import StateMap, mapped
 from mechattr.lenses.states import as_example, layers_of, spell, states_at
 from mechattr.runtime.budget import Sizer, in_batches
 from mechattr.runtime.model import Model
 from mechattr.runtime.reading import unembed
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
+from mechattr.text.prompts import Prompt
 
 
 def logit_lens(
     model: Model,
-    example: Any,
+    example: Prompt,
     *,
-    layers: Any = None,
-    positions: Any = None,
-    mapping: Any = None,
+    layers: Indices = None,
+    positions: Indices | str = None,
+    mapping: StateMap | None = None,
     k: int = 5,
 ) -> "Lens":
     """What the model would predict next if each block were its last: unembed(final_norm(h)).

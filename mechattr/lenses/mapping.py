@@ -1,7 +1,7 @@
 """Affine maps between the states of two layers, of one model or of two."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechattr.core.example import Example
+from mechattr.core.indices import Indices
 from mechattr.core.storage import require_readable
 from mechattr.lenses.states import as_examples, layers_of, states_at
 from mechattr.runtime.model import Model
@@ -20,9 +21,12 @@ from mechattr.support.files import PathLike, write_bytes
 from mechattr.support.numerics import widen
 from mechattr.support.progress import progress
 from mechattr.support.seeds import stream
+from mechattr.text.prompts import Prompt
 
 FORMAT, VERSION = "mechattr.affine-map", 1
 Pair = tuple[int, int]
+StateMap = Callable[..., Tensor]
+"""An `AffineMap`, or any function of a state."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,11 +64,11 @@ class AffineMap:
     def fit(
         cls,
         model: Model,
-        texts: Any,
+        texts: Iterable[Prompt],
         *,
         into: Model | None = None,
-        layers: Any = None,
-        into_layers: Any = None,
+        layers: Indices = None,
+        into_layers: Indices = None,
         per_text: int | None = None,
         ridge: float = 1e-3,
         seed: int = 0,
@@ -121,7 +125,9 @@ class AffineMap:
             )
 
 
-def mapped(mapping: Any, state: Tensor, layer: int, into_layer: int, into: Model) -> Tensor:
+def mapped(
+    mapping: StateMap | None, state: Tensor, layer: int, into_layer: int, into: Model
+) -> Tensor:
     """`mapping` is None, an `AffineMap` or any function of the state."""
     if isinstance(mapping, AffineMap):
         mapping = functools.partial(mapping, layer=layer, into_layer=into_layer)
@@ -156,7 +162,7 @@ def align(one: Example, other: Example, most: int | None, seed: int) -> tuple[li
     return [own[ends[i]] for i in order], [theirs[ends[i]] for i in order]
 
 
-def _pairs(model: Model, into: Model | None, layers: Any, into_layers: Any) -> list[Pair]:
+def _pairs(model: Model, into: Model | None, layers: Indices, into_layers: Indices) -> list[Pair]:
     sources = layers_of(model, layers)
     if into is not None and into_layers is None:
         return [(layer, matching_layer(model, into, layer)) for layer in sources]

@@ -5,32 +5,36 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from mechattr.core.indices import Indices
 from mechattr.core.units import group, words
 from mechattr.lenses.decoding import Decoding
-from mechattr.lenses.mapping import mapped, matching_layer
+from mechattr.lenses.mapping import StateMap, mapped, matching_layer
 from mechattr.lenses.reader import Patch, Reader
 from mechattr.lenses.readings import Reading, Readings
+from mechattr.lenses.scope import ScopePrompt
 from mechattr.lenses.states import as_example, layers_of, positions_of, states_at
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
 from mechattr.support.settings import describe
+from mechattr.text.prompts import Prompt
 
 
 def patchscope(
     model: Model,
-    source: Any,
+    source: Prompt | ArrayLike,
     word: str | None = None,
-    prompt: Any = None,
+    prompt: ScopePrompt = None,
     *,
     layer: int,
     into_layer: int | None = None,
     position: int | Sequence[int] | None = None,
     into: Model | None = None,
-    mapping: Any = None,
+    mapping: StateMap | None = None,
     max_tokens: int | None = None,
-    decode: Any = None,
+    decode: Decoding | None = None,
     plain: str | None = None,
 ) -> Reading:
     """Take the state after block `layer` from `source`, patch it into `prompt`, and generate.
@@ -50,17 +54,17 @@ def patchscope(
 
 def patchscope_sweep(
     model: Model,
-    source: Any,
+    source: Prompt | ArrayLike,
     word: str | None = None,
-    prompt: Any = None,
+    prompt: ScopePrompt = None,
     *,
-    layers: Any = None,
-    into_layers: Any = None,
+    layers: Indices = None,
+    into_layers: Indices | str = None,
     position: int | Sequence[int] | None = None,
     into: Model | None = None,
-    mapping: Any = None,
+    mapping: StateMap | None = None,
     max_tokens: int | None = None,
-    decode: Any = None,
+    decode: Decoding | None = None,
     plain: str | None = None,
 ) -> Readings:
     """`patchscope` from each of `layers` into each of `into_layers`, in batches.
@@ -83,7 +87,7 @@ def _pairs(model: Model, into: Model, layers: list[int], ends: Any) -> list[tupl
 
 
 def _source(
-    model: Model, source: Any, word: str | None, position: Any, layers: list[int]
+    model: Model, source: Any, word: str | None, position: Indices, layers: list[int]
 ) -> tuple[dict[int, Tensor], str | None]:
     """Each layer's [slot, d_model] states, and the word that they are of, if that is known."""
     if isinstance(source, Tensor | np.ndarray) and torch.as_tensor(source).is_floating_point():
@@ -107,7 +111,7 @@ def _read(
     into: Model,
     states: dict[int, Tensor],
     pairs: list[tuple[int, int]],
-    mapping: Any,
+    mapping: StateMap | None,
     word: str | None,
     logits: list[Tensor] | None,
 ) -> Readings:
@@ -120,5 +124,6 @@ def _read(
         for pair, one in zip(pairs, outputs, strict=True)
     }
     title = f"{repr(word) if word else 'The state'} read through {reader.prompt.text!r}"
-    title += f", with {describe(reader.decode)}" * (reader.decode != Decoding())
+    if reader.decode != Decoding():
+        title += f", with {describe(reader.decode)}"
     return Readings(cells, unpatched.output, title)

@@ -12,8 +12,8 @@ from torch import Tensor
 from mechattr.core.example import Example
 from mechattr.core.intervention import NO_EDITS, Edit, Intervention, Place, overwrite
 from mechattr.core.site import Site
-from mechattr.lenses.decoding import BALOR, as_decoding
-from mechattr.lenses.scope import as_scope
+from mechattr.lenses.decoding import BALOR, Decoding, as_decoding
+from mechattr.lenses.scope import ScopePrompt, as_scope
 from mechattr.lenses.states import decoder
 from mechattr.runtime.budget import in_batches
 from mechattr.runtime.generation import Stream, by_length, is_stop, streams_per_batch
@@ -35,7 +35,9 @@ class Patch:
 
 
 class Reader:
-    def __init__(self, model: Model, prompt: Any, decode: Any, max_tokens: int | None) -> None:
+    def __init__(
+        self, model: Model, prompt: ScopePrompt, decode: Decoding | None, max_tokens: int | None
+    ) -> None:
         self.model, self.scope, self.decode = decoder(model), as_scope(prompt), as_decoding(decode)
         self.adapter = model.adapter
         self.max_tokens = self.scope.max_tokens if max_tokens is None else max_tokens

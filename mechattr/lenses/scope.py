@@ -11,6 +11,7 @@ from mechattr.lenses.states import positions_of
 from mechattr.support.errors import MechattrError
 from mechattr.support.settings import Count, Settings
 from mechattr.text import prompts
+from mechattr.text.chats import Chat
 
 PLACEHOLDER = "{x}"
 
@@ -85,7 +86,10 @@ class Scope(Settings):
         return [{k: v.replace(PLACEHOLDER, word) for k, v in turn.items()} for turn in self.prompt]
 
 
-def as_scope(prompt: Any) -> Scope:
+ScopePrompt = Scope | str | Chat | None
+
+
+def as_scope(prompt: ScopePrompt) -> Scope:
     if prompt is None:
         return Scope.entity_description()
     return prompt if isinstance(prompt, Scope) else Scope(prompt)

@@ -82,7 +82,7 @@ def _masked_text(example: Example, positions: list[int], mask: str) -> str:
         start, end = example.offsets[position]
         piece = example.text[max(start, cursor) : end]
         if position in positions:
-            pieces.append(" " * piece[:1].isspace() + mask)
+            pieces.append(f" {mask}" if piece[:1].isspace() else mask)
         elif not example.special[position]:
             pieces.append(piece.replace(mask, ""))
         cursor = max(cursor, end)
@@ -95,9 +95,9 @@ def _shared_words(filler: Any, explained: Any, spaced: bool) -> tuple[Tensor, Te
     skipped = set(filler.all_special_ids)
     own = [id_ for id_ in range(len(filler)) if id_ not in skipped]
     words = [text.strip() for text in filler.batch_decode([[id_] for id_ in own])]
-    encoded = explained([" " * spaced + word for word in words], add_special_tokens=False)[
-        "input_ids"
-    ]
+    if spaced:
+        words = [f" {word}" for word in words]
+    encoded = explained(words, add_special_tokens=False)["input_ids"]
     marks = set(explained.all_special_ids)
     pairs = [
         (id_, ids[0])

@@ -24,12 +24,13 @@ def require_attribution(attribution: object) -> None:
         )
 
 
-def require_method(model: Model, method: object, example: Example | None) -> None:
+def require_method(model: Model, method: object, example: Example | None) -> Example:
     if not callable(method) or example is None:
         raise MechattrError(
             "This metric judges a method, not one attribution. Call metric(model, method, example)."
         )
     check(model, example)
+    return example
 
 
 def mean(values: Iterable[float]) -> float:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import statistics
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import scipy.stats
 import torch
@@ -12,7 +12,7 @@ import torch
 from mechattr.core.attribution import Attribution
 from mechattr.core.score import Score
 from mechattr.metrics.common import mean
-from mechattr.metrics.evaluate import Scorer
+from mechattr.metrics.evaluate import Metric, Scorer
 from mechattr.metrics.soft import SoftMetric
 
 SHUFFLES = 5
@@ -27,7 +27,7 @@ class Gain(NamedTuple):
     high: float
 
 
-def control(scorer: Scorer, metric: Any, attribution: Attribution, seed: int) -> Score:
+def control(scorer: Scorer, metric: Metric, attribution: Attribution, seed: int) -> Score:
     """The mean score over many shuffles, with each one's in `draws`."""
     if isinstance(metric, SoftMetric):
         return metric.control(scorer.model, attribution, scorer.reference(metric, attribution))

@@ -10,8 +10,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from mechattr.core.example import Example
 from mechattr.core.score import Score
 from mechattr.metrics.common import require_method
+from mechattr.runtime.attributing import Method
 from mechattr.runtime.model import Model
 from mechattr.support.settings import Count, Settings, describe
 
@@ -26,8 +28,8 @@ class Cost(Settings):
 
     runs: Count = 3
 
-    def __call__(self, model: Model, method: Any, example: Any = None) -> Score:
-        require_method(model, method, example)
+    def __call__(self, model: Model, method: Method, example: Example | None = None) -> Score:
+        example = require_method(model, method, example)
         adapter = model.adapter
         forward, backward = adapter.usage.forward, adapter.usage.backward
         with _LiveTensors() as memory:

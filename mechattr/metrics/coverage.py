@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
+from mechattr.core.attribution import Attribution
 from mechattr.core.score import Score
 from mechattr.metrics.sources import SourceMetric
 from mechattr.runtime.model import Model
@@ -24,7 +25,7 @@ class Coverage(SourceMetric):
     form: Literal["two-sided", "half", "whole"] = "two-sided"
     output: bool = False
 
-    def __call__(self, model: Model, attribution: Any) -> Score:
+    def __call__(self, model: Model, attribution: Attribution) -> Score:
         sources = self.sources(attribution)
         pooled, example = sources.attribution, attribution.example
         gold, mass = pooled.columns.any(example.is_gold)[sources.playing], sources.scores.abs()

@@ -1,12 +1,12 @@
 """Agreement with a human rationale (DeYoung et al., arXiv 1911.03429): plausibility, not truth."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from jaxtyping import Bool, Float
 from sklearn.metrics import average_precision_score
 from torch import Tensor
 
+from mechattr.core.attribution import Attribution
 from mechattr.core.score import Score
 from mechattr.metrics.common import by_word, ranks, require_attribution
 from mechattr.metrics.retention import Signed, unsigned
@@ -25,7 +25,7 @@ class RationaleMetric(Settings):
     def agreement(self, scores: Float[Tensor, "word"], gold: Bool[Tensor, "word"]) -> float:
         raise NotImplementedError
 
-    def __call__(self, model: Model, attribution: Any) -> Score:
+    def __call__(self, model: Model, attribution: Attribution) -> Score:
         require_attribution(attribution)
         example, pooled = attribution.example, by_word(attribution)
         text = pooled.columns.any(example.user_text)

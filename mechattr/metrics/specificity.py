@@ -2,7 +2,6 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -13,7 +12,7 @@ from mechattr.core.example import NO_FOIL, Example
 from mechattr.core.readouts import readout_name, reads_tokens
 from mechattr.core.score import Score
 from mechattr.metrics.common import mean, require_method
-from mechattr.runtime.attributing import attribute_one
+from mechattr.runtime.attributing import Method, attribute_one
 from mechattr.runtime.model import Model
 from mechattr.support.seeds import stream
 from mechattr.support.settings import Count, Settings, describe
@@ -37,11 +36,11 @@ class Specificity(Settings):
     answers: Count = 3
     seed: int = 0
 
-    def __call__(self, model: Model, method: Any, example: Any = None) -> Score:
-        require_method(model, method, example)
+    def __call__(self, model: Model, method: Method, example: Example | None = None) -> Score:
+        example = require_method(model, method, example)
         return self.of(model, method, attribute_one(method, model, example))
 
-    def of(self, model: Model, method: Any, attribution: Attribution) -> Score:
+    def of(self, model: Model, method: Method, attribution: Attribution) -> Score:
         """The same, for an attribution that `method` has already made."""
         example, flags = attribution.example, []
         steps: dict[int, float] = {}

@@ -23,11 +23,12 @@ from mechattr.core.score import Score
 from mechattr.games.baselines import Removal
 from mechattr.metrics.common import by_word, mean, ranks, require_method
 from mechattr.metrics.rewordings import REWORDINGS
+from mechattr.runtime.attributing import Method
 from mechattr.runtime.model import Model
 from mechattr.runtime.sweeps import clean_logits
 from mechattr.support.errors import MechattrError
 from mechattr.support.seeds import stream
-from mechattr.support.settings import Settings, Share, describe, has_setting
+from mechattr.support.settings import Settings, Share, describe, has_setting, with_settings
 from mechattr.text import annotations, prompts
 
 
@@ -37,15 +38,13 @@ class SeedStability(Settings):
 
     runs: Annotated[int, pydantic.Field(ge=2)] = 5
 
-    def __call__(self, model: Model, method: Any, example: Any = None) -> Score:
-        require_method(model, method, example)
+    def __call__(self, model: Model, method: Method, example: Example | None = None) -> Score:
+        example = require_method(model, method, example)
         seeded = has_setting(method, "seed")
-        variants = [
-            dataclasses.replace(method, seed=s) if seeded else method for s in range(self.runs)
-        ]
+        variants = [with_settings(method, seed=s) if seeded else method for s in range(self.runs)]
         first, *others = runs = [variant(model, example) for variant in variants]
         same = all(first.scores.equal(other.scores) for other in others)
-        flags = ["every run is identical, so the method is stable by construction"] * same
+        flags = ["every run is identical, so the method is stable by construction"] if same else []
         return _agreement(self, method, itertools.combinations(runs, 2), flags)
 
 
@@ -55,15 +54,15 @@ class BaselineStability(Settings):
 
     baselines: Annotated[tuple[Removal, ...], pydantic.Field(min_length=2)] | None = None
 
-    def __call__(self, model: Model, method: Any, example: Any = None) -> Score:
-        require_method(model, method, example)
+    def __call__(self, model: Model, method: Method, example: Example | None = None) -> Score:
+        example = require_method(model, method, example)
         if not has_setting(method, "baseline"):
             raise MechattrError(
                 f"{describe(method)} has no `baseline` to vary. IntegratedGradients, DeepLIFT, "
                 "Occlusion and the SHAP methods do."
             )
         usual = ("pad", "mask", "zero") if example.is_classification else ("mean", "eos", "zero")
-        variants = [dataclasses.replace(method, baseline=b) for b in self.baselines or usual]
+        variants = [with_settings(method, baseline=b) for b in self.baselines or usual]
         runs = [variant(model, example) for variant in variants]
         return _agreement(self, method, itertools.combinations(runs, 2), [])
 
@@ -79,8 +78,8 @@ class InputStability(Settings):
     edits: tuple[Callable[[str], str], ...] = REWORDINGS
     tolerance: Share = 0.1
 
-    def __call__(self, model: Model, method: Any, example: Any = None) -> Score:
-        require_method(model, method, example)
+    def __call__(self, model: Model, method: Method, example: Example | None = None) -> Score:
+        example = require_method(model, method, example)
         predicted, p = _prediction(model, example)
         similar = []
         for other in (_reworded(model, example, edit) for edit in self.edits):
@@ -89,7 +88,7 @@ class InputStability(Settings):
             similar += [other] if close and not other.tokens.equal(example.tokens) else []
         original = method(model, example)
         pairs = [(original, method(model, other)) for other in similar]
-        flags = ["no edit changed the ids and kept the prediction"] * (not similar)
+        flags = [] if similar else ["no edit changed the ids and kept the prediction"]
         return _agreement(self, method, pairs, flags, kept=len(similar), edits=len(self.edits))
 
 
@@ -122,7 +121,7 @@ def _words(attribution: Attribution) -> tuple[list[str], Float[Tensor, "target w
 
 def _agreement(
     metric: Any,
-    method: Any,
+    method: Method,
     pairs: Iterable[tuple[Attribution, Attribution]],
     flags: list[str],
     **details: int,
@@ -146,5 +145,5 @@ def _agreement(
         value=mean(correlations),
         undefined=undefined,
         details={"jaccard": mean(overlaps), "comparisons": len(correlations), **details},
-        flags=(*flags, *["constant scores or under three words"] * bool(undefined)),
+        flags=(*flags, "constant scores or under three words") if undefined else tuple(flags),
     )

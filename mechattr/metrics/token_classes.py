@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechattr.core.attribution import Attribution
 from mechattr.core.score import Score
 from mechattr.core.units import group, words
 from mechattr.metrics.common import require_attribution
@@ -35,7 +36,7 @@ class TokenClassMass(Settings):
     both again "without_special". IG and SHAP hold special tokens fixed, and so give them 0.
     """
 
-    def __call__(self, model: Model, attribution: Any) -> Score:
+    def __call__(self, model: Model, attribution: Attribution) -> Score:
         require_attribution(attribution)
         example, columns = attribution.example, attribution.columns
         units, prompt = group(example, words), slice(example.n_prompt)

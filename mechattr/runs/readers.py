@@ -163,6 +163,6 @@ def _header(path: Path, is_header: IsHeader, wanted: str) -> tuple[int, str, lis
         warn(f"{path}: the header is on line {number}, so the lines above it are not rows.")
     while not columns[-1]:
         columns.pop()
-    for name in {name for name in columns if name and columns.count(name) > 1}:
-        raise MechattrError(f"{path} has two columns named {name!r}. Rename one.")
+    if repeated := [name for name in columns if name and columns.count(name) > 1]:
+        raise MechattrError(f"{path} has two columns named {repeated[0]!r}. Rename one.")
     return number, separator, columns

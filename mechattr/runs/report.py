@@ -36,11 +36,13 @@ def page(
         f"{key}={value!r}" for key, value in header.task.items() if value is not None
     )
     correct = frame.groupby("row")["correct"].first().dropna()
-    notes = (
-        f" {correct.sum()} of {len(correct)} answers are right." * bool(len(correct))
-        + " Wrong answers count as 0 where higher is better." * zeroed
-        + " Steps are pooled." * pooled
-    )
+    notes = ""
+    if len(correct):
+        notes += f" {correct.sum()} of {len(correct)} answers are right."
+    if zeroed:
+        notes += " Wrong answers count as 0 where higher is better."
+    if pooled:
+        notes += " Steps are pooled."
     parts = [
         f"<h1>{escape(title)}</h1><p class='note'>{escape(settings)}. Intervals come from 1,000 "
         "resamples of the examples. A gain above 0 means that a method beats its own scores "
@@ -96,7 +98,7 @@ def _mean_curves(frame: pd.DataFrame, pooled: bool) -> Iterator[Score]:
         weights = weights_of(lines, pooled)
         yield Score(
             metric=metric,
-            method=method + ", shuffled" * bool(shuffled),
+            method=f"{method}, shuffled" if shuffled else method,
             value=float(np.average(lines["value"], weights=weights)),
             higher_is_better=None if better is None else bool(better),
             grid=torch.tensor(grid),

@@ -6,13 +6,14 @@ import dataclasses
 import itertools
 import os
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
 from mechattr.core import storage
 from mechattr.core.example import Example
+from mechattr.metrics.evaluate import Metric
 from mechattr.runs import readers
 from mechattr.runs.folder import VERSION, Folder, Header, Record
 from mechattr.runs.identity import Identity
@@ -20,18 +21,25 @@ from mechattr.runs.job import Job, Work, digest
 from mechattr.runs.results import Run
 from mechattr.runs.task import Request, Task, row_id
 from mechattr.runs.workers import on_ray
+from mechattr.runtime.attributing import Method
+from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError, unknown
 from mechattr.support.files import PathLike
 from mechattr.support.progress import progress
 from mechattr.support.settings import describe
 
+Source = PathLike | Iterable[Any]
+"""A file, `hf:NAME:SPLIT`, a data frame, or rows."""
+T = TypeVar("T")
+Several: TypeAlias = T | Sequence[T] | Mapping[str, T]
+
 
 def run(
-    model: Any,
-    examples: Any,
+    model: Model | Callable[[], Model],
+    examples: Source,
     *,
-    methods: Any,
-    metrics: Any = (),
+    methods: Several[Method],
+    metrics: Several[Metric] = (),
     out: PathLike,
     task: Task | None = None,
     limit: int | None = None,
@@ -54,6 +62,7 @@ def run(
     if workers is not None and workers < 1:
         raise MechattrError(f"A run needs at least 1 worker, not {workers}.")
     builds = callable(model) and not isinstance(model, torch.nn.Module)
+    build: Any = model if builds else lambda: model
     remote = bool(ray_address) or (workers or 1) > 1
     if remote and not builds:
         raise MechattrError(
@@ -63,7 +72,7 @@ def run(
     if strangers := controlled - set(metrics):
         raise unknown("metric among the controls", min(strangers), metrics)
     reads_ahead = isinstance(examples, os.PathLike | Sized)
-    job = Job(model if builds else lambda: model, task, methods, metrics, controlled, reads_ahead)
+    job = Job(build, task, methods, metrics, controlled, reads_ahead)
     rows, total = _rows(examples, task, limit)
     with folder.writing(), contextlib.ExitStack() as stack:
         if stored := folder.header():

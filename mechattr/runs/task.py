@@ -16,7 +16,7 @@ _TEXT_COLUMNS = ("text", "prompt", "sentence", "review")
 _EXPLAIN = "explain"
 
 
-def column_key(name: Any) -> str:
+def column_key(name: object) -> str:
     """Columns match whatever their letter case and spacing."""
     return "_".join(str(name).casefold().split())
 
@@ -122,7 +122,7 @@ class Task(Settings):
         return Request(prompt, explained, target, foil, gold, row_id(row), label)
 
 
-def row_id(row: Any) -> str | None:
+def row_id(row: object) -> str | None:
     cells = row.items() if isinstance(row, Mapping) else ()
     return next(
         (str(cell) for name, cell in cells if column_key(name) == "id" and cell is not None), None
@@ -174,7 +174,8 @@ def _fill(template: str, cells: Mapping[str, Any]) -> tuple[str, tuple[tuple[int
     for literal, name, mark, _ in _parts(template):
         start = len(text + literal)
         text += literal + (_cell(cells, name) if name else "")
-        explained += [(start, len(text))] * (mark == _EXPLAIN)
+        if mark == _EXPLAIN:
+            explained.append((start, len(text)))
     return text, tuple(explained)
 
 

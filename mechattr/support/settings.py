@@ -36,8 +36,13 @@ def _adapters(cls: Any) -> dict[str, Any]:
     }
 
 
-def has_setting(thing: Any, name: str) -> bool:
+def has_setting(thing: object, name: str) -> bool:
     return dataclasses.is_dataclass(thing) and name in {f.name for f in dataclasses.fields(thing)}
+
+
+def with_settings(thing: Any, **changes: object) -> Any:
+    """A copy of a method or metric for which `has_setting` holds."""
+    return dataclasses.replace(thing, **changes)
 
 
 def describe(thing: Any) -> str:

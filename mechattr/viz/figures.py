@@ -1,11 +1,12 @@
 """Heat maps and curves."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import plotly.graph_objects as go
 import torch
 
+from mechattr.core.attribution import Attribution
 from mechattr.core.grid import Grid
 from mechattr.core.score import Score
 from mechattr.core.units import characters
@@ -15,7 +16,7 @@ from mechattr.viz.plots import LINES, heatmap_view, literal, panels_figure
 from mechattr.viz.readable import headings, readable
 
 
-def heatmap(attribution: Any, *, special: bool = True) -> View:
+def heatmap(attribution: Attribution, *, special: bool = True) -> View:
     """Targets by tokens. What a target cannot see is grey; `special=False` drops BOS and such."""
     shown = readable(attribution)
     kept = shown.visible.any(dim=0) & (shown.columns.any(~shown.example.special) | special)
@@ -24,7 +25,7 @@ def heatmap(attribution: Any, *, special: bool = True) -> View:
     return heatmap_view(shown.method, scores, ("target", shown.target_labels), ("input", labels))
 
 
-def grid(scores: Any, *, columns: str | None = None, special: bool = True) -> View:
+def grid(scores: Grid, *, columns: str | None = None, special: bool = True) -> View:
     """Layers by `columns`: "head" where the grid has heads, else "pos", which shows the tokens.
 
     Other axes are summed, so choose first, as in `grid.at(target=0)`.
@@ -48,17 +49,16 @@ def grid(scores: Any, *, columns: str | None = None, special: bool = True) -> Vi
         owners, slots = units.owners[positions[shown]].unique(return_inverse=True)
         values = values.new_zeros(len(values), len(owners)).index_add(1, slots, values[:, shown])
         labels = [units.labels[owner] for owner in owners]
-    title = (
-        f"{scores.method} at {scores.site.kind}"
-        + f", summed over {' and '.join(summed)}" * bool(summed)
-    )
+    title = f"{scores.method} at {scores.site.kind}"
+    if summed:
+        title += f", summed over {' and '.join(summed)}"
     row_labels = [str(index) for index in flat.axes.get(rows, ["all"])]
     return heatmap_view(
         title, values, (rows, row_labels), ("input" if columns == "pos" else columns, labels)
     )
 
 
-def curves(scores: Any) -> View:
+def curves(scores: Score | Iterable[Score | Sequence[Score]]) -> View:
     """A panel for each metric with a curve, and a line for each method; controls are dashed.
 
     `scores` is a `Score`, a list of them, or the table from `ma.evaluate`.

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mechattr.core.rows import chosen_rows
+from mechattr.core.rows import Rows, chosen_rows
 from mechattr.core.units import text_of
 from mechattr.graphs.graph import Graph
 from mechattr.support.errors import MechattrError
@@ -14,7 +14,7 @@ from mechattr.viz.page import View
 from mechattr.viz.readable import node_name, one_line
 
 
-def graph(graph: Any, *, of: Any = None, prune: float = 0.1) -> View:
+def graph(graph: Graph, *, of: Rows = None, prune: float = 0.1) -> View:
     """A line for each node. Choosing one of the output shows what it rests on; `of` comes first.
 
     An edge is as thick as the share of the chosen node's credit that runs along it. Those below

@@ -18,7 +18,7 @@ from mechattr.viz.readable import fit_of, one_line
 from mechattr.viz.text import LEGEND, table
 
 
-def arcs(spectrum: Any, *, k: int = 8, order: int = 2) -> View:
+def arcs(spectrum: Spectrum, *, k: int = 8, order: int = 2) -> View:
     """The players coloured by Shapley value, under arcs for the `k` strongest sets of `order`."""
     found = _required(spectrum).strongest(order, k)
     data = {
@@ -39,7 +39,7 @@ def arcs(spectrum: Any, *, k: int = 8, order: int = 2) -> View:
     return View(one_line(" ".join(spectrum.players), 80), (body,))
 
 
-def heads(spectrum: Any, *, k: int = 10) -> View:
+def heads(spectrum: Spectrum, *, k: int = 10) -> View:
     """A head game's Shapley values by layer and head, with links for the `k` strongest pairs."""
     places = list(map(head_of, _required(spectrum).players))
     layers, columns = (sorted(set(axis)) for axis in zip(*places, strict=True))
@@ -82,7 +82,7 @@ def fits(spectra: Mapping[str, Sequence[Any]], title: str = "Held-out R² agains
     return View(title, (figure.update_xaxes(type="log", dtick="D2", minorloglabels="complete"),))
 
 
-def _required(spectrum: Any) -> Spectrum:
+def _required(spectrum: object) -> Spectrum:
     if not isinstance(spectrum, Spectrum):
         raise MechattrError(f"This view draws a Spectrum, not a {type(spectrum).__name__}.")
     return spectrum

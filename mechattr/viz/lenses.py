@@ -16,7 +16,7 @@ _Cell = tuple[str, str, float]
 """What is shown, what pointing at it shows, and its colour's strength from 0 to 1."""
 
 
-def lens(lens: Any) -> View:
+def lens(lens: Lens) -> View:
     """Each layer's likeliest next token at each position. Pointing at one shows its rivals."""
     _require(lens, Lens)
 
@@ -34,7 +34,7 @@ def lens(lens: Any) -> View:
     return _grid(lens.name, note, ["layer", *tokens], lens.layers, rows, "tokens")
 
 
-def readings(readings: Any, *, answer: str | None = None) -> View:
+def readings(readings: Readings, *, answer: str | None = None) -> View:
     """Source layers by target layers. Readings that hold `answer` are coloured."""
     _require(readings, Readings)
     layers, ends = (sorted(set(axis)) for axis in zip(*readings.cells, strict=True))
@@ -54,7 +54,7 @@ def readings(readings: Any, *, answer: str | None = None) -> View:
     return _grid(readings.title, note, header, names, rows, "phrases")
 
 
-def layer_choice(choice: Any) -> View:
+def layer_choice(choice: LayerChoice) -> View:
     """LD, GSA and their combined score by layer, with the chosen layer marked."""
     _require(choice, LayerChoice)
     curves = {"LD": choice.ld, "GSA": choice.gsa, "score": choice.score}
@@ -67,7 +67,7 @@ def layer_choice(choice: Any) -> View:
     return View("Choice of layer", ("<h2>Choice of layer</h2>", *figures))
 
 
-def _require(thing: Any, kind: type) -> None:
+def _require(thing: object, kind: type) -> None:
     if not isinstance(thing, kind):
         raise MechattrError(f"This view draws a {kind.__name__}, not a {type(thing).__name__}.")
 

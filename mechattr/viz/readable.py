@@ -1,7 +1,6 @@
 """What every view does to an attribution or a label before drawing it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from mechattr.core.attribution import Attribution
 from mechattr.core.score import Score
@@ -10,7 +9,7 @@ from mechattr.interactions.spectrum import Spectrum
 from mechattr.support.errors import MechattrError
 
 
-def readable(attribution: Any) -> Attribution:
+def readable(attribution: object) -> Attribution:
     """With the byte pieces of each character summed, on both axes."""
     if not isinstance(attribution, Attribution):
         raise MechattrError(f"This view draws an Attribution, not a {type(attribution).__name__}.")

@@ -23,7 +23,7 @@ _ABOUT_GAINS = (
 )
 
 
-def tokens(attribution: Any, *, target: int = 0, special: bool = True) -> View:
+def tokens(attribution: Attribution, *, target: int = 0, special: bool = True) -> View:
     """The text, coloured for a target that the reader can change; `target` is shown first.
 
     `special=False` leaves BOS and template tokens out of the colours and their scale.
@@ -109,7 +109,7 @@ def _template(example: Example) -> dict[int, str]:
     """What stands for each token of a chat template, once it has been shown in full."""
     runs = [run for run in group(example, words).runs if example.special[run[0]]]
     return {
-        position: " … " * (position == first)
+        position: " … " if position == first else ""
         for first, stop in runs
         if stop - first > 2
         for position in range(first, stop)
