@@ -86,7 +86,11 @@ class Adapter:
         raise NotImplementedError
 
     def cache_from(self, prefix: Cache, rows: Sequence[int], stop: int, grows: bool) -> Cache:
-        """Those `rows` of a cache, before `stop`. Unless it `grows`, it serves one pass."""
+        """Those `rows` of a cache, before `stop`. Unless it `grows`, it is for one pass only."""
+        raise NotImplementedError
+
+    def cached(self, cache: Cache) -> list[Float[Tensor, "row pos kv_head d_head"]]:
+        """Views of each layer's keys and values, in a cache that grows."""
         raise NotImplementedError
 
     def require_editable(self, name: str) -> None:

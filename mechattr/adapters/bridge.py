@@ -35,11 +35,14 @@ class BridgeAdapter(Adapter):
         for index, layer in enumerate(prefix.layers):
             keys, values = layer.keys[:, :, :stop], layer.values[:, :, :stop]
             if grows:
-                keys, values = rows_of(keys, rows), rows_of(values, rows)
+                keys, values = keys[list(rows)], values[list(rows)]
             # Updating with the views themselves would copy them for every row.
             DynamicCache.update(cache, keys[:, :, :0], values[:, :, :0], index)
             cache.layers[index].keys, cache.layers[index].values = keys, values
         return cache
+
+    def cached(self, cache: Cache) -> list[Float[Tensor, "row pos kv_head d_head"]]:
+        return [x.transpose(1, 2) for layer in cache.layers for x in (layer.keys, layer.values)]
 
     def require_editable(self, name: str) -> None:
         """Some bridges report attention only after the Hugging Face module has used it."""

@@ -26,9 +26,12 @@ class HookedAdapter(Adapter):
         cache = self.new_cache(len(rows))
         cache.previous_attention_mask = rows_of(prefix.previous_attention_mask[:, :stop], rows)
         for entry, source in zip(cache.entries, prefix.entries, strict=True):
-            entry.past_keys = rows_of(source.past_keys[:, :stop], rows)
-            entry.past_values = rows_of(source.past_values[:, :stop], rows)
+            entry.past_keys = source.past_keys[list(rows), :stop]
+            entry.past_values = source.past_values[list(rows), :stop]
         return cache
+
+    def cached(self, cache: Cache) -> list[Float[Tensor, "row pos kv_head d_head"]]:
+        return [x for entry in cache.entries for x in (entry.past_keys, entry.past_values)]
 
     def _own_points(self) -> dict[str, nn.Module]:
         return {after_w_o(layer): block.attn for layer, block in enumerate(self.hooked.blocks)}

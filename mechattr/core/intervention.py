@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Union
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from mechattr.core.address import Address, HookNames, NamedPoint
@@ -71,6 +71,8 @@ class Edit:
     """How many it has values for. None is an edit of the model, the same in every variant."""
     starts: Int[Tensor, "#variant"] | None = None
     """The first position that each variant changes, if that is later than the site's first."""
+    changed: Bool[Tensor, "variant pos"] | None = None
+    """Where each variant acts, if all those that act at a position do the same there."""
     comes_first: bool = False
     """It acts before the other edits and the user's hooks at its points, and not after them."""
     of_tokens: bool = False

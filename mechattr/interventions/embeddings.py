@@ -1,5 +1,6 @@
 """Variants of an example that differ in their token embeddings."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import torch
@@ -37,7 +38,8 @@ def fill_tokens(
     def replacement(variants: Tensor, positions: Tensor) -> Sequence[Tensor]:
         return fill[None, positions], replaced[variants[:, None], positions, None]
 
-    return replace_embeddings(replacement, len(replaced), first_true(replaced))
+    (edit,) = replace_embeddings(replacement, len(replaced), first_true(replaced)).edits
+    return Intervention((dataclasses.replace(edit, changed=replaced),))
 
 
 def feed(embeddings: Float[Tensor, "pos d_model"]) -> Intervention:

@@ -48,8 +48,9 @@ def memory(view: View) -> int:
 class Sizer:
     """How many rows of some shape go in a batch. It asks the model and the device only once."""
 
-    def __init__(self, view: View, work: Work = "forward") -> None:
-        self.view, self.work, self.memory = view, work, memory(view)
+    def __init__(self, view: View, work: Work = "forward", caches: int = 0) -> None:
+        """Each row also holds the keys and values of `caches` more."""
+        self.view, self.work, self.memory, self.caches = view, work, memory(view), caches
         self.on_gpu = view.adapter.embedding.is_cuda
         self.fixed = 1 if view.reach == Reach.BATCH else view.batch_size
         self.unembeds_all = not view.allows(Capability.UNEMBEDDING)
@@ -104,13 +105,18 @@ class Sizer:
         floats = fed * (8 * cfg.d_model + 4 * (cfg.d_mlp or 0) + 4 * cfg.n_heads * stop)
         if self.work == "backward":
             floats *= cfg.n_layers
-        if start or self.work in ("decoding", "kept"):
-            floats += 2 * cfg.n_layers * stop * adapter.layout.n_kv_heads * cfg.d_head
+        caches = self.caches + 1 if start or self.work in ("decoding", "kept") else self.caches
+        floats += caches * cache_floats(self.view, stop)
         if self.work == "kept":
             floats += cfg.n_layers * stop * (cfg.d_model + max(cfg.d_mlp or 0, cfg.n_heads * stop))
         if not adapter.is_classifier:
             floats += cfg.d_vocab * (4 * reads + (stop if self.unembeds_all else 0))
         return floats
+
+
+def cache_floats(view: View, length: int) -> int:
+    cfg = view.adapter.cfg
+    return 2 * cfg.n_layers * length * view.adapter.layout.n_kv_heads * cfg.d_head
 
 
 def _covering(one: Row, other: Row) -> Row:

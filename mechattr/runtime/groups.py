@@ -2,7 +2,7 @@
 
 The examples are taken in groups that fit the budget. One clean pass over a group keeps its keys,
 values and residual stream. Each batch of variants then starts at the first position and the first
-layer that any of its rows changes.
+layer that any of its rows changes. Batches run in the order of their starts, which forks rely on.
 """
 
 import collections
@@ -14,11 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mechattr.adapters.adapter import rows_of
+from mechattr.adapters.adapter import Cache, rows_of
 from mechattr.adapters.hooks import Hook
 from mechattr.core.site import hook_name
 from mechattr.runtime import budget, passes
 from mechattr.runtime.batch import Batch, Part
+from mechattr.runtime.forks import CLEAN
 from mechattr.runtime.starts import Input, Plan, Sweep, planned
 from mechattr.runtime.view import View
 from mechattr.support.numerics import finite
@@ -59,7 +60,7 @@ def _groups(view: View, inputs: Sequence[Input]) -> list[list[int]]:
     if len(inputs) == 1:
         return [[0]]
     rows = [budget.Row(0, 0, one.stop, len(one.reads), i) for i, one in enumerate(inputs)]
-    return budget.Sizer(view, "kept").plan(rows)
+    return budget.Sizer(view, "kept", max(one.kept_variants for one in inputs)).plan(rows)
 
 
 class _Group:
@@ -70,11 +71,14 @@ class _Group:
         self.clean_kl = self._logits_for_kl(kl_from or view)
         self.late = [one for one in inputs if one.clean_stop]
         self.clean_rows = {one: row for row, one in enumerate(self.late)}
-        self.prefix: Any = None
+        self.kept_rows: dict[tuple[Plan, int], int] = {}
+        """Where in the prefix a variant that others fork from is stored."""
+        self.prefix: Cache = None
         self.residuals: dict[int, Tensor] = {}
         self.early_logits: dict[Input, Tensor] = {}
         if self.late:
             self._run_clean()
+            self._make_room_for_forks()
 
     def results(self) -> dict[Sweep, Tensor]:
         n_layers, rows, owners = self.view.adapter.cfg.n_layers, [], []
@@ -138,34 +142,64 @@ class _Group:
         logits = passes.run(self.view, batch, hooks, counted=False)
         self.early_logits = dict(zip(self.late, batch.split(logits), strict=True))
 
+    def _make_room_for_forks(self) -> None:
+        rows = list(self.clean_rows.values())
+        for one, plan in self.plans:
+            for variant in plan.forks.kept if plan.forks else ():
+                self.kept_rows[plan, variant] = len(rows)
+                rows.append(self.clean_rows[one])
+        if self.kept_rows:
+            stop = max(one.clean_stop for one in self.late)
+            self.prefix = self.view.adapter.cache_from(self.prefix, rows, stop, grows=True)
+
+    def _keep(self, slots: list[int | None], cache: Cache) -> None:
+        rows = torch.tensor([row for row, slot in enumerate(slots) if slot is not None])
+        places = torch.tensor([slot for slot in slots if slot is not None])
+        adapter = self.view.adapter
+        for kept, new in zip(adapter.cached(self.prefix), adapter.cached(cache), strict=True):
+            stop = min(kept.shape[1], new.shape[1])
+            kept[places, :stop] = new[rows, :stop]
+
+    def _prefix_row(self, one: Input, plan: Plan, variant: int, offset: int) -> int:
+        origin = plan.forks.origin(variant, offset) if plan.forks else CLEAN
+        return self.clean_rows[one] if origin == CLEAN else self.kept_rows[plan, origin]
+
     def _run(self, rows: list[tuple[int, int]]) -> list[tuple[int, Sequence[int], Tensor]]:
         """`rows` are (plan, variant), sorted."""
         chosen = {
             index: [variant for _, variant in own]
             for index, own in itertools.groupby(rows, lambda row: row[0])
         }
-        batch = self._batch(chosen)
+        slots = [self.kept_rows.get((self.plans[index][1], variant)) for index, variant in rows]
+        is_kept = any(slot is not None for slot in slots)
+        batch = self._batch(chosen, is_kept)
         logits = batch.split(passes.run(self.view, batch, keep_graph=self.grad))
+        if is_kept:
+            self._keep(slots, batch.cache)
         found: list[tuple[int, Sequence[int], Tensor]] = []
         for (index, variants), own in zip(chosen.items(), logits, strict=True):
             one, plan = self.plans[index]
             found.append((index, variants, self._read(one, plan, own)))
         return found
 
-    def _batch(self, chosen: dict[int, list[int]]) -> Batch:
-        parts, inputs, starts, layers = [], [], [], []
+    def _batch(self, chosen: dict[int, list[int]], is_kept: bool) -> Batch:
+        adapter = self.view.adapter
+        parts, rows = [], []
         for index, variants in chosen.items():
             one, plan = self.plans[index]
             edits = plan.sweep.under + plan.sweep.edits
             parts.append(Part(plan.sweep.example, plan.stop, plan.reads, edits, variants))
-            inputs += [one] * len(variants)
-            starts += [plan.starts[variant] for variant in variants]
-            layers.append(plan.layer)
-        offset, layer, cache, residual = min(starts), min(layers), None, None
-        clean_rows = [self.clean_rows[one] for one in inputs] if offset or layer else []
+            rows += [(one, plan, variant) for variant in variants]
+        offset = min(plan.starts[variant] for _, plan, variant in rows)
+        layer = min(plan.layer for _, plan, _ in rows)
+        cache = residual = None
         if offset:
-            cache = self.view.adapter.cache_from(self.prefix, clean_rows, offset, grows=False)
+            origins = [self._prefix_row(one, plan, variant, offset) for one, plan, variant in rows]
+            cache = adapter.cache_from(self.prefix, origins, offset, grows=is_kept)
+        elif is_kept:
+            cache = adapter.new_cache(len(rows))
         if layer:
+            clean_rows = [self.clean_rows[one] for one, _, _ in rows]
             stop = max(part.stop for part in parts)
             residual = rows_of(self.residuals[layer][:, offset:stop], clean_rows).clone()
         return Batch(parts, offset, cache, layer, residual, sources=self.sources)

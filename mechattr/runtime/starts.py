@@ -12,11 +12,15 @@ from mechattr.adapters.capabilities import Capability
 from mechattr.core.example import Derived, Example, Shortened
 from mechattr.core.intervention import NO_EDITS, Intervention
 from mechattr.core.site import Site
+from mechattr.runtime import budget
 from mechattr.runtime.batch import ALL
+from mechattr.runtime.forks import Forks
 from mechattr.runtime.view import View
 
 _WORTH_A_CLEAN_PASS = 1.5
 """The least that it must save, as a multiple of its own cost."""
+_WORTH_FORKING = 0.15
+"""The least share of a sweep's positions that forks must save."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +47,7 @@ class Plan:
     stop: int
     starts: list[int]
     layer: int
+    forks: Forks | None = None
 
 
 @dataclass(eq=False)
@@ -70,7 +75,13 @@ class Input:
     @property
     def clean_stop(self) -> int:
         """How much of it the clean pass needs."""
-        return self.stop if any(plan.layer for plan in self.plans) else self.last_start
+        if any(plan.layer or plan.forks for plan in self.plans):
+            return self.stop
+        return self.last_start
+
+    @property
+    def kept_variants(self) -> int:
+        return sum(len(plan.forks.kept) for plan in self.plans if plan.forks)
 
 
 def planned(view: View, sweeps: Sequence[Sweep], grad: bool) -> list[Input]:
@@ -88,6 +99,7 @@ def planned(view: View, sweeps: Sequence[Sweep], grad: bool) -> list[Input]:
         # A clean pass has no graph, so it would cut off the gradient of the view's edits.
         if not grad and sum(len(plan.starts) for plan in one.plans) > 1:
             _start_late(view, one)
+            _fork(view, one)
     return list(inputs.values())
 
 
@@ -130,3 +142,19 @@ def _start_late(view: View, one: Input) -> None:
     if saved > _WORTH_A_CLEAN_PASS * cost:
         for plan, own_starts, layer in late:
             plan.starts, plan.layer = own_starts, layer
+
+
+def _fork(view: View, one: Input) -> None:
+    for plan in one.plans:
+        edits = plan.sweep.edits.edits
+        if len(edits) != 1 or edits[0].changed is None or not plan.reads:
+            continue
+        changed = edits[0].changed[:, : plan.reads[0]]
+        last = plan.reads[-1]
+        clean_starts = torch.as_tensor(edits[0].starts).clamp(max=last).tolist()
+        forks = Forks.of(changed, clean_starts)
+        saved = sum(forks.starts) - sum(plan.starts) - (0 if one.clean_stop else one.stop)
+        is_worth_it = saved > _WORTH_FORKING * sum(plan.stop - start for start in plan.starts)
+        size = 4 * (one.kept_variants + len(forks.kept)) * budget.cache_floats(view, one.stop)
+        if is_worth_it and size <= budget.memory(view) and view.allows(Capability.PREFIX):
+            plan.forks, plan.starts = forks, forks.starts

@@ -4,6 +4,8 @@ import dataclasses
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import mechattr as ma
@@ -153,3 +155,36 @@ def test_a_users_randomness_in_a_run_does_not_depend_on_the_batch(llama, tmp_pat
     ma.run(llama, ROWS, out=tmp_path / "batches", **settings)
     ma.run(llama, iter(ROWS), out=tmp_path / "alone", **settings)
     assert stored(tmp_path / "batches") == nearly(stored(tmp_path / "alone"))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "mistral"])
+@settings(max_examples=15)
+@given(
+    seed=st.integers(0, 1000),
+    share=st.sampled_from([0.2, 0.5, 0.9]),
+    batch_size=st.sampled_from([None, 1, 3, 16]),
+    first_target=st.integers(0, 2),
+)
+def test_masks_that_begin_alike_give_the_plain_models_values(
+    name, seed, share, batch_size, first_target
+):
+    weights, model = tiny.pair(name)
+    model, targets = ma.Model(model.hooked, batch_size=batch_size), slice(first_target, None)
+    example = tiny.example(model)
+    game = ma.token_game(model, example, baseline="zero", output=True)
+    masks = torch.rand(40, len(game.players), generator=torch.Generator().manual_seed(seed)) < share
+    kept = torch.ones(40, len(example.tokens), dtype=torch.bool)
+    kept[:, game.columns] = masks
+    expected = tiny.plain_values(
+        weights, example, tiny.plain_embeddings(weights, example) * kept[..., None]
+    )
+    close(game.values(masks, targets), expected[:, targets])
+
+
+def test_a_removal_curve_feeds_each_distinct_beginning_once(gpt2):
+    model, n = ma.Model(gpt2.hooked, batch_size=1), 12
+    example = model.example(list(range(10, 10 + n)), [7])
+    left_to_right = ma.Attribution(example, -torch.arange(n + 1.0) * example.visible)
+    fed = widths_at(model, FIRST_BLOCK, lambda: ma.Deletion()(model, left_to_right))
+    # The clean pass, then its last position again, and each mask from its newest deletion on.
+    assert sorted(width for _, width in fed) == sorted([n, 1, *range(1, n + 1)])
