@@ -13,7 +13,12 @@ from speed import ROWS, median
 from worker import Worker
 
 HEADER = ["Work", "Peer", "Ours", "Ratio [least; most]", "Target", "MB (ours / peer)", "Difference"]
-PEERS = {"padded": "transformers", "with_lens": "TransformerLens", "earlier": "the earlier release"}
+PEERS = {
+    "padded": "transformers",
+    "with_lens": "TransformerLens",
+    "earlier": "the earlier release",
+    "ours": "the built-in",
+}
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class Row:
     peer: str
     target: float
     peer_job: str | None = None
-    """If the peer only sets the pace, and computes something else."""
+    """If the peer's has another name."""
 
 
 MANY = [
@@ -32,6 +37,20 @@ MANY = [
     Row("a_run", "A run of Input x Gradient with Deletion, 200 rows", "earlier", 3),
     Row("heads", "144 heads patched, 8 pairs", "with_lens", 6),
     Row("heads_early", "The same, if the pairs differ from their second token", "with_lens", 6),
+    Row(
+        "own_gradients",
+        "The manual's gradient method, 64 prompts",
+        "ours",
+        1 / 1.1,
+        "many_gradients",
+    ),
+    Row(
+        "own_sweep",
+        "The manual's sweep, on the pairs that differ early",
+        "ours",
+        1 / 1.1,
+        "heads_early",
+    ),
     Row("short_passes", "One short pass, 20 times", "padded", 1 / 1.1),
 ]
 LONG = [Row(row.job, row.title, "earlier", 1) for row in ROWS]
@@ -54,7 +73,7 @@ def line(row: Row, workers: dict[str, Worker], case: dict[str, Any], repeats: in
     ours, theirs = map(list, zip(*(both(case) for _ in range(repeats)), strict=True))
     ratios = [b["seconds"] / a["seconds"] for a, b in zip(ours, theirs, strict=True)]
     ratio, difference = statistics.median(ratios), "–"
-    if row.peer_job is None:
+    if row.job != "many_grad_ellm":  # Its peer only sets the pace.
         gap = np.linalg.norm(np.subtract(ours[0]["result"], theirs[0]["result"]))
         difference = f"{gap / np.linalg.norm(theirs[0]['result']):.0e}"
     return [

@@ -105,12 +105,29 @@ def a_run(model: Any, case: Any) -> list[float]:
         return run.frame()["value"].tolist()
 
 
-def _heads(early: bool, model: Any, case: Any) -> torch.Tensor:
-    examples = [
+def own_gradients(model: Any, case: Any) -> torch.Tensor:
+    examples = _short_examples(model, case, case.prompts)
+    x = model.read(examples, "embed", pad=True)
+    scores = (x * model.gradients(examples, "embed", pad=True)).sum(dim=-1)
+    return torch.cat([own[0, : e.n_prompt] for e, own in zip(examples, scores, strict=True)])
+
+
+def _pairs(early: bool, model: Any, case: Any) -> list[Any]:
+    return [
         model.example(prompt, [target], foil=[foil], counterfactual=other)
         for prompt, other, target, foil in cases.pairs(case, model.hooked.tokenizer, early)
     ]
-    return ma.activation_patching(model, examples, "z").scores
+
+
+def _heads(early: bool, model: Any, case: Any) -> torch.Tensor:
+    return ma.activation_patching(model, _pairs(early, model, case), "z").scores
+
+
+def own_sweep(model: Any, case: Any) -> torch.Tensor:
+    cfg, examples = model.hooked.cfg, _pairs(True, model, case)
+    heads = [ma.Site("z", n, head) for n in range(cfg.n_layers) for head in range(cfg.n_heads)]
+    drops = model.score(examples)[:, None] - model.sweep(examples, map(ma.patch, heads))
+    return drops.mean(dim=0).view(cfg.n_layers, cfg.n_heads)
 
 
 heads = functools.partial(_heads, False)

@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import functools
+import itertools
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -27,6 +29,7 @@ Cache = Any
 """The model's own kind of key-value cache."""
 
 _LIBRARIES = ("transformers.", "accelerate.", "transformer_lens.model_bridge.")
+_HOOK_TABLES = operator.itemgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
 # Not on the adapter: several may wrap one model, and a lock cannot be copied with it.
 _LOCKS: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
@@ -72,6 +75,7 @@ class Adapter:
         self.layout = Layout(self.cfg.n_layers, self.cfg.n_heads, n_kv_heads, self.points)
         self.original: nn.Module = getattr(hooked, "original_model", None) or hooked
         self.modules = list(dict.fromkeys([*hooked.modules(), *self.original.modules()]))
+        self._attributes = [vars(module) for module in self.modules]
         self.slow_gelus = [
             m for m in self.modules if type(m) is NewGELUActivation and "forward" not in vars(m)
         ]
@@ -178,13 +182,10 @@ class Adapter:
             )
 
     def has_user_hooks(self) -> bool:
+        """It is asked several times a pass, of a thousand modules, so the loop is not in Python."""
         with self.lock:
-            for module in self.modules:
-                if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
-                    kinds = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks
-                    if any(_is_users(hook) for kind in kinds for hook in kind.values()):
-                        return True
-        return False
+            tables = itertools.chain.from_iterable(map(_HOOK_TABLES, self._attributes))
+            return any(_is_users(hook) for table in filter(None, tables) for hook in table.values())
 
     def activation_cache(self, activations: dict[str, Tensor]) -> Any:
         return transformer_lens.ActivationCache(activations, self.hooked)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import plotly.graph_objects as go
 import torch
 
@@ -125,7 +126,10 @@ def cost_against_score(lines: Sequence[Mapping[str, Any]]) -> View:
         )
         in_legend.add(index)
         figure.add_trace(point, row, column)
+    # Powers of ten alone would leave a narrow range with no tick.
+    seconds = [line["seconds"] for line in lines if line["seconds"] > 0] or [1]
+    ticks = np.geomspace(min(seconds), max(seconds), 4).tolist()
     figure.update_xaxes(
-        title="median seconds for an example", type="log", dtick=1, exponentformat="none"
+        title="median seconds for an example", type="log", tickvals=ticks, tickformat=".2r"
     )
     return View("Cost against score", (figure,))

@@ -129,7 +129,10 @@ def table(lines: Sequence[Sequence[str]]) -> str:
     """The first line and the first column are headings."""
 
     def cell(text: str, heading: bool) -> str:
-        return f"<th>{escape(text)}</th>" if heading else f"<td>{escape(text)}</td>"
+        if heading:
+            return f"<th>{escape(text)}</th>"
+        kind = ' class="interval"' if text.endswith("]") and len(text) < 40 else ""
+        return f"<td{kind}>{escape(text)}</td>"
 
     rows = (
         "".join(cell(text, not (i and j)) for j, text in enumerate(line))
