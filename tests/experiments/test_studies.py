@@ -194,6 +194,17 @@ def test_the_benchmark_finds_that_each_peer_agrees(tmp_path):
     assert max(differences) < 1e-3
 
 
+def test_the_benchmark_of_many_prompts_finds_that_each_peer_agrees(tmp_path):
+    sizes = "--prompts 5 --rows 4 --repeats 1 --threads 1 --device cpu --jobs many_gradients"
+    sizes += " own_gradients short_passes a_run"
+    script = [sys.executable, EXPERIMENTS / "benchmarks" / "many.py", *sizes.split()]
+    more = ["--models", saved("llama", tmp_path), "--earlier", EXPERIMENTS.parent]
+    text = subprocess.check_output([*script, *more], text=True)
+    differences = [float(line.split("|")[-2]) for line in text.splitlines()[5:]]
+    assert len(differences) == 4
+    assert max(differences) < 1e-3
+
+
 def test_a_verdict_needs_an_interval_clear_of_zero(module):
     finding = module("study").finding
     up, flat = pd.Series([1.0, 2, 3, None]), pd.Series([-1.0, 1, 0, 0])

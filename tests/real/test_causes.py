@@ -1,5 +1,6 @@
 """The defaults on pretrained models, where the right answer is known."""
 
+import dataclasses
 import shlex
 
 import pytest
@@ -63,3 +64,13 @@ def test_the_graph_command_does_not_favour_an_irrelevant_last_sentence(tmp_path)
     assert credit("").argsort().tolist() == [2, 1, 0]
     assert credit("--model distilbert/distilgpt2").argmax() == 0
     assert credit("--model distilbert/distilgpt2 --class-defaults").argmax() == 2
+
+
+def test_an_answer_and_its_foil_are_each_read_after_their_own_tokens():
+    model = ma.load("distilbert/distilgpt2")
+    example = model.example(
+        "She flew to", " San Francisco", foil=" Los Angeles", readout="log_prob"
+    )
+    assert float(model.score(example)) == pytest.approx(-1.04, abs=0.01)
+    paired = dataclasses.replace(example, whole_foil=())
+    assert float(model.score(paired)) == pytest.approx(7.20, abs=0.01)
