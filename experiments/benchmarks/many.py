@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import statistics
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,8 +61,10 @@ def line(row: Row, workers: dict[str, Worker], case: dict[str, Any], repeats: in
     side = "ours" if row.peer == "earlier" else row.peer
 
     def both(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        ours = workers["ours"]("ours", row.job, given)
-        theirs = workers[row.peer](side, row.peer_job or row.job, given)
+        with ThreadPoolExecutor(2 if given["together"] and row.peer != "ours" else 1) as pool:
+            first = pool.submit(workers["ours"], "ours", row.job, given)
+            second = pool.submit(workers[row.peer], side, row.peer_job or row.job, given)
+        ours, theirs = first.result(), second.result()
         if error := ours.get("error") or theirs.get("error"):
             sys.exit(f"{row.job} failed: {error}")
         return ours, theirs
@@ -93,6 +96,7 @@ def main() -> None:
     add = parser.add_argument
     add("--earlier", metavar="FOLDER", help="a checkout of the release to compare with")
     add("--long", action="store_true", help="compare it on the rows of speed.py instead")
+    add("--together", action="store_true", help="run both sides at once, for a noisy machine")
     add("--jobs", nargs="+", choices=[row.job for row in MANY + LONG], help="default: all")
     for name, default in {"prompts": 64, "rows": 200, "pairs": 8, "repeats": 3}.items():
         add(f"--{name}", type=int, default=default, metavar="N", help="default: %(default)s")
@@ -105,7 +109,7 @@ def main() -> None:
     rows = [row for row in rows if options.earlier or row.peer != "earlier"]
     for model in options.models:
         case = cases.case(options, model, 128, 32)
-        case |= {name: getattr(options, name) for name in ("prompts", "rows", "pairs")}
+        case |= {name: getattr(options, name) for name in ("prompts", "rows", "pairs", "together")}
         case |= {"steps": 4, "draws": 1, "budget": 1280, "layer": 1, "new_tokens": 32}
         print(f"\n{model}, {options.dtype}, {options.device}, {options.threads} threads\n")
         print(f"| {' | '.join(HEADER)} |\n{'|---' * len(HEADER)}|")

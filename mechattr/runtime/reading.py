@@ -22,7 +22,16 @@ def watch(
     """One pass over a batch, up to each last target. `see` gets each layer and its activation."""
     layers = {name: layer for layer, name in site.names(view.adapter.layout).items()}
     batch = Batch([Part(example, view.stop(example)) for example in examples])
-    passes.watch(view, batch, layers, lambda name, x: see(layers[name], x))
+    # TransformerLens 3 turns NaN attention into zeros, so only the stream shows an overflow.
+    stream = hook_name("resid_post", max(layers.values()))
+
+    def look(name: str, x: Tensor) -> None:
+        if name in layers:
+            see(layers[name], x)
+        if name == stream:
+            finite(x)
+
+    passes.watch(view, batch, {*layers, stream}, look)
 
 
 def record(
