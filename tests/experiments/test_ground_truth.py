@@ -50,8 +50,9 @@ def test_a_row_is_kept_only_if_its_cause_decides_the_answer(module):
     assert (confirmed("good"), confirmed("cat"), confirmed("good", "dog")) == (True, False, False)
 
 
-def test_a_trained_shortcut_is_real_and_occlusion_finds_it(module):
-    methods = {("Occlusion", "log_odds"): ma.Occlusion(), ("Uniform", "log_odds"): ma.Uniform()}
+def test_a_trained_shortcut_is_real_and_saliency_finds_it(module):
+    # Occlusion can miss it: with its plant masked, the model may guess the same class.
+    methods = {("Saliency", "log_odds"): ma.Saliency(), ("Uniform", "log_odds"): ma.Uniform()}
     shortcuts = module("planted_shortcuts")
     with torch.random.fork_rng():
         records = list(shortcuts.measure("One token", 0, 150, 4, methods))
