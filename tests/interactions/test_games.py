@@ -45,9 +45,10 @@ def test_metrics_and_graphs_accept_it(gpt2):
     assert values[0] == pytest.approx(values[1])
 
 
+@pytest.mark.filterwarnings("ignore:The prompt ends in a space")
 def test_a_poor_fit_is_flagged(gpt2):
     with pytest.warns(ma.MechattrWarning, match="the fit is poor on"):
-        found = ma.ProxySPEX(budget=24)(gpt2, gpt2.example(" one two three four five six" * 4))
+        found = ma.ProxySPEX(budget=24)(gpt2, gpt2.example("one two three four five six " * 4))
     assert found.checks["r2"] < 0.6
 
 

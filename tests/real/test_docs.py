@@ -80,7 +80,7 @@ def test_links_lead_to_pages_and_headings():
     ("script", "found"),
     [
         ("name_movers", r"9\.9 \+\S+ \(a published name mover.*\(a published backup"),
-        ("new_intervention", r"GradELLM, with no sink, PiSoftNS: 0\.\d+"),
+        ("new_intervention", r"GradELLM\S+ .*, with no sink, PiSoftNS: 0\.\d+"),
         ("new_method", r"normed_attention +0\.\d+"),
     ],
 )
