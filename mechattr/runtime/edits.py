@@ -1,6 +1,7 @@
 """From the edits of a batch's rows to hooks. What differs by row is laid out before the pass."""
 
 import collections
+import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from mechattr.support.errors import MechattrError
 
 @dataclass(frozen=True, eq=False)
 class Cells:
-    """Where one edit acts in one part of a batch."""
+    """Where one edit acts in one part of a batch, or in several that are alike."""
 
     edit: Edit
     part: Part
@@ -31,6 +32,10 @@ class Cells:
     order: Int[Tensor, "pos"]
     columns: Int[Tensor, "pos"]
     """The same positions in the pass."""
+
+    @property
+    def n_rows(self) -> int:
+        return self.rows.stop - self.rows.start
 
 
 class _Value(NamedTuple):
@@ -55,8 +60,25 @@ def located(view: View, batch: Batch) -> list[list[Cells]]:
                 cells = Cells(
                     edit, part, rows, positions[order], order, moved[order] - batch.offset
                 )
-                joined[turn, edit.site, edit.change, edit.comes_first].append(cells)
+                _add(joined[turn, edit.site, edit.change, edit.comes_first], cells)
     return [joined[key] for key in sorted(joined, key=lambda key: key[0])]
+
+
+def _add(group: list[Cells], cells: Cells) -> None:
+    """An edit of the model has one value for neighbouring parts of one example, so they merge."""
+    last = group[-1] if group else None
+    if (
+        last is not None
+        and last.edit is cells.edit
+        and last.edit.variants is None
+        and last.edit.source != "edited"
+        and last.part.example is cells.part.example
+        and last.part.stop == cells.part.stop
+        and last.rows.stop == cells.rows.start
+    ):
+        group[-1] = dataclasses.replace(last, rows=slice(last.rows.start, cells.rows.stop))
+    else:
+        group.append(cells)
 
 
 def source_edits(view: View, part: Part, edit: Edit) -> tuple[Edit, ...] | None:
@@ -138,7 +160,9 @@ def _hook(
 
     if not isinstance(site, Site):
         return Hook(point.name, lambda x: edit.change(x, point), first=edit.comes_first)
-    covers_all = len(batch.parts) == 1 and len(first.columns) == width and site.heads is None
+    covers_all = (
+        first.n_rows == sum(batch.sizes) and len(first.columns) == width and site.heads is None
+    )
     index = None
     if not (covers_all or (site.is_raw and site.positions is None)):
         heads = None if site.heads is None else site.head_indices(view.adapter.layout)
@@ -190,7 +214,7 @@ def _side_by_side(members: list[tuple[Cells, list[Tensor]]]) -> list[_Value]:
         indices, stored = [], 0
         for (cells, _), value in zip(members, column, strict=True):
             own = stored + torch.arange(value.shape[:2].numel()).view(value.shape[:2])
-            indices.append(own.expand(len(cells.part.variants), len(cells.columns)).flatten())
+            indices.append(own.expand(cells.n_rows, len(cells.columns)).flatten())
             stored += own.numel()
         table = torch.cat([value.flatten(0, 1) for value in column])
         joined.append(_Value(table, torch.cat(indices).to(table.device)))
