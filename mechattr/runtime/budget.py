@@ -1,6 +1,7 @@
 """The one place where batches are sized: to the memory budget, and to keep padding short."""
 
 import collections
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
@@ -19,7 +20,7 @@ Work = Literal["forward", "decoding", "kept", "backward", "targets"]
 builds a graph; and going back through that graph for several targets at once."""
 
 _CPU_MEMORY = 2**29
-_CPU_STREAM = 2**20
+_CPU_STREAM = 3 * 2**18
 """Numbers in the residual stream of one batch. More would leave a CPU's cache."""
 _CPU_PASS, _GPU_PASS = 48, 2048
 """What a pass costs before its first token, counted in tokens: mostly, reading the weights."""
@@ -45,11 +46,22 @@ def memory(view: View) -> int:
     return view.memory or _CPU_MEMORY
 
 
+@functools.cache
+def _keep_freed_memory() -> None:
+    """glibc hands free memory back to the system past twice the largest block that it has freed.
+
+    Every layer would then fault its activations in anew, for up to a sixth of the time. It counts
+    no block of 32 MiB or more.
+    """
+    torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
+
+
 class Sizer:
     """How many rows of some shape go in a batch. It asks the model and the device only once."""
 
     def __init__(self, view: View, work: Work = "forward", caches: int = 0) -> None:
         """Each row also holds the keys and values of `caches` more."""
+        _keep_freed_memory()
         self.view, self.work, self.memory, self.caches = view, work, memory(view), caches
         self.on_gpu = view.adapter.embedding.is_cuda
         self.fixed = 1 if view.reach == Reach.BATCH else view.batch_size
