@@ -1,5 +1,13 @@
 from . import bias as bias
 from . import viz as viz
+from .circuits.backups import circuit_game as circuit_game
+from .circuits.circuit import Circuit as Circuit
+from .circuits.direct import direct_effects as direct_effects
+from .circuits.faithfulness import faithfulness as faithfulness
+from .circuits.paths import path_patching as path_patching
+from .circuits.scoring import EAP as EAP
+from .circuits.scoring import EAPIG as EAPIG
+from .circuits.scoring import EdgePatching as EdgePatching
 from .core.attribution import Attribution as Attribution
 from .core.example import Example as Example
 from .core.grid import Grid as Grid
@@ -7,6 +15,7 @@ from .core.intervention import Intervention as Intervention
 from .core.readouts import any_of as any_of
 from .core.score import Score as Score
 from .core.site import Site as Site
+from .core.site import all_but as all_but
 from .core.units import sentences as sentences
 from .core.units import words as words
 from .explanations.explain import explain as explain
@@ -24,8 +33,8 @@ from .interactions.samples import Samples as Samples
 from .interactions.spectrum import Spectrum as Spectrum
 from .interactions.spex import SPEX as SPEX
 from .interventions.ablation import ablate as ablate
-from .interventions.ablation import mean as mean
 from .interventions.ablation import resample as resample
+from .interventions.means import mean as mean
 from .interventions.patching import patch as patch
 from .interventions.routing import dynamic as dynamic
 from .interventions.routing import fixed as fixed

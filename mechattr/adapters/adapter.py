@@ -19,7 +19,9 @@ from transformer_lens.hook_points import HookPoint
 from transformers.activations import NewGELUActivation
 
 from mechattr.adapters.hooks import Hook
+from mechattr.adapters.wiring import Wiring
 from mechattr.core.address import Layout
+from mechattr.core.edges import EdgeGraph
 from mechattr.core.example import Example
 from mechattr.support.errors import MechattrError
 
@@ -96,6 +98,22 @@ class Adapter:
     def cached(self, cache: Cache) -> list[Float[Tensor, "row pos kv_head d_head"]]:
         """Views of each layer's keys and values, in a cache that grows."""
         raise NotImplementedError
+
+    def wiring(self) -> Wiring:
+        """It holds views of the weights as they are now. Ask for `Capability.EDGES` first."""
+        raise NotImplementedError
+
+    @functools.cached_property
+    def edge_graph(self) -> EdgeGraph:
+        layout, cfg = self.layout, self.cfg
+        return EdgeGraph(
+            n_layers=layout.n_layers,
+            n_heads=layout.n_heads,
+            n_kv_heads=layout.n_kv_heads,
+            d_model=cfg.d_model,
+            parallel=bool(getattr(cfg, "parallel_attn_mlp", False)),
+            has_mlps=not getattr(cfg, "attn_only", False),
+        )
 
     def require_editable(self, name: str) -> None:
         """Raise if an edit at this point would have no effect."""
@@ -227,7 +245,8 @@ class Adapter:
             for layer in range(first_layer):
                 _replace_forward(self.hooked.blocks[layer], _hand_on, undo)
             early = [hook for hook in reversed(hooks) if hook.first]
-            for hook in (*early, *(hook for hook in hooks if not hook.first)):
+            later = sorted((hook for hook in hooks if not hook.first), key=lambda hook: hook.last)
+            for hook in (*early, *later):
                 point, fn = self.layout.point(hook.name), functools.partial(call, hook)
                 undo.enter_context(point.register_forward_hook(fn, prepend=hook.first))
             for name in {hook.name for hook in hooks if not hook.watches}:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from mechattr.adapters.adapter import Adapter, Cache, Hooked, rows_of
+from mechattr.adapters.wiring import Block, Norm, Wiring
 from mechattr.support.errors import MechattrError
 
 
@@ -43,6 +44,25 @@ class BridgeAdapter(Adapter):
 
     def cached(self, cache: Cache) -> list[Float[Tensor, "row pos kv_head d_head"]]:
         return [x.transpose(1, 2) for layer in cache.layers for x in (layer.keys, layer.values)]
+
+    def wiring(self) -> Wiring:
+        def norm(owner: nn.Module, *names: str) -> Norm:
+            """The first of `names` that it has. The module inside has no hooks."""
+            modules = [getattr(owner, name, None) for name in names]
+            module = next((one.original_component for one in modules if one is not None), None)
+            return Norm.measured(module, self.embedding)
+
+        blocks = [
+            Block.of(
+                block.attn,
+                (block.attn.W_Q, block.attn.W_K, block.attn.W_V),
+                attn_norm=norm(block, "ln1"),
+                mlp_norm=norm(block, "ln2", "ln1"),
+                post_norm=norm(block, "ln1_post"),
+            )
+            for block in self.hooked.blocks
+        ]
+        return Wiring.of(self.edge_graph, blocks, norm(self.hooked, "ln_final"), self.hooked)
 
     def require_editable(self, name: str) -> None:
         """Some bridges report attention only after the Hugging Face module has used it."""

@@ -25,6 +25,8 @@ class Capability(enum.Enum):
     """One backward pass gives Grad-ELLM every target's gradient."""
     NEURONS = "neurons"
     """`pre` and `post` are the two sides of the MLP's activation. LRP's rule needs that."""
+    EDGES = "edges"
+    """Heads and MLPs add to one stream, and read it through a norm. Circuits need that."""
 
 
 Probe = Callable[[Adapter], str | None]
@@ -57,6 +59,8 @@ def _by_config(adapter: Adapter, capability: Capability) -> str | None:
     """What a few tokens would not show."""
     if adapter.is_classifier and capability in _CAUSAL_ONLY:
         return "a classifier reads the whole text at once"
+    if adapter.is_classifier and capability is Capability.EDGES:
+        return "a classifier norms its stream after every step, so the stream is no sum"
     if capability in _CHANGE_THE_LENGTH and _rotary_depends_on_length(adapter):
         return "its rotary embedding depends on the length of the pass"
     has_experts = any(

@@ -8,7 +8,9 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from mechattr.adapters.adapter import Adapter, Cache, rows_of
-from mechattr.core.site import after_w_o
+from mechattr.adapters.wiring import Block, Norm, Wiring
+from mechattr.core.site import after_w_o, mlp_input
+from mechattr.support.numerics import widen
 
 
 class HookedAdapter(Adapter):
@@ -34,4 +36,28 @@ class HookedAdapter(Adapter):
         return [x for entry in cache.entries for x in (entry.past_keys, entry.past_values)]
 
     def _own_points(self) -> dict[str, nn.Module]:
-        return {after_w_o(layer): block.attn for layer, block in enumerate(self.hooked.blocks)}
+        points = {}
+        for layer, block in enumerate(self.hooked.blocks):
+            points[after_w_o(layer)] = block.attn
+            if hasattr(block, "ln2"):
+                points[mlp_input(layer)] = block.ln2
+        return points
+
+    def wiring(self) -> Wiring:
+        blocks = []
+        for block in self.hooked.blocks:
+            attn = block.attn
+            is_grouped = self.layout.n_kv_heads != self.layout.n_heads
+            keys_and_values = (attn._W_K, attn._W_V) if is_grouped else (attn.W_K, attn.W_V)
+            norms = [self._norm(block, name) for name in ("ln1", "ln2", "ln1_post")]
+            blocks.append(Block.of(attn, (attn.W_Q, *keys_and_values), *norms))
+        return Wiring.of(self.edge_graph, blocks, self._norm(self.hooked, "ln_final"), self.hooked)
+
+    def _norm(self, owner: nn.Module, name: str) -> Norm:
+        """By its weights, since calling it would call the user's hooks."""
+        module, plain = getattr(owner, name, None), Norm.measured(None, self.embedding)
+        if module is None or not hasattr(module, "hook_scale"):
+            return plain
+        gain, bias = getattr(module, "w", plain.gain), getattr(module, "b", plain.bias)
+        centres = "LayerNorm" in type(module).__name__
+        return Norm(widen(gain.detach()), widen(bias.detach()), centres, module.eps)

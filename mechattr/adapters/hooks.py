@@ -14,5 +14,7 @@ class Hook:
     fn: Callable[[Tensor], Tensor | None]
     first: bool = False
     """Run before the user's own hooks, instead of after them."""
+    last: bool = False
+    """Run after all the others, to see what the model goes on with."""
     watches: bool = False
     """Never replaces, so it may sit on a point that fires too late for an edit."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
-from mechattr.cli import explain, graph, interactions, patchscope, report, run
+from mechattr.cli import circuit, explain, graph, interactions, patchscope, report, run
 from mechattr.support.errors import MechattrError, MechattrWarning
 
 _COMMANDS: dict[str, Any] = {
@@ -17,6 +17,7 @@ _COMMANDS: dict[str, Any] = {
     "graph": graph,
     "interactions": interactions,
     "patchscope": patchscope,
+    "circuit": circuit,
     "run": run,
     "report": report,
 }

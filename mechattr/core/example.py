@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -54,7 +54,7 @@ class Example:
     gold: tuple[int, ...] = ()
     """Positions of the human rationale."""
     counterfactual: Any = None
-    """Another `Example`, whose prompt is the source for patching."""
+    """Another prompt, the source for patching. `model.score` asks it this example's question."""
     id: str | None = None
     segments: tuple[int, ...] = ()
     """From a file: which sentence of a pair each token is in. Such an example cannot be run."""
@@ -83,6 +83,8 @@ class Example:
             and len(self.segments) in (0, length)
         ):
             raise MechattrError("The example's tokens, offsets, spans and targets do not agree.")
+        if self.counterfactual is not None:
+            object.__setattr__(self, "counterfactual", Counterfactual.of(self))
 
     def __repr__(self) -> str:
         return f"Example({self.prompt!r} -> {self.output!r}, {len(self.tokens)} tokens)"
@@ -190,6 +192,57 @@ class Example:
         """The same example with another readout, if one is given."""
         return self if readout is None else replace(self, readout=readout)
 
+    def without_target(self) -> "Example":
+        n = self.n_prompt
+        return replace(
+            self,
+            tokens=self.tokens[:n],
+            text=self.prompt,
+            offsets=self.offsets[:n],
+            labels=self.labels[:n],
+            special=self.special[:n],
+            spans={name: run for name, run in self.spans.items() if run[1] <= n},
+            targets=(),
+            foils=(),
+            target_set=(),
+            foil_set=(),
+            whole_foil=(),
+            cut_off=False,
+            target_labels=(),
+            output="",
+        )
+
+    def require_counterfactual(self) -> "Example":
+        if self.counterfactual is None:
+            raise MechattrError(
+                f"{self.prompt!r} has no counterfactual. Give it one, as in "
+                "model.example(..., counterfactual=...)."
+            )
+        return self.counterfactual
+
+    def swapped(self) -> "Example":
+        """The same question on the counterfactual, whose counterfactual is this prompt."""
+        other, n = self.require_counterfactual(), self.n_prompt
+        characters, positions = len(other.text) - len(self.prompt), other.n_prompt - n
+        offsets = tuple((start + characters, end + characters) for start, end in self.offsets[n:])
+        spans = {
+            name: (first + positions, stop + positions)
+            for name, (first, stop) in self.spans.items()
+            if first >= n
+        }
+        changes: dict[str, Any] = {
+            "tokens": torch.cat([other.tokens, self.tokens[n:]]),
+            "n_prompt": other.n_prompt,
+            "text": other.text + self.text[len(self.prompt) :],
+            "offsets": other.offsets + offsets,
+            "labels": other.labels + self.labels[n:],
+            "special": torch.cat([other.special, self.special[n:]]),
+            "spans": {**spans, **other.spans},
+            "gold": other.gold,
+            "counterfactual": replace(self.whole.without_target(), counterfactual=None),
+        }
+        return Example(**_fields(self) | changes)
+
     def without_foil(self) -> "Example":
         return replace(self, foils=(NO_FOIL,) * len(self.foils), foil_set=(), whole_foil=())
 
@@ -257,6 +310,33 @@ class Example:
         trimmed = enumerate(map(self.trimmed_offsets, range(len(self.tokens))))
         hit = [position for position, (a, b) in trimmed if max(a, start) < min(b, end)]
         return (hit[0], hit[-1] + 1) if hit else None
+
+
+def _fields(example: Example) -> dict[str, Any]:
+    return {one.name: getattr(example, one.name) for one in fields(Example)}
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Counterfactual(Example):
+    """A prompt that knows whose counterfactual it is, and so can be scored.
+
+    Every copy of an example has its own. They are equal, so that they share their passes.
+    """
+
+    owner: Example
+
+    @classmethod
+    def of(cls, owner: Example) -> "Counterfactual":
+        made = object.__new__(cls)  # Its fields have been checked already.
+        vars(made).update(_fields(owner.counterfactual), owner=owner)
+        return made
+
+    def __eq__(self, other: object) -> bool:
+        is_alike = isinstance(other, Counterfactual) and self.spans == other.spans
+        return is_alike and self.tokens is getattr(other, "tokens", None)
+
+    def __hash__(self) -> int:
+        return id(self.tokens)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -1,79 +1,182 @@
 """Scores over layers and heads."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechattr.core import grid_storage
 from mechattr.core.example import Example
 from mechattr.core.site import Site
 from mechattr.support.errors import MechattrError, unknown
+from mechattr.support.files import PathLike
+from mechattr.support.intervals import cell_intervals
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Entry = int | str | Site
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Grid:
-    """Signed scores whose axes are some of "target", "layer", "head" and "pos".
+    """Signed scores whose axes are some of "target", "layer", "head", "pos", "span" and "site".
 
-    `axes` maps each axis, in order, to the index in the model or the example of each entry.
+    `axes` maps each axis, in order, to its entries: indices in the model or the example, the names
+    of spans, or sites. A sweep's scores are the mean of `each`, which has a row for each of
+    `prompts`. Grids with the same axes subtract, example by example if those are the same.
     """
 
     scores: Float[Tensor, "..."]
-    axes: Mapping[str, Sequence[int]]
+    axes: Mapping[str, Sequence[Any]]
     site: Site
     example: Example | None
     method: str
+    each: Float[Tensor, "example ..."] | None = None
+    prompts: tuple[str, ...] = ()
+    origin: Mapping[str, Any] | None = None
+    """The model and the edits that made it, if they were recorded."""
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{axis}={len(index)}" for axis, index in self.axes.items())
         return f"Grid({self.method}, {self.site.kind!r}, {sizes})"
 
+    def __sub__(self, other: "Grid") -> "Grid":
+        if not isinstance(other, Grid):
+            return NotImplemented
+        own, theirs = ([(a, list(e)) for a, e in grid.axes.items()] for grid in (self, other))
+        if own != theirs:
+            raise MechattrError(
+                f"{self} and {other} differ in their axes or in the entries of one. Sweep the "
+                "same cells in both."
+            )
+        each, prompts = None, tuple[str, ...]()
+        if self.each is not None and other.each is not None and self.prompts == other.prompts:
+            each, prompts = self.each - other.each, self.prompts
+        origin = self.origin if self.origin == other.origin else None
+        scores, method = self.scores - other.scores, f"{self.method} less {other.method}"
+        return Grid(scores, self.axes, self.site, self.example, method, each, prompts, origin)
+
     def sum(self, *axes: str) -> "Grid":
         dims = [self._dim(axis) for axis in axes]
-        return self._without(axes, self.scores.sum(dims) if dims else self.scores)
+        return self._without(axes, lambda x: x.sum(dims) if dims else x)
 
-    def at(self, **indices: int) -> "Grid":
+    def at(self, **entries: Entry) -> "Grid":
         """Fix axes, as in `grid.at(target=0, layer=9)`."""
         grid = self
-        for axis, index in indices.items():
-            dim, known = grid._dim(axis), list(grid.axes[axis])
-            if index not in known:
-                raise MechattrError(f"This grid has no {axis} {index}. It has {known}.")
-            site = grid._narrowed({axis: index})
-            grid = grid._without([axis], grid.scores.select(dim, known.index(index)))
-            grid = dataclasses.replace(grid, site=site)
+        for axis, entry in entries.items():
+            grid = grid._fixed(axis, entry)
         return grid
 
     def top(self, k: int = 5) -> list[Site]:
         """The sites of the `k` highest scores (summed over targets), ready for `ma.ablate`."""
-        grid = self.sum("target") if "target" in self.axes else self
-        if not 1 <= k <= grid.scores.numel():
-            raise MechattrError(f"Cannot take the top {k} of {grid.scores.numel()} entries.")
-        best = grid.scores.flatten().argsort(descending=True, stable=True)[:k]
-        cells = torch.stack(torch.unravel_index(best, grid.scores.shape or (1,)), dim=1).tolist()
-        axes = grid.axes.items()
-        return [
-            grid._narrowed({axis: index[i] for (axis, index), i in zip(axes, cell, strict=False)})
-            for cell in cells
-        ]
+        return self._ranked(k, highest=True)
 
-    def _narrowed(self, cell: Mapping[str, int]) -> Site:
-        site = self.site
+    def bottom(self, k: int = 5) -> list[Site]:
+        """The sites of the `k` lowest scores, the most negative first."""
+        return self._ranked(k, highest=False)
+
+    def interval(self) -> tuple[Float[Tensor, "..."], Float[Tensor, "..."]]:
+        """The two ends of each score's 95% interval, from resampling the examples."""
+        if self.each is None or len(self.each) < 2:
+            raise MechattrError(
+                "An interval needs the values of two or more examples. Sweep a list of them, and "
+                "subtract only grids of the same examples."
+            )
+        low, high = cell_intervals(self.each.numpy())
+        return torch.as_tensor(low).to(self.scores), torch.as_tensor(high).to(self.scores)
+
+    def frame(self, by_example: bool = False) -> "pd.DataFrame":
+        """A row for each cell, with its interval if it has one; or for each example and cell."""
+        import pandas as pd
+
+        labels = [[label(entry) for entry in entries] for entries in self.axes.values()]
+        cells = pd.DataFrame(itertools.product(*labels), columns=list(self.axes))
+        if by_example:
+            if self.each is None:
+                raise MechattrError("This grid has no values for each example. Use frame().")
+            examples = pd.DataFrame(enumerate(self.prompts), columns=["example", "prompt"])
+            return examples.merge(cells, how="cross").assign(score=self.each.flatten().numpy())
+        if "pos" in self.axes and self.example is not None and len(self.prompts) < 2:
+            cells["token"] = [self.example.labels[position] for position in cells["pos"]]
+        cells["score"] = self.scores.flatten().numpy()
+        if self.each is not None and len(self.each) > 1:
+            cells["low"], cells["high"] = (end.flatten().numpy() for end in self.interval())
+        return cells
+
+    def save(self, path: PathLike) -> None:
+        """As versioned JSON, whole or not at all."""
+        grid_storage.save(path, vars(self))
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Grid":
+        """It needs no model."""
+        return grid_storage.load(path, cls)
+
+    def _ranked(self, k: int, highest: bool) -> list[Site]:
+        """What is at no site, such as the biases, is left out."""
+        grid = self.sum("target") if "target" in self.axes else self
+        cells = [
+            dict(zip(grid.axes, c, strict=True)) for c in itertools.product(*grid.axes.values())
+        ]
+        order = grid.scores.flatten().argsort(descending=highest, stable=True).tolist()
+        ranked = [cells[at] for at in order if not isinstance(cells[at].get("site"), str)]
+        if not 1 <= k <= len(ranked):
+            end = "top" if highest else "bottom"
+            raise MechattrError(f"Cannot take the {end} {k} of {len(ranked)} entries.")
+        return [grid._narrowed(cell) for cell in ranked[:k]]
+
+    def _fixed(self, axis: str, entry: Entry) -> "Grid":
+        dim, known = self._dim(axis), list(self.axes[axis])
+        labels = [label(one) for one in known]
+        if label(entry) not in labels:
+            raise MechattrError(f"This grid has no {axis} {entry}. It has {labels}.")
+        index = labels.index(label(entry))
+        grid = self._without([axis], lambda x: x.select(dim, index))
+        return dataclasses.replace(grid, site=self._narrowed({axis: known[index]}))
+
+    def _narrowed(self, cell: Mapping[str, Any]) -> Site:
+        site = cell["site"] if isinstance(cell.get("site"), Site) else self.site
         layered = not site.is_raw and site.kind != "embed"
         return Site(
             site.kind,
             layers=cell.get("layer", site.layers) if layered else None,
             heads=cell.get("head", site.heads),
-            positions=cell.get("pos", site.positions),
+            positions=cell.get("pos", cell.get("span", site.positions)),
         )
 
     def _dim(self, axis: str) -> int:
+        """From the end, so that it fits `each` too."""
         if axis not in self.axes:
             raise unknown("axis", axis, self.axes)
-        return list(self.axes).index(axis)
+        return list(self.axes).index(axis) - len(self.axes)
 
-    def _without(self, axes: Sequence[str], scores: Tensor) -> "Grid":
+    def _without(self, axes: Sequence[str], reduce: Callable[[Tensor], Tensor]) -> "Grid":
         kept = {axis: index for axis, index in self.axes.items() if axis not in axes}
-        return dataclasses.replace(self, scores=scores, axes=kept)
+        each = None if self.each is None else reduce(self.each)
+        return dataclasses.replace(self, scores=reduce(self.scores), axes=kept, each=each)
+
+
+def label(entry: Entry) -> int | str:
+    """A head, an MLP and the input have the names that they have in a circuit."""
+    if not isinstance(entry, Site):
+        return entry
+    match entry.kind, entry.layers, entry.heads:
+        case "z", (layer,), (head,):
+            name = f"a{layer}.h{head}"
+        case "mlp_out", (layer,), None:
+            name = f"m{layer}"
+        case "resid_pre", (0,), None:
+            name = "input"
+        case _:
+            return repr(entry)
+    if entry.positions is None:
+        return name
+    return (
+        f"{name} at {entry.positions if isinstance(entry.positions, str) else [*entry.positions]}"
+    )

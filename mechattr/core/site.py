@@ -1,13 +1,14 @@
 """Addresses inside a model. Only this file knows hook names and the order of their axes."""
 
+import copy
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechattr.core.address import Address, Layout, NamedPoint
@@ -58,6 +59,11 @@ def kind_of(name: str) -> str:
 def after_w_o(layer: int) -> str:
     """The output of W_O itself; in Gemma `attn_out` has been through a norm."""
     return f"blocks.{layer}.attn.hook_out"
+
+
+def mlp_input(layer: int) -> str:
+    """After the MLP's norm."""
+    return f"blocks.{layer}.mlp.hook_in"
 
 
 @dataclass(frozen=True, init=False)
@@ -170,6 +176,14 @@ class Site(Address):
             return self
         return Site(self.kind, layer, self.heads, self.positions)
 
+    def at_positions(self, positions: str) -> "Site":
+        site = copy.copy(self)
+        vars(site).update(positions=positions)
+        return site
+
+    def require_block(self) -> None:
+        """Raise unless it is every combination of some layers, heads and positions."""
+
     def first_layer(self, layout: Layout) -> int:
         return min(self.names(layout))
 
@@ -220,7 +234,51 @@ class Site(Address):
             )
 
 
+@dataclass(frozen=True, init=False, repr=False)
+class AllBut(Site):
+    """The whole of a kind, where an edit leaves the cells of some sites as they were."""
+
+    spared: tuple[Site, ...]
+
+    def __init__(self, spared: Sequence[Site]) -> None:
+        super().__init__(spared[0].kind)
+        vars(self).update(spared=tuple(spared))
+
+    def __repr__(self) -> str:
+        return f"all_but({list(self.spared)})"
+
+    def names(self, layout: Layout) -> dict[int, str]:
+        for site in self.spared:
+            site.names(layout)
+        return super().names(layout)
+
+    def require_block(self) -> None:
+        raise MechattrError("ma.all_but is for edits, such as ma.ablate. Give a plain site here.")
+
+    def is_spared(self, layout: Layout, layer: int, example: Example) -> Bool[Tensor, "pos head"]:
+        """With one column, where the kind has no heads."""
+        n_heads = len(self.head_indices(layout)) if self.has_heads else 1
+        spared = torch.zeros(len(example.tokens), n_heads, dtype=torch.bool)
+        for site in self.spared:
+            if layer in site.names(layout):
+                heads = site.head_indices(layout) if self.has_heads else [0]
+                spared[site.position_indices(example)[:, None], heads] = True
+        return spared
+
+
 Sites = Site | str | Iterable[Site | str]
+
+
+def all_but(sites: Sites) -> list[Site]:
+    """For an edit: every layer, head and position of these sites' kinds, except those they name.
+
+    `ma.ablate(ma.all_but(heads))` leaves only those heads, and a head that names positions only
+    there. Other kinds, such as the MLPs, are left alone.
+    """
+    by_kind: dict[str, list[Site]] = {}
+    for site in as_sites(sites):
+        by_kind.setdefault(one_site(site).kind, []).append(site)
+    return [AllBut(spared) for spared in by_kind.values()]
 
 
 def as_sites(sites: Sites) -> list[Site]:
@@ -236,6 +294,7 @@ def one_site(site: Site | str) -> Site:
     first, *others = as_sites(site)
     if others or first.is_raw:
         raise MechattrError("This needs one site of a known kind, such as ma.Site('z').")
+    first.require_block()
     return first
 
 

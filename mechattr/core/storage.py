@@ -15,6 +15,7 @@ from mechattr.core.readouts import NamedReadout, Readout, StoredReadout, readout
 from mechattr.core.units import Units
 from mechattr.support.errors import MechattrError
 from mechattr.support.files import PathLike, write_text
+from mechattr.support.numerics import widen
 
 FORMAT, VERSION = "mechattr.attribution", 2
 T = TypeVar("T")
@@ -48,7 +49,7 @@ class _Edit(pydantic.BaseModel):
     digest: str | None
 
 
-class _Origin(pydantic.BaseModel):
+class Origin(pydantic.BaseModel):
     name: str | None
     revision: str | None
     dtype: str
@@ -95,7 +96,7 @@ class _Attribution(_Header):
     scores: list[list[float]]
     checks: dict[str, pydantic.JsonValue]
     flags: tuple[str, ...]
-    origin: _Origin | None
+    origin: Origin | None
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -106,15 +107,22 @@ class _Attribution(_Header):
 
 def content(fields: Mapping[str, Any]) -> dict[str, Any]:
     """An attribution's fields as JSON data."""
-    scores = fields["scores"].numpy()
-    # Through text, a float32 takes only the digits that identify it.
-    short = {"scores": scores.astype(str).astype(float).tolist(), "dtype": str(scores.dtype)}
-    given = {**fields, **short, "example": _plain(fields["example"])}
+    scores = {"scores": short(fields["scores"]), "dtype": str(fields["scores"].numpy().dtype)}
+    given = {**fields, **scores, "example": _plain(fields["example"])}
+    return checked("attribution", _Attribution, format=FORMAT, version=VERSION, **given)
+
+
+def short(numbers: torch.Tensor) -> list[Any]:
+    """Through text, a float32 takes only the digits that identify it."""
+    return widen(numbers * 1.0).numpy().astype(str).astype(float).tolist()
+
+
+def checked(what: str, schema: type[pydantic.BaseModel], **fields: Any) -> dict[str, Any]:
+    """JSON data, which is known to load again."""
     try:
-        stored = _Attribution(format=FORMAT, version=VERSION, **given)
+        return schema(**fields).model_dump(mode="json")
     except pydantic.ValidationError as error:
-        raise MechattrError(f"Cannot store this attribution: {_first_fault(error)}.") from None
-    return stored.model_dump(mode="json")
+        raise MechattrError(f"Cannot store this {what}: {_first_fault(error)}.") from None
 
 
 def from_content(data: Any, build: Callable[..., T]) -> T:

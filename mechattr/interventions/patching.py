@@ -130,9 +130,7 @@ def _warn_if_ends_differ(site: Site, recorded: int, n_prompt: int) -> None:
 
 def on_the_prompt(site: Site) -> Site:
     """A counterfactual is a prompt, so it has no values for a target's positions."""
-    return (
-        site if site.positions is not None else Site(site.kind, site.layers, site.heads, "prompt")
-    )
+    return site if site.positions is not None else site.at_positions("prompt")
 
 
 def source_positions(site: Site, example: Example) -> Int[Tensor, "pos"]:
@@ -149,6 +147,11 @@ def source_positions(site: Site, example: Example) -> Int[Tensor, "pos"]:
             "counterfactual as an example with spans of its own."
         )
     own, theirs = site.position_indices(example), site.position_indices(other)
+    if site.positions == "prompt" and len(own) != len(theirs):
+        raise MechattrError(
+            f"{example.prompt!r} has {len(own)} tokens, but its counterfactual {other.text!r} has "
+            f"{len(theirs)}. Choose words with as many tokens, or patch at a span that has."
+        )
     if len(own) != len(theirs) or (site.has_keys and not own.equal(theirs)):
         raise MechattrError(
             f"{site} is at positions {own.tolist()} of {example.prompt!r}, but at "

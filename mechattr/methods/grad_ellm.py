@@ -159,6 +159,11 @@ class GradELLM(BatchedMethod):
         count = self.layers or math.ceil(round(cfg.n_layers * self.depth, 6))
         if count > cfg.n_layers:
             raise MechattrError(f"layers={count}, but the model has {cfg.n_layers}. Lower it.")
+        if self.gradient_at == "after" and model.has_circuit:
+            raise MechattrError(
+                "In a circuit each head has edges of its own, so their sum after W_O has no one "
+                "gradient. Use gradient_at='before'."
+            )
         if self.gradient_at == "after" and cfg.n_heads * cfg.d_head != cfg.d_model:
             raise MechattrError(
                 f"The gradient after W_O has {cfg.d_model} entries and the values "

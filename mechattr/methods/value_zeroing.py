@@ -84,11 +84,19 @@ def _mixing(model: Model, example: Example, queries: Tensor) -> Float[Tensor, "l
 
     starts = torch.arange(length).clamp(min=int(queries[0]))
     edit = functools.partial(Edit, "value zeroing", variants=length, starts=starts)
-    edits = (
-        edit(Site("pattern"), keep_weight, key),
-        edit(Site("z"), take_out, value, comes_first=True),
-        edit(Site("resid_post", positions=queries), measure, output_and_cells),
-        edit(Site("resid_post"), overwrite, output),
-    )
-    pending(Sweep(example, Intervention(edits), whole_logits, at=[])).result(model)
+
+    def zeroing(layer: int | None) -> Intervention:
+        return Intervention(
+            (
+                edit(Site("pattern", layer), keep_weight, key),
+                edit(Site("z", layer), take_out, value, comes_first=True),
+                edit(Site("resid_post", layer, positions=queries), measure, output_and_cells),
+            )
+        )
+
+    sweeps = [zeroing(None) + edit(Site("resid_post"), overwrite, output)]
+    if model.has_circuit:  # A block then reads more than the stream, so each needs its own pass.
+        sweeps = [zeroing(layer) for layer in range(cfg.n_layers)]
+    for edits in sweeps:
+        pending(Sweep(example, edits, whole_logits, at=[])).result(model)
     return finite(turns.cpu())

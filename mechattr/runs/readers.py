@@ -4,7 +4,7 @@ import contextlib
 import csv
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,13 @@ _HEADER_WITHIN = 20
 _SEPARATORS = ",\t;|"
 
 
-def read(source: str | Path, is_header: IsHeader, wanted: str) -> Iterator[Any]:
+def read(
+    source: str | Path, is_header: IsHeader, wanted: str, spaced: Collection[str] = ()
+) -> Iterator[Any]:
     """Stream the rows of a file, or of `hf:NAME[:CONFIG]:SPLIT`. Empty rows are not rows.
 
     `is_header` knows the header by its column names, and `wanted` says in words what they are.
+    The cells of a table lose their outer spaces, except in the `spaced` columns.
     """
     if str(source).startswith("hf:"):
         yield from _hub(str(source))
@@ -30,7 +33,7 @@ def read(source: str | Path, is_header: IsHeader, wanted: str) -> Iterator[Any]:
     with _explained(path):
         match path.suffix.lower():
             case ".csv" | ".tsv":
-                yield from _delimited(path, is_header, wanted)
+                yield from _delimited(path, is_header, wanted, spaced)
             case ".jsonl" | ".ndjson":
                 yield from itertools.starmap(_json_line, _lines(path))
             case ".json":
@@ -97,19 +100,31 @@ def _hub(source: str) -> Iterator[Row]:
         raise MechattrError(f"Cannot read {source}: {str(error).splitlines()[0]}") from error
 
 
-def _delimited(path: Path, is_header: IsHeader, wanted: str) -> Iterator[Row]:
+def _delimited(
+    path: Path, is_header: IsHeader, wanted: str, spaced: Collection[str]
+) -> Iterator[Row]:
     skipped, separator, header = _header(path, is_header, wanted)
+    kept = {index for index, name in enumerate(header) if name in spaced}
+    # Where the header has a space after each separator, that is layout and no part of a cell.
+    is_padded = (
+        not kept or f"{separator} " in dict(itertools.islice(_lines(path), skipped))[skipped]
+    )
+
+    def trimmed(cells: list[str]) -> list[str]:
+        return [
+            cell if at in kept and cell.strip() else cell.strip() for at, cell in enumerate(cells)
+        ]
 
     def records(quoting: Any) -> Iterator[tuple[int, list[str]]]:
         with path.open(encoding="utf-8-sig") as file:
             lines = itertools.islice(file, skipped, None)
             reader = csv.reader(
-                lines, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True
+                lines, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=is_padded
             )
             line = skipped + 1
             try:
                 for cells in reader:
-                    yield line, [cell.strip() for cell in cells]
+                    yield line, trimmed(cells)
                     line = skipped + reader.line_num + 1
             except csv.Error as error:
                 raise MechattrError(

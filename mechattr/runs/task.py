@@ -68,7 +68,7 @@ class Task(Settings):
             object.__setattr__(self, "readout", DEFAULT_READOUT)
         if self.text_column and self.template:
             raise MechattrError("Give a text column or a template, not both.")
-        if self.template is not None and not _columns(self.template):
+        if self.template is not None and not columns_of(self.template):
             raise MechattrError("The template names no column. Write one in braces: {text}.")
         if self.label and self.target:
             raise MechattrError("A label judges the model's own answer. Give it or a target.")
@@ -80,7 +80,7 @@ class Task(Settings):
     def columns(self) -> list[str]:
         named = [column_key(name) for name in (self.text_column, self.gold_column) if name]
         templates = (self.template, self.target, self.foil, self.label)
-        return named + [column for text in templates for column in _columns(text)]
+        return named + [column for text in templates for column in columns_of(text)]
 
     @property
     def wanted(self) -> str:
@@ -106,7 +106,7 @@ class Task(Settings):
         if isinstance(row, Mapping):
             cells = {column_key(name): value for name, value in row.items()}
             if self.template:
-                prompt, explained = _fill(self.template, cells)
+                prompt, explained = filled(self.template, cells)
             else:
                 prompt = _cell(cells, self.text_column or _usual_column(cells))
         elif self.reply or set(self.columns) - {column_key(self.text_column)}:
@@ -117,7 +117,7 @@ class Task(Settings):
         else:
             prompt = row.tolist() if hasattr(row, "tolist") else row
         templates = (self.target, self.foil, self.label)
-        target, foil, label = (text and _fill(text, cells)[0] for text in templates)
+        target, foil, label = (text and filled(text, cells)[0] for text in templates)
         gold = _gold(cells, self.gold_column, explained[0][0] if explained else 0)
         return Request(prompt, explained, target, foil, gold, row_id(row), label)
 
@@ -145,7 +145,7 @@ def _parts(template: str) -> list[tuple[str, str | None, str | None, str | None]
     )
 
 
-def _columns(template: str | None) -> list[str]:
+def columns_of(template: str | None) -> list[str]:
     return [column_key(name) for _, name, _, _ in _parts(template or "") if name]
 
 
@@ -169,7 +169,7 @@ def _cell(cells: Mapping[str, Any], name: str) -> str:
     return str(value)
 
 
-def _fill(template: str, cells: Mapping[str, Any]) -> tuple[str, tuple[tuple[int, int], ...]]:
+def filled(template: str, cells: Mapping[str, Any]) -> tuple[str, tuple[tuple[int, int], ...]]:
     text, explained = "", []
     for literal, name, mark, _ in _parts(template):
         start = len(text + literal)

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -11,13 +11,13 @@ from torch import Tensor
 
 from mechattr.adapters.adapter import Cache
 from mechattr.core.example import Example
-from mechattr.core.intervention import NO_EDITS, Edit, Intervention
+from mechattr.core.intervention import NO_EDITS, Intervention
 
 ALL = slice(None)
 NOTHING = slice(0, 0)
 
-Sources = dict[tuple[Example, str, tuple[Edit, ...] | None], Tensor]
-"""A counterfactual's activation at a hook point: in the plain model (None), or under edits."""
+Sources = dict[tuple[Hashable, str], Tensor]
+"""The activation at a hook point, in one run of a counterfactual."""
 
 
 @dataclass(frozen=True, eq=False)

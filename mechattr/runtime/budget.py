@@ -65,6 +65,7 @@ class Sizer:
         self.view, self.work, self.memory, self.caches = view, work, memory(view), caches
         self.on_gpu = view.adapter.embedding.is_cuda
         self.fixed = 1 if view.reach == Reach.BATCH else view.batch_size
+        self.has_circuits = view.has_circuit or view.sweeps_circuits
         self.unembeds_all = not view.allows(Capability.UNEMBEDDING)
 
     def rows(self, stop: int, reads: int, start: int = 0) -> int:
@@ -115,6 +116,8 @@ class Sizer:
         adapter = self.view.adapter
         cfg, fed = adapter.cfg, stop - start
         floats = fed * (8 * cfg.d_model + 4 * (cfg.d_mlp or 0) + 4 * cfg.n_heads * stop)
+        if self.has_circuits:
+            floats += self._circuit_floats(fed)
         if self.work == "backward":
             floats *= cfg.n_layers
         caches = self.caches + 1 if start or self.work in ("decoding", "kept") else self.caches
@@ -124,6 +127,14 @@ class Sizer:
         if not adapter.is_classifier:
             floats += cfg.d_vocab * (4 * reads + (stop if self.unembeds_all else 0))
         return floats
+
+    def _circuit_floats(self, fed: int) -> int:
+        """A few copies of one layer's inputs, every source in short, and the mask."""
+        cfg = self.view.adapter.cfg
+        inputs, mask = 3 * cfg.n_heads, self.view.adapter.edge_graph.is_edge.numel()
+        if self.work == "backward":  # It is counted for each layer.
+            mask //= cfg.n_layers
+        return fed * cfg.d_model * (5 * inputs + 2 * cfg.n_layers) + mask
 
 
 def cache_floats(view: View, length: int) -> int:
@@ -197,22 +208,27 @@ def by_example(
     copies: int = 1,
     each_target: bool = False,
 ) -> Iterator[tuple[int, T]]:
-    """Each example's index and result, where `run` gives those of the indices of one batch.
+    """Each example's index and result, where `run` gives those of the indices of one batch."""
 
-    With `each_target`, every target costs a pass of its own.
-    """
+    def labelled(indices: Sequence[int]) -> list[tuple[int, T]]:
+        return list(zip(indices, run(indices), strict=True))
+
+    batches = example_batches(view, examples, work, copies, each_target)
+    for results in run_batches(batches, labelled, "examples"):
+        yield from results
+
+
+def example_batches(
+    view: View, examples: Sequence[Example], work: Work, copies: int = 1, each_target: bool = False
+) -> list[list[int]]:
+    """With `each_target`, every target costs a pass of its own."""
     rows = []
     for index, example in enumerate(examples):
         reads = len(example.targets)
         rows.append(Row(1 + reads if each_target else 1, 0, len(example.tokens), reads, index))
     if any(example.whole_foil for example in examples):
         copies *= 2
-
-    def labelled(indices: Sequence[int]) -> list[tuple[int, T]]:
-        return list(zip(indices, run(indices), strict=True))
-
-    for results in run_batches(Sizer(view, work).plan(rows, copies), labelled, "examples"):
-        yield from results
+    return Sizer(view, work).plan(rows, copies)
 
 
 def in_order(results: Iterable[tuple[int, T]]) -> list[T]:

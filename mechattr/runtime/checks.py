@@ -2,7 +2,7 @@
 
 import torch
 
-from mechattr.core.example import Example
+from mechattr.core.example import Counterfactual, Example
 from mechattr.core.intervention import NO_EDITS, Intervention, Reach
 from mechattr.core.readouts import Readout, UnnamedReadout, readout_name, reads_tokens
 from mechattr.core.site import Site
@@ -26,6 +26,11 @@ def require_model(model: object) -> None:
 def check(model: View, example: Example) -> None:
     """Raise unless the model, with its hooks, can explain `example` by teacher forcing."""
     require_model(model)
+    if isinstance(example, Counterfactual) and not example.targets:
+        raise MechattrError(
+            "A counterfactual is only a prompt. To explain it, use example.swapped(), which has "
+            "the example's target."
+        )
     if not isinstance(example, Example) or not example.targets:
         raise MechattrError(
             f"Expected an example with a target, not {example!r}. Make one with "

@@ -1,41 +1,22 @@
 """From the edits of a batch's rows to hooks. What differs by row is laid out before the pass."""
 
 import collections
-import dataclasses
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Int
 from torch import Tensor
 
 from mechattr.adapters.hooks import Hook
 from mechattr.core.address import NamedPoint
-from mechattr.core.example import Example, Rival, Shortened
-from mechattr.core.intervention import Edit, Place
-from mechattr.core.site import Site, fit
-from mechattr.runtime.batch import Batch, Part, Sources
+from mechattr.core.edges import Rerouting
+from mechattr.core.site import AllBut, Site, fit
+from mechattr.runtime import rerouting
+from mechattr.runtime.batch import Batch, Sources
+from mechattr.runtime.cells import Cells
+from mechattr.runtime.sources import source_run
 from mechattr.runtime.view import View
 from mechattr.support.errors import MechattrError
-
-
-@dataclass(frozen=True, eq=False)
-class Cells:
-    """Where one edit acts in one part of a batch, or in several that are alike."""
-
-    edit: Edit
-    part: Part
-    rows: slice
-    positions: Int[Tensor, "pos"]
-    """In the whole example."""
-    order: Int[Tensor, "pos"]
-    columns: Int[Tensor, "pos"]
-    """The same positions in the pass."""
-
-    @property
-    def n_rows(self) -> int:
-        return self.rows.stop - self.rows.start
 
 
 class _Value(NamedTuple):
@@ -49,52 +30,15 @@ class _Value(NamedTuple):
         return value if self.picks is None else value[self.picks.to(x.device)][None]
 
 
-def located(view: View, batch: Batch) -> list[list[Cells]]:
-    """Each edit's cells, in the order in which the edits act. Those that can share a hook do."""
-    joined: dict[Any, list[Cells]] = collections.defaultdict(list)
-    for part, rows in zip(batch.parts, batch.rows, strict=True):
-        for turn, edit in enumerate((*view.intervention.edits, *part.edits.edits)):
-            positions, moved = _followed(edit, part.example)
-            order = ((moved >= batch.offset) & (moved < part.stop)).nonzero()[:, 0]
-            if len(order):
-                cells = Cells(
-                    edit, part, rows, positions[order], order, moved[order] - batch.offset
-                )
-                _add(joined[turn, edit.site, edit.change, edit.comes_first], cells)
-    return [joined[key] for key in sorted(joined, key=lambda key: key[0])]
-
-
-def _add(group: list[Cells], cells: Cells) -> None:
-    """An edit of the model has one value for neighbouring parts of one example, so they merge."""
-    last = group[-1] if group else None
-    if (
-        last is not None
-        and last.edit is cells.edit
-        and last.edit.variants is None
-        and last.edit.source != "edited"
-        and last.part.example is cells.part.example
-        and last.part.stop == cells.part.stop
-        and last.rows.stop == cells.rows.start
-    ):
-        group[-1] = dataclasses.replace(last, rows=slice(last.rows.start, cells.rows.stop))
-    else:
-        group.append(cells)
-
-
-def source_edits(view: View, part: Part, edit: Edit) -> tuple[Edit, ...] | None:
-    """Those under which an edit's counterfactual is run. It is never patched from itself."""
-    if edit.source == "plain":
-        return None
-    every = (*view.intervention.edits, *part.edits.edits)
-    return tuple(other for other in every if other.source is None and other.variants is None)
-
-
 def hooks(
     view: View, batch: Batch, groups: Sequence[list[Cells]], sources: Sources, keep_graph: bool
 ) -> Iterator[Hook]:
     layout, device = view.adapter.layout, view.adapter.embedding.device
     for group in groups:
         edit = group[0].edit
+        if isinstance(edit.site, Rerouting):
+            yield from rerouting.hooks(view, batch, groups, group, sources, keep_graph)
+            continue
         for layer, name in edit.site.names(layout).items():
             # Values of other shapes cannot be laid side by side.
             alike = collections.defaultdict(list)
@@ -106,45 +50,20 @@ def hooks(
                 yield _hook(view, batch, NamedPoint(name, layout.points[name]), members)
 
 
-def _followed(edit: Edit, example: Example) -> tuple[Int[Tensor, "pos"], Int[Tensor, "pos"]]:
-    """The positions that the edit names, and where they are in this sequence: -1 if gone."""
-    site = edit.site
-    if not isinstance(site, Site):
-        every = torch.arange(len(example.tokens))
-        return every, every
-    positions = site.position_indices(example.whole)
-    if isinstance(example, Rival) and edit.of_tokens:
-        return positions, positions.where(positions < example.n_prompt, -1)
-    if not isinstance(example, Shortened):
-        return positions, positions
-    moved = example.moved_to[positions]
-    if site.positions is None and example.has_stand_in:
-        moved[0] = 0  # A site at every position also covers the BOS of an emptied prompt.
-    return positions, moved
-
-
 def _values(
     view: View, batch: Batch, cells: Cells, name: str, layer: int, sources: Sources
 ) -> Sequence[Tensor]:
     edit, part = cells.edit, cells.part
-    if edit.values is None:
-        return ()
-    example, source = part.example.whole, None
-    if edit.source is not None:
-        source = sources.get((example.counterfactual, name, source_edits(view, part, edit)))
-    place = Place(
-        name=name,
-        layer=layer,
-        example=example,
-        variants=torch.tensor(part.variants),
-        positions=cells.positions,
-        order=cells.order,
-        keys=batch.stop,
-        is_causal=not view.adapter.is_classifier,
-        has_deletions=isinstance(part.example, Shortened),
-        source=source,
-    )
-    return edit.values(place)
+    values: list[Tensor] = []
+    if edit.values is not None:
+        run = source_run(view, part, edit)
+        source = None if run is None else sources[run, name]
+        values += edit.values(cells.place(view, batch, name, layer, source))
+    if isinstance(edit.site, AllBut):
+        spared = edit.site.is_spared(view.adapter.layout, layer, part.example.whole)
+        spared = spared[None, cells.positions]
+        values.append(spared[..., None] if edit.site.has_heads else spared)
+    return values
 
 
 def _hook(
@@ -155,8 +74,13 @@ def _hook(
     values = _side_by_side(members) if others else [_Value(value) for value in own_values]
 
     def changed(old: Tensor) -> Tensor | None:
-        new = edit.change(old, point, *(value.like(old) for value in values))
-        return None if new is None else fit(new, old, point.name)
+        given = [value.like(old) for value in values]
+        spared = given.pop() if isinstance(site, AllBut) else None
+        new = edit.change(old, point, *given)
+        if new is None:
+            return None
+        new = fit(new, old, point.name)
+        return new if spared is None else torch.where(spared, old, new)
 
     if not isinstance(site, Site):
         return Hook(point.name, lambda x: edit.change(x, point), first=edit.comes_first)

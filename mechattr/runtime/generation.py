@@ -39,6 +39,7 @@ class Stream:
         shared: int = 0,
     ) -> None:
         self.view, self.edits = view, edits
+        self.prompts, self.max_tokens = batch, max_tokens
         self.tokens = torch.stack([prompt.tokens for prompt in batch])
         # Sites resolve against the longest that an example can become.
         self.drafts = [
@@ -70,6 +71,14 @@ class Stream:
 
     def append(self, ids: Int[Tensor, "batch"]) -> None:
         self.tokens = torch.cat([self.tokens, ids[:, None]], dim=1)
+        if self.view.has_circuit:  # The counterfactual is run on the new tokens too.
+            self.drafts = [(self._draft(row), [row]) for row in range(len(self.tokens))]
+
+    def _draft(self, row: int) -> Example:
+        prompt = self.prompts[row]
+        new = self.tokens[row, prompt.n_prompt :].tolist()
+        padded = new + [0] * (self.max_tokens - len(new))
+        return prompts.with_target(self.view.adapter, prompt, padded)
 
     def finish(self, max_tokens: int, choose: Callable[[Tensor], Tensor]) -> list[list[int]]:
         """Each row's new ids, up to and including EOS. `choose` takes logits to ids."""

@@ -165,6 +165,14 @@ class Trace:
         return gradient[:, :count].index_add(1, self.owners[count:].to(gradient.device), foils)
 
 
+def sequences_of(examples: Sequence[Example]) -> tuple[list[Example], list[int]]:
+    """The examples and then their whole foils, with the index of the example that each is for."""
+    with_foils = [index for index, example in enumerate(examples) if example.whole_foil]
+    sequences = [example.without_foil() if example.whole_foil else example for example in examples]
+    sequences += [examples[index].rival() for index in with_foils]
+    return sequences, [*range(len(examples)), *with_foils]
+
+
 def trace(
     view: View,
     examples: Sequence[Example],
@@ -181,10 +189,8 @@ def trace(
     With `keep_graph`, gradients can also flow into the edits' values.
     """
     edits, clean = edits or [NO_EDITS] * len(examples), clean or [None] * len(examples)
-    with_foils = [index for index, example in enumerate(examples) if example.whole_foil]
-    owners = [*range(len(examples)), *with_foils]
-    sequences = [example.without_foil() if example.whole_foil else example for example in examples]
-    sequences += [examples[index].rival() for index in with_foils]
+    sequences, owners = sequences_of(examples)
+    with_foils = owners[len(examples) :]
     parts = []
     for sequence, owner in zip(sequences, owners, strict=True):
         reads = sequence.read_positions.tolist()

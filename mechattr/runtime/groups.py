@@ -16,6 +16,7 @@ from torch import Tensor
 
 from mechattr.adapters.adapter import Cache, rows_of
 from mechattr.adapters.hooks import Hook
+from mechattr.core.edges import has_circuit
 from mechattr.core.site import hook_name
 from mechattr.runtime import budget, passes
 from mechattr.runtime.batch import Batch, Part
@@ -42,6 +43,7 @@ def run(
         by_reach[(sweep.edits + sweep.under).reach].append(sweep)
     for reach, alike in by_reach.items():
         cautious = view.reaching(reach)
+        cautious.sweeps_circuits = any(has_circuit(sweep.edits) for sweep in alike)
         inputs = planned(cautious, alike, grad)
 
         def run_group(

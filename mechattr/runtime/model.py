@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mechattr.adapters.adapter import Hooked
 from mechattr.adapters.loading import adapt
-from mechattr.core.example import Example, Piece
+from mechattr.core.example import Counterfactual, Example, Piece
 from mechattr.core.intervention import Edits, Intervention, as_intervention
 from mechattr.core.readouts import Readout
 from mechattr.core.site import Site, Sites, as_sites
@@ -33,7 +33,14 @@ Examples = Example | Iterable[Example]
 def as_examples(examples: Examples) -> list[Example]:
     """Whatever is no example is left for the checks to name."""
     is_several = isinstance(examples, Iterable) and not isinstance(examples, str)
-    return list(examples) if is_several else [examples]  # type: ignore[arg-type, list-item]
+    listed: list[Any] = list(examples) if is_several else [examples]  # type: ignore[arg-type]
+    return [_with_question(example) for example in listed]
+
+
+def _with_question(example: Example) -> Example:
+    if isinstance(example, Counterfactual) and not example.targets:
+        return example.owner.swapped()
+    return example
 
 
 class Model(View):
@@ -234,7 +241,7 @@ class Model(View):
 
     def log_probs(self, example: Example) -> Float[Tensor, "target"]:
         """The log-probability of each target, whatever the example's readout and foil."""
-        checks.check(self, example)
+        (example,) = self._checked([example])
         return example.log_probs(clean_logits(self, example)).cpu()
 
     def logits(self, tokens: Prompt) -> Float[Tensor, "..."]:
@@ -279,6 +286,7 @@ class Model(View):
         site, *others = as_sites(given)
         if others or not examples:
             raise MechattrError("Give one site, and at least one example.")
+        site.require_block()
         if not pad:
             reading.require_one_shape(self, examples, site)
         return site

@@ -17,6 +17,8 @@ from mechattr.core.intervention import Edit, Intervention, Reach
 from mechattr.core.site import EMBED, Site, layer_of
 from mechattr.runtime import budget, edits, shortcuts
 from mechattr.runtime.batch import Batch, Part, Sources
+from mechattr.runtime.cells import located
+from mechattr.runtime.sources import SourceRun, source_run
 from mechattr.runtime.view import View
 
 
@@ -96,40 +98,36 @@ def whole(view: View, examples: Iterable[Example]) -> Batch:
 
 def with_sources(view: View, wanted: Iterable[tuple[Part, Edit]], known: Sources) -> Sources:
     """`known`, and whatever else these edits take from their examples' counterfactuals."""
-    missing: dict[Any, dict[Example, set[str]]] = collections.defaultdict(dict)
+    missing: dict[Any, dict[SourceRun, set[str]]] = collections.defaultdict(dict)
     for part, edit in wanted:
-        other = part.example.whole.counterfactual
-        if edit.source is not None and other is not None:
-            under = edits.source_edits(view, part, edit)
+        if (source := source_run(view, part, edit)) is not None:
             for name in edit.site.names(view.adapter.layout).values():
-                if (other, name, under) not in known:
-                    missing[under].setdefault(other, set()).add(name)
+                if (source, name) not in known:
+                    missing[source.under, source.first].setdefault(source, set()).add(name)
     sources = dict(known) if missing else known
-    for under, needs in missing.items():
-        sources |= _sources(view, under, list(needs), set().union(*needs.values()))
+    for needs in missing.values():
+        sources |= _sources(view, list(needs), set().union(*needs.values()))
     return sources
 
 
-def _sources(
-    view: View, under: tuple[Edit, ...] | None, others: Sequence[Example], names: set[str]
-) -> Sources:
-    """Under edits, each is taken before those at its own point, which then act on the patch too."""
-    source_view = view.with_edits(Intervention(under or ()))
+def _sources(view: View, runs: Sequence[SourceRun], names: set[str]) -> Sources:
+    """The runs are under the same edits."""
+    source_view, others = view.with_edits(Intervention(runs[0].under)), [r.example for r in runs]
 
     def run_batch(indices: Sequence[int]) -> list[dict[str, Tensor]]:
         batch = whole(view, (others[index] for index in indices))
-        found = record(source_view, batch, names, first=under is not None)
+        found = record(source_view, batch, names, runs[0].first)
         return [{name: x[rows] for name, x in found.items()} for rows in batch.rows]
 
     return {
-        (others[index], name, under): x
+        (runs[index], name): x
         for index, found in budget.by_example(source_view, others, run_batch, "kept")
         for name, x in found.items()
     }
 
 
 def _edit_hooks(view: View, batch: Batch, keep_graph: bool) -> list[Hook]:
-    groups = edits.located(view, batch)
+    groups = located(view, batch)
     wanted = ((cells.part, cells.edit) for group in groups for cells in group)
     sources = with_sources(view, wanted, batch.sources)
     hooks = edits.hooks(view, batch, groups, sources, keep_graph)

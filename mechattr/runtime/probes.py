@@ -132,6 +132,37 @@ def _neurons(adapter: Adapter) -> str | None:
     return None if moved[0] and not moved[1:].any() else "`pre` and `post` are not its neurons"
 
 
+def _edges(adapter: Adapter) -> str | None:
+    """Each input must follow from the weights. Differences between positions have no biases."""
+    view, wiring, example = _Trial(adapter, None), adapter.wiring(), _example(adapter)
+    graph = wiring.graph
+    read = [name for stage in graph.stages for name in (stage.stream, *stage.inputs)]
+    batch = passes.whole(view, [example])
+    seen = passes.record(view, batch, [*graph.source_points, *read])
+    outputs = [wiring.output(name, seen[name]) for name in graph.source_points]
+    pairs = []
+    for stage in graph.stages:
+        stream = widen(seen[stage.stream])
+        written = [one.total().to(stream) for one in outputs if one.first < stage.n_sources]
+        reason = "its stream is not the sum of their outputs"
+        pairs.append((reason, stream, torch.stack(written).sum(dim=0)))
+        if stage.kind != "logits":
+            found = wiring.read(stage, wiring.norm(stage)(stream)[:, None])
+            reason = "they do not read the stream through a plain norm"
+            pairs += [(reason, seen[name], x) for name, x in zip(stage.inputs, found, strict=True)]
+    ids, every = list(range(min(64, adapter.cfg.d_vocab))), Part(example, batch.stop, None)
+    logits = _logits(view, Batch([every]))[..., ids]
+    reason = "its logits are not the unembedding of the stream"
+    pairs.append((reason, logits, wiring.capped(wiring.logits(stream, ids))))
+    eps = torch.finfo(adapter.embedding.dtype).eps
+    for reason, expected, computed in pairs:
+        expected = widen(expected)
+        gap = (computed.to(expected) - expected).diff(dim=1).norm()
+        if not gap <= 2e-3 * expected.diff(dim=1).norm() + 8 * eps * expected.norm():
+            return reason
+    return None
+
+
 _TRIALS = {
     Capability.PADDING: _padding,
     Capability.UNEMBEDDING: _trimming,
@@ -145,3 +176,4 @@ PROBES: dict[Capability, Probe] = {
     for capability, trial in _TRIALS.items()
 }
 PROBES[Capability.NEURONS] = _neurons
+PROBES[Capability.EDGES] = _edges

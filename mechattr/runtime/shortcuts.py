@@ -32,7 +32,8 @@ class Shortcuts:
 
 
 def report(view: View) -> Shortcuts:
-    reasons = {one.value: view.why_not(one) for one in Capability if one is not Capability.NEURONS}
+    shortcuts = [one for one in Capability if one not in (Capability.NEURONS, Capability.EDGES)]
+    reasons = {one.value: view.why_not(one) for one in shortcuts}
     missing = {name: reason for name, reason in reasons.items() if reason is not None}
     return Shortcuts(tuple(name for name in reasons if name not in missing), missing)
 

@@ -7,8 +7,11 @@ from typing import Any, Self
 from mechattr.adapters import capabilities
 from mechattr.adapters.adapter import Adapter
 from mechattr.adapters.capabilities import Capability, Probe
+from mechattr.adapters.wiring import Wiring
+from mechattr.core.edges import Rerouting, has_circuit
 from mechattr.core.example import Example
 from mechattr.core.intervention import NO_EDITS, Intervention, Reach
+from mechattr.support.errors import MechattrError
 
 
 class View:
@@ -23,6 +26,8 @@ class View:
         self.batch_size, self.memory = batch_size, memory
         self.intervention = NO_EDITS
         self._least_reach = Reach.POSITION
+        self.sweeps_circuits = False
+        """Its batches need room for them, though it has none among its own edits."""
 
     def with_edits(self, intervention: Intervention) -> Self:
         """The same model and budget, under these edits in place of its own."""
@@ -39,10 +44,25 @@ class View:
     def require_fit(self, intervention: Intervention) -> None:
         """Raise unless the model has every point that the edits name, and they can act there."""
         for edit in intervention.edits:
+            if isinstance(edit.site, Rerouting):
+                edit.site.graph.require_same(self.wiring().graph)
             for name in edit.site.names(self.adapter.layout).values():
                 self.adapter.require_editable(name)
                 if edit.require is not None:
                     edit.require(name)
+
+    def wiring(self) -> Wiring:
+        if reason := self.lacks(Capability.EDGES):
+            raise MechattrError(
+                f"This model has no edges between its heads and MLPs, as {reason}. Use "
+                "ma.activation_patching or ma.head_game on it."
+            )
+        with self.adapter.lock:
+            return self.adapter.wiring()
+
+    @property
+    def has_circuit(self) -> bool:
+        return has_circuit(self.intervention)
 
     @property
     def reach(self) -> Reach:
@@ -58,6 +78,8 @@ class View:
             return "hooks were added to model.hooked, and they may look at anything"
         if max(self._least_reach, self.intervention.reach) > Reach.POSITION:
             return "an edit may look across positions; if it does not, give it pointwise=True"
+        if shortcut is Capability.LAYERS and self.has_circuit:
+            return "a circuit's edges come from the blocks below"
         return self.lacks(shortcut)
 
     def lacks(self, capability: Capability) -> str | None:

@@ -25,3 +25,27 @@ def interval(values: Any, weights: Any = 1) -> tuple[float, float, float]:
     )
     low, high = found.confidence_interval
     return mean(every), float(low), float(high)
+
+
+def cell_intervals(each: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The ends of the 95% interval of the mean over the first axis, for every cell."""
+    means = _resampled(len(each)) @ each.reshape(len(each), -1)
+    low, high = np.quantile(means, [0.025, 0.975], axis=0)
+    return low.reshape(each.shape[1:]), high.reshape(each.shape[1:])
+
+
+def ratio_interval(above: np.ndarray, below: np.ndarray) -> tuple[float, float, float]:
+    """The ratio of two means over the same examples, and its 95% percentile interval."""
+    ratio = float(above.mean() / below.mean())
+    if len(above) < 2:
+        return ratio, math.nan, math.nan
+    weights = _resampled(len(above))
+    numerators, denominators = weights @ above, weights @ below
+    ratios = numerators[denominators != 0] / denominators[denominators != 0]
+    low, high = np.quantile(ratios, [0.025, 0.975])
+    return ratio, float(low), float(high)
+
+
+def _resampled(count: int) -> np.ndarray:
+    """[resample, example] weights, which sum to 1 in each."""
+    return np.random.default_rng(0).multinomial(count, [1 / count] * count, _RESAMPLES) / count

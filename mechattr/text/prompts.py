@@ -26,7 +26,7 @@ Prompt = str | Ids | Chat | Example
 def encode(adapter: Adapter, prompt: Prompt) -> Example:
     """A prompt as an example that has no target yet."""
     if isinstance(prompt, Example):
-        return _without_target(prompt)
+        return prompt.without_target()
     if is_chat(prompt):
         text, typed = render_chat(_tokenizer(adapter), prompt)
         ids, offsets = _tokenize(adapter, text, add_special=False)
@@ -126,7 +126,7 @@ def labels_after(adapter: Adapter, prompt: Example, ids: Sequence[int]) -> list[
 
 def with_text(adapter: Adapter, example: Example, run: Span, text: str) -> Example:
     """The prompt alone, with a run of its tokens rewritten and the others untouched."""
-    old, (first, stop) = _without_target(example), run
+    old, (first, stop) = example.without_target(), run
     start, end = old.offsets[first][0], old.offsets[stop - 1][1]
     ids, offsets = _tokenize(adapter, text, add_special=False)
     shift = start + len(text) - end
@@ -140,27 +140,6 @@ def with_text(adapter: Adapter, example: Example, run: Span, text: str) -> Examp
             *((a + shift, b + shift) for a, b in old.offsets[stop:]),
         ],
         [*old.special[:first].tolist(), *[False] * len(ids), *old.special[stop:].tolist()],
-    )
-
-
-def _without_target(example: Example) -> Example:
-    n = example.n_prompt
-    return dataclasses.replace(
-        example,
-        tokens=example.tokens[:n],
-        text=example.prompt,
-        offsets=example.offsets[:n],
-        labels=example.labels[:n],
-        special=example.special[:n],
-        spans={name: run for name, run in example.spans.items() if run[1] <= n},
-        targets=(),
-        foils=(),
-        target_set=(),
-        foil_set=(),
-        whole_foil=(),
-        cut_off=False,
-        target_labels=(),
-        output="",
     )
 
 

@@ -1,15 +1,20 @@
 """Views. Each shows in a notebook, and has `.show()` and `.write_html(path)`; `+` joins them."""
 
+from mechattr.viz.circuits import circuit, faithfulness
 from mechattr.viz.figures import curves, grid, heatmap
 from mechattr.viz.graphs import graph
 from mechattr.viz.interactions import arcs, fits, heads
 from mechattr.viz.lenses import layer_choice, lens, readings
+from mechattr.viz.patterns import attention
 from mechattr.viz.text import compare, tokens
 
 __all__ = [
     "arcs",
+    "attention",
+    "circuit",
     "compare",
     "curves",
+    "faithfulness",
     "fits",
     "graph",
     "grid",

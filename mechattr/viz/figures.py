@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 import torch
 
 from mechattr.core.attribution import Attribution
-from mechattr.core.grid import Grid
+from mechattr.core.grid import Grid, label
 from mechattr.core.score import Score
 from mechattr.core.units import characters
 from mechattr.support.errors import MechattrError, unknown
@@ -22,18 +22,18 @@ def heatmap(attribution: Attribution, *, special: bool = True) -> View:
     shown = readable(attribution)
     kept = shown.visible.any(dim=0) & (shown.columns.any(~shown.example.special) | special)
     scores = shown.scores.where(shown.visible, torch.nan)[:, kept]
-    labels = [label for label, keep in zip(shown.labels, kept, strict=True) if keep]
+    labels = [name for name, keep in zip(shown.labels, kept, strict=True) if keep]
     return heatmap_view(shown.method, scores, ("target", shown.target_labels), ("input", labels))
 
 
 def grid(scores: Grid, *, columns: str | None = None, special: bool = True) -> View:
-    """Layers by `columns`: "head" where the grid has heads, else "pos", which shows the tokens.
+    """Layers by `columns`: "head" where the grid has heads, else its tokens, spans or sites.
 
     Other axes are summed, so choose first, as in `grid.at(target=0)`.
     """
     if not isinstance(scores, Grid):
         raise MechattrError(f"This view draws a Grid, not a {type(scores).__name__}.")
-    axes = [axis for axis in ("layer", "head", "pos") if axis in scores.axes]
+    axes = [axis for axis in ("layer", "head", "pos", "span", "site") if axis in scores.axes]
     columns = columns or "".join(axes[1:2] or axes)
     if columns not in axes:
         raise unknown("axis", columns, axes)
@@ -43,14 +43,14 @@ def grid(scores: Grid, *, columns: str | None = None, special: bool = True) -> V
     values = flat.scores.movedim(list(flat.axes).index(columns), -1).reshape(
         -1, len(flat.axes[columns])
     )
-    labels = [str(index) for index in flat.axes[columns]]
+    labels = [str(label(entry)) for entry in flat.axes[columns]]
     if columns == "pos" and (example := flat.example):
         units, positions = characters(example), torch.tensor(list(flat.axes["pos"]))
         shown = example.visible[-1, positions] & (~example.special[positions] | special)
         owners, slots = units.owners[positions[shown]].unique(return_inverse=True)
         values = values.new_zeros(len(values), len(owners)).index_add(1, slots, values[:, shown])
         labels = [units.labels[owner] for owner in owners]
-    title = f"{scores.method} at {scores.site.kind}"
+    title = scores.method if "site" in axes else f"{scores.method} at {scores.site.kind}"
     if summed:
         title += f", summed over {' and '.join(summed)}"
     row_labels = [str(index) for index in flat.axes.get(rows, ["all"])]

@@ -37,24 +37,25 @@ def literal(text: str) -> str:
     return html.escape(text, quote=False)
 
 
+def labelled_axis(name: str, labels: Sequence[str]) -> dict[str, Any]:
+    """Numbered ticks, since labels repeat. A long axis names every few; hovering names all."""
+    ticks = list(range(0, len(labels), -(-len(labels) // _MOST_TICKS) or 1))
+    names = [literal(one_line(labels[tick], 24)) for tick in ticks]
+    return {
+        "title": name,
+        "tickvals": ticks,
+        "ticktext": names,
+        "showgrid": False,
+        "zeroline": False,
+    }
+
+
 def heatmap_view(
     title: str,
     scores: Float[Tensor, "row column"],
     rows: tuple[str, Sequence[str]],
     columns: tuple[str, Sequence[str]],
 ) -> View:
-    def axis(name: str, labels: Sequence[str]) -> dict[str, Any]:
-        # Numbered ticks, since labels repeat. A long axis names every few; hovering names all.
-        ticks = list(range(0, len(labels), -(-len(labels) // _MOST_TICKS) or 1))
-        names = [literal(one_line(labels[tick], 24)) for tick in ticks]
-        return {
-            "title": name,
-            "tickvals": ticks,
-            "ticktext": names,
-            "showgrid": False,
-            "zeroline": False,
-        }
-
     limit = float(scores.nan_to_num(0).abs().max()) if scores.numel() else 0
     x, y = (
         [f"{name} {literal(one_line(label, 80))}" for label in labels]
@@ -73,8 +74,8 @@ def heatmap_view(
     layout = go.Layout(
         template="plotly_white",
         title={"text": literal(title), "font": {"size": 16}},
-        xaxis=axis(*columns),
-        yaxis=axis(*rows) | {"autorange": "reversed"},
+        xaxis=labelled_axis(*columns),
+        yaxis=labelled_axis(*rows) | {"autorange": "reversed"},
         plot_bgcolor="#e4e4e4",
         height=max(280, 170 + 24 * min(len(scores), _MOST_TICKS)),
         margin={"t": 50},

@@ -1,0 +1,167 @@
+"""Direct logit attribution: what each head and MLP adds to the logit by no other path."""
+
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechattr.adapters.wiring import Wiring
+from mechattr.circuits.pairs import wiring_of
+from mechattr.core.example import NO_FOIL, Example
+from mechattr.core.grid import Grid
+from mechattr.core.intervention import overwrite
+from mechattr.core.readouts import readout_name
+from mechattr.core.site import Site, hook_name, one_site
+from mechattr.methods.cells import checked, mean_grid
+from mechattr.runtime import budget
+from mechattr.runtime.gradients import sequences_of
+from mechattr.runtime.model import Examples, Model
+from mechattr.runtime.outputs import BETWEEN_ENDS, cut_edges
+from mechattr.runtime.reading import record
+from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import widen
+
+_IN_THE_STREAM = ("z", "attn_out", "mlp_out", "embed", "resid_pre", "resid_mid", "resid_post")
+_METHOD = "direct effect"
+
+
+def direct_effects(model: Model, examples: Examples, site: Site | str | None = None) -> Grid:
+    """What a site adds directly to the logit difference, as [layer, (head)] (arXiv 2211.00593).
+
+    Its output at the position read goes through the final norm, at the scale that the whole
+    stream has there, and the unembedding. The weights need no folding, and the examples no
+    counterfactual. With no site, the axis "site" has the input, every head and MLP, and "biases",
+    which sum to `model.score`. Under edits it also has "edits": what they add to the stream.
+    """
+    wiring, listed = wiring_of(model), checked(model, examples)
+    for example in listed:
+        _require_linear(example)
+    _require_uncut(model)
+    graph, layout = wiring.graph, model.adapter.layout
+    if site is None:
+        site = Site("resid_post", graph.n_layers - 1)
+        entries: list[Site | str] = [*map(graph.site, range(len(graph.sources))), "biases"]
+        if model.intervention.edits or model.adapter.has_user_hooks():
+            entries.append("edits")
+        each = _each(model, wiring, listed, None)[:, : len(entries)]
+        return mean_grid(model, listed, each, {"site": entries}, site, _METHOD)
+    site = one_site(site)
+    if site.kind not in _IN_THE_STREAM:
+        raise MechattrError(
+            f"{site.kind!r} is not written to the stream, so it has no direct effect. Choose one "
+            f"of {', '.join(_IN_THE_STREAM)}."
+        )
+    axes = {"layer": list(site.names(layout))}
+    each = _each(model, wiring, listed, site).unflatten(1, (len(axes["layer"]), -1))
+    if site.has_heads:
+        axes["head"] = site.head_indices(layout)
+    each = each[:, :, axes["head"]] if site.has_heads else each[:, :, 0]
+    return mean_grid(model, listed, each, axes, site, _METHOD)
+
+
+def _require_linear(example: Example) -> None:
+    is_a_difference = example.readout == "log_prob" and example.has_foil and not example.whole_foil
+    if (
+        example.target_set
+        or example.foil_set
+        or not (example.readout == "logit" or is_a_difference)
+    ):
+        what = readout_name(example.readout)
+        if example.target_set or example.foil_set:
+            what += " of a set of tokens"
+        raise MechattrError(
+            f"Direct effects add up to a logit or a difference of two, and not to the {what}. Use "
+            "example.reading('logit') with single tokens, or ma.path_patching to 'logits'."
+        )
+
+
+def _require_uncut(model: Model) -> None:
+    for edit in model.intervention.edits:
+        site = edit.site
+        replaces = edit.change is overwrite or edit.kind == "zero"
+        if replaces and isinstance(site, Site) and site.kind in BETWEEN_ENDS:
+            raise cut_edges()
+
+
+def _each(
+    model: Model, wiring: Wiring, examples: list[Example], site: Site | None
+) -> Float[Tensor, "example part"]:
+    graph = wiring.graph
+    last, wanted = graph.stages[-1].stream, list(graph.source_points)
+    if site is not None:
+        wanted = list(site.names(model.adapter.layout).values())
+    points = {*wanted, last}
+
+    def run(indices: Sequence[int]) -> Tensor:
+        batch = [examples[index] for index in indices]
+        sequences, owners = sequences_of(batch)
+        seen = record(model, sequences, [Site(name) for name in points])
+        rows, positions, ids, signs = _terms(batch, sequences, owners, site)
+        read = {name: x[rows, positions][:, None] for name, x in seen.items()}
+        direction, constant = _direction(wiring, widen(read[last]), ids, signs)
+        parts = [_along(wiring, name, read[name], direction) for name in wanted]
+        if site is None:
+            biases = _along(wiring, last, _biases(wiring, read), direction)
+            rest = _along(wiring, last, read[last], direction) - torch.cat(parts, 1).sum(1, True)
+            parts += [biases + constant[:, None], rest - biases]
+        terms = torch.cat(parts, dim=1).cpu()
+        totals = terms.new_zeros(len(batch), terms.shape[1])
+        return totals.index_add(0, torch.tensor(owners)[rows], terms)
+
+    return torch.stack(budget.in_order(budget.by_example(model, examples, run, "kept")))
+
+
+def _terms(
+    examples: list[Example], sequences: list[Example], owners: list[int], site: Site | None
+) -> Tensor:
+    """[4, term]: the row, position, id and sign of each logit in the examples' scores."""
+    terms = []
+    for row, (sequence, owner) in enumerate(zip(sequences, owners, strict=True)):
+        example, sign = examples[owner], 1 if row < len(examples) else -1
+        counted = example.total(torch.eye(len(example.targets))).bool()
+        if site is not None:
+            counted &= torch.isin(sequence.read_positions, site.position_indices(example))
+        if not counted.any():
+            raise MechattrError(
+                f"{site} is not at a position that is read, so it has no direct effect. Position "
+                "-1 predicts the first target."
+            )
+        for target in counted.nonzero()[:, 0].tolist():
+            position = int(sequence.read_positions[target])
+            terms.append((row, position, sequence.targets[target], sign))
+            if sequence.foils[target] != NO_FOIL:
+                terms.append((row, position, sequence.foils[target], -sign))
+    return torch.tensor(terms).T
+
+
+def _direction(
+    wiring: Wiring, stream: Float[Tensor, "term 1 d_model"], ids: Tensor, signs: Tensor
+) -> tuple[Float[Tensor, "term 1 d_model"], Float[Tensor, "term"]]:
+    """Each signed logit, as the product of the stream with a direction, plus a constant.
+
+    A soft cap scales all that makes up a logit as it scales the logit.
+    """
+    norm, columns = wiring.final_norm, wiring.w_u[:, ids].T.to(stream)[:, None]
+    direction = norm.centred(columns * norm.gain.to(stream)) * norm.unit(stream)[1]
+    constant = columns[:, 0] @ norm.bias.to(stream) + wiring.b_u[ids].to(stream)
+    logits = (direction * stream).sum(dim=(1, 2)) + constant
+    factors = signs.to(stream) * (wiring.capped(logits) / logits).where(logits != 0, 1)
+    return direction * factors[:, None, None], constant * factors
+
+
+def _along(wiring: Wiring, name: str, x: Tensor, direction: Tensor) -> Float[Tensor, "term unit"]:
+    if name in wiring.graph.source_points:
+        return wiring.output(name, x).along(direction)[:, 0].to(direction)
+    return (x.to(direction) * direction).sum(dim=-1)
+
+
+def _biases(wiring: Wiring, read: dict[str, Tensor]) -> Float[Tensor, "term 1 d_model"]:
+    """What the attention layers write that belongs to no head."""
+    stream = widen(read[wiring.graph.stages[-1].stream])
+    total = torch.zeros_like(stream)
+    for layer, block in enumerate(wiring.blocks):
+        z = widen(read[hook_name("z", layer)])
+        written = block.b_o.to(z) * block.post_norm.gain.to(z) * block.post_scale(z)
+        total += written.to(stream)
+    return total

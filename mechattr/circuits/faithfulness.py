@@ -1,0 +1,193 @@
+"""How much of the model's behaviour a circuit has, as in MIB (Mueller et al., arXiv 2504.13151)."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechattr.circuits.circuit import Circuit, EdgeScores
+from mechattr.circuits.pairs import aligned_pairs, wiring_of
+from mechattr.circuits.scoring import digest, late_start
+from mechattr.core.edges import EdgeGraph, Edges
+from mechattr.core.example import Example
+from mechattr.core.intervention import Edit, Intervention, Place, overwrite
+from mechattr.runtime.model import Examples, Model
+from mechattr.runtime.scoring import totals
+from mechattr.runtime.sweeps import Pending, results, together
+from mechattr.support.errors import MechattrError, warn
+from mechattr.support.intervals import ratio_interval
+from mechattr.support.seeds import stream
+
+SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+"""Of all the edges: the sizes on MIB's curve."""
+_SMALLEST_GAP = 1e-4
+"""Between the clean and the corrupted mean, as a share of the scores' size."""
+
+
+class Estimate(NamedTuple):
+    """A value, and the ends of its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        interval = "" if math.isnan(self.low) else f" [{self.low:.2f}, {self.high:.2f}]"
+        return f"{self.value:.2f}{interval}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Faithfulness:
+    """`value` is 0 where the circuit scores as the counterfactuals do, and 1 as the model does.
+
+    It is a ratio of means, unclipped, with a 95% interval from `low` to `high` by resampling the
+    pairs. `random` is the same for random circuits of equal size, a new one for each pair. `seen`
+    counts the pairs on which the circuit was found. If a curve was asked for, `curve` has the
+    faithfulness at each size and for each ranking. `cpr` is the area under it by signed score,
+    where higher is better; `cmd` the area between it and 1 by absolute score, where 0 is best.
+    """
+
+    value: float
+    low: float
+    high: float
+    random: Estimate
+    n_edges: int
+    seen: int
+    scores: pd.DataFrame
+    curve: pd.DataFrame | None = None
+    cpr: float | None = None
+    cmd: float | None = None
+
+    def __float__(self) -> float:
+        return self.value
+
+    def __repr__(self) -> str:
+        own = Estimate(self.value, self.low, self.high)
+        pairs = f"{len(self.scores)} pairs, {self.seen or 'none'} of which found it"
+        areas = "" if self.cpr is None else f"; CPR {self.cpr:.2f}, CMD {self.cmd:.2f}"
+        return (
+            f"Faithfulness({own} with {self.n_edges} edges, on {pairs}; "
+            f"random circuits {self.random}{areas})"
+        )
+
+    def frame(self) -> pd.DataFrame:
+        """Each pair's score: clean, corrupted, under the circuit and under a random one."""
+        return self.scores.copy()
+
+
+def faithfulness(
+    model: Model, circuit: Circuit, examples: Examples, *, curve: bool = False, seed: int = 0
+) -> Faithfulness:
+    """(f(circuit) - f(no edges)) / (f(model) - f(no edges)), where f is the mean `model.score`.
+
+    Give it pairs on which the circuit was not found. With `curve`, the circuit's ranking is also
+    cut at MIB's ten sizes, from 0.1% of the edges to all, which takes 27 more passes a pair.
+    """
+    graph = wiring_of(model).graph
+    if not isinstance(circuit, Circuit):
+        raise MechattrError(
+            f"Expected a circuit, not a {type(circuit).__name__}. Make one with scores.top(n)."
+        )
+    circuit.graph.require_same(graph)
+    listed, own = aligned_pairs(model, examples), circuit.mask.detach().cpu().float()
+    sizes = [int(share * len(own)) for share in SHARES[:-1]] if curve else []
+    ranked = _cuts(circuit.scores, sizes) if curve else []
+
+    def masks(example: Example) -> Tensor:
+        order = torch.randperm(len(own), generator=stream("circuit", seed, digest(example)))
+        drawn = [order < size for size in sizes]
+        return torch.stack([torch.zeros_like(own), own, own[order], *ranked, *drawn])
+
+    clean, corrupted, *others = scores_under(model, graph, listed, masks).double().numpy().T
+    _require_a_gap(clean, corrupted)
+    found = [Estimate(*ratio_interval(one - corrupted, clean - corrupted)) for one in others]
+    columns = {"clean": clean, "corrupted": corrupted, "circuit": others[0], "random": others[1]}
+    scores = pd.DataFrame({"prompt": [example.prompt for example in listed], **columns})
+    found_on = set(circuit.scores.found_on if circuit.scores else ())
+    seen = sum(digest(example) in found_on for example in listed)
+    rest = _curve(found[2:], [*sizes, len(own)]) if curve else ()
+    return Faithfulness(*found[0], found[1], len(circuit), seen, scores, *rest)
+
+
+def smallest_faithful(
+    model: Model, scores: EdgeScores, examples: Sequence[Example], enough: float
+) -> Circuit:
+    """The first of MIB's sizes whose faithfulness on these pairs is `enough`."""
+    graph = scores.graph
+    nothing = torch.zeros(1, len(graph.ends))
+    clean, corrupted = scores_under(model, graph, examples, lambda _: nothing).double().numpy().T
+    _require_a_gap(clean, corrupted)
+    for share in SHARES[:-1]:
+        circuit = scores.top(int(share * len(scores)))
+        if len(circuit):
+            own = float(model.under(circuit).score(examples).mean())
+            if (own - corrupted.mean()) / (clean - corrupted).mean() >= enough:
+                return circuit
+    return scores.top(len(scores))
+
+
+def scores_under(
+    model: Model, graph: EdgeGraph, examples: Sequence[Example], masks: Callable[[Example], Tensor]
+) -> Float[Tensor, "example _mask"]:
+    """The model's own score, and then that under each of an example's [variant, edge] masks."""
+
+    def of(index: int) -> Pending[Tensor]:
+        example = examples[index]
+        own = masks(example)
+        circuits = each_circuit(model, graph, example, own.__getitem__, len(own))
+        return together([totals(example), totals(example, circuits)]).then(torch.cat)
+
+    order = sorted(range(len(examples)), key=lambda index: len(examples[index].tokens))
+    found = torch.stack([one.cpu() for one in results(model, map(of, order))])
+    return found[torch.tensor(order).argsort()]
+
+
+def each_circuit(
+    model: Model, graph: EdgeGraph, example: Example, masks: Callable[[Tensor], Tensor], count: int
+) -> Intervention:
+    """`masks` gives the [variant, edge] masks of some variants."""
+
+    def values(place: Place) -> list[Tensor]:
+        return [graph.matrix(masks(place.variants))]
+
+    starts = torch.tensor([late_start(model, example)])
+    edit = Edit(
+        "circuits", Edges(graph), overwrite, values, variants=count, starts=starts, source="edited"
+    )
+    return Intervention((edit,))
+
+
+def _cuts(scores: EdgeScores | None, sizes: list[int]) -> list[Tensor]:
+    if scores is None or not scores.is_scored.all():
+        raise MechattrError(
+            "A curve needs a score for every edge. Take the circuit from ma.EAPIG or ma.EAP."
+        )
+    return [scores.top(size, signed=signed).mask for signed in (False, True) for size in sizes]
+
+
+def _require_a_gap(clean: np.ndarray, corrupted: np.ndarray) -> None:
+    gaps, size = clean - corrupted, max(np.abs(clean).mean(), np.abs(corrupted).mean())
+    means = f"{clean.mean():.4g} on the prompts and {corrupted.mean():.4g} on their counterfactuals"
+    remedy = "Use counterfactuals that change the answer, on a model that does the task."
+    if abs(gaps.mean()) <= _SMALLEST_GAP * size:
+        raise MechattrError(f"The model scores {means}, so there is nothing to recover. {remedy}")
+    if len(gaps) >= 8 and abs(gaps.mean()) < 2 * gaps.std(ddof=1) / math.sqrt(len(gaps)):
+        warn(f"The model scores {means}. That is within noise, so the ratio is unstable. {remedy}")
+
+
+def _curve(found: list[Estimate], sizes: list[int]) -> tuple[pd.DataFrame, float, float]:
+    """With every edge a circuit is the model."""
+    rows, values = [], iter(found)
+    for ranking in ("absolute", "signed", "random"):
+        own = [*(next(values) for _ in sizes[:-1]), Estimate(1, 1, 1)]
+        rows += [(ranking, *point, *one) for *point, one in zip(SHARES, sizes, own, strict=True)]
+    curve = pd.DataFrame(rows, columns=["ranking", "share", "edges", *Estimate._fields])
+    signed, absolute = (curve.value[curve.ranking == name] for name in ("signed", "absolute"))
+    cpr, cmd = np.trapezoid(signed, SHARES), np.trapezoid(np.abs(1 - absolute), SHARES)
+    return curve, float(cpr), float(cmd)

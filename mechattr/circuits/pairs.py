@@ -1,0 +1,101 @@
+"""Sweeps in which some destinations read a source's counterfactual output, and the rest do not."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from mechattr.adapters.wiring import Output, Wiring
+from mechattr.core.alignment import aligned
+from mechattr.core.example import Example
+from mechattr.core.intervention import Intervention
+from mechattr.methods.cells import checked, to_patch
+from mechattr.runtime import budget
+from mechattr.runtime.batch import ALL
+from mechattr.runtime.checks import check, require_model
+from mechattr.runtime.edge_gradients import Written
+from mechattr.runtime.gradients import sequences_of
+from mechattr.runtime.model import Examples, Model
+from mechattr.runtime.scoring import totals
+from mechattr.runtime.sweeps import Pending, Sweep, contrast, pending, results, together
+from mechattr.support.errors import MechattrError
+
+
+def wiring_of(model: Model) -> Wiring:
+    require_model(model)
+    if model.has_circuit:
+        raise MechattrError(
+            "This view runs a circuit already, so its edges are not the model's. Use the model "
+            "without it; to score a circuit's own edges, use ma.EdgePatching(edges=circuit)."
+        )
+    return model.wiring()
+
+
+def aligned_pairs(model: Model, examples: Examples) -> list[Example]:
+    """Raises, before any pass, for a pair that cannot be run."""
+    listed = checked(model, examples)
+    for example in listed:
+        aligned(example)
+        check(model, example.swapped())
+    return listed
+
+
+@dataclass(frozen=True)
+class Pair:
+    """What every source writes in one sequence, and in its counterfactual."""
+
+    model: Model
+    sequence: Example
+    clean: Written
+    corrupted: Written
+    row: int
+
+    def gaps(self, own: Int[Tensor, "pos"], theirs: Int[Tensor, "pos"]) -> list[Output]:
+        """The counterfactual's outputs at `theirs`, less the sequence's at `own`."""
+        row = torch.tensor([self.row])
+        return self.corrupted.at(row, theirs[None]).gaps(self.model, self.clean.at(row, own[None]))
+
+
+def drops(
+    model: Model,
+    wiring: Wiring,
+    examples: Sequence[Example],
+    restore: bool,
+    edits_for: Callable[[Pair], list[Intervention]],
+) -> Iterator[tuple[int, Tensor]]:
+    """Each example's index, and the fall of its score under every variant of its edits.
+
+    With `restore`, the rise of its counterfactual's.
+    """
+
+    def run(indices: Sequence[int]) -> list[Tensor]:
+        batch = [to_patch(model, examples[index], restore) for index in indices]
+        sequences, owners = sequences_of(batch)
+        clean = Written.of(model, wiring, sequences)
+        corrupted = Written.of(model, wiring, [sequence.swapped() for sequence in sequences])
+
+        def effects(index: int) -> Pending[Tensor]:
+            rows = [row for row, owner in enumerate(owners) if owner == index]
+            edits = [edits_for(Pair(model, sequences[row], clean, corrupted, row)) for row in rows]
+            scores = [_scores(batch[index], *both) for both in zip(*edits, strict=True)]
+            found = together([totals(batch[index]), *scores])
+            return found.then(lambda values: values[0] - torch.cat(values[1:]))
+
+        found = results(model, map(effects, range(len(batch))))
+        return [(-drop if restore else drop).cpu() for drop in found]
+
+    return budget.by_example(model, examples, run, "kept", copies=2)
+
+
+def _scores(
+    example: Example, own: Intervention, foil: Intervention | None = None
+) -> Pending[Tensor]:
+    """A whole foil is another sequence, with gaps of its own."""
+
+    def of(sequence: Example) -> Pending[Tensor]:
+        is_foil = foil is not None and sequence.whole is not sequence
+        return pending(Sweep(sequence, foil if foil and is_foil else own))
+
+    return contrast(example, ALL, of).then(example.total)

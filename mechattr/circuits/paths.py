@@ -1,0 +1,219 @@
+"""Path patching: some edges carry the counterfactual, and everything after them is recomputed."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from mechattr.circuits.pairs import Pair, drops, wiring_of
+from mechattr.core.alignment import aligned
+from mechattr.core.edges import LOGITS, Destinations, EdgeGraph
+from mechattr.core.example import Example
+from mechattr.core.grid import Grid, label
+from mechattr.core.intervention import Edit, Intervention, Place, overwrite
+from mechattr.core.site import Site, Sites, as_sites, hook_name, one_site
+from mechattr.interventions.patching import on_the_prompt, source_positions
+from mechattr.methods.cells import Axes, Cells, checked, first_difference, mean_grid
+from mechattr.methods.patching import named
+from mechattr.runtime import budget
+from mechattr.runtime.model import Examples, Model
+from mechattr.runtime.outputs import mixed
+from mechattr.support.errors import MechattrError
+
+_OF_HEADS, _OF_MLPS = ("z", "result", "attn_out"), ("pre", "post", "mlp_out")
+
+
+def path_patching(
+    model: Model,
+    examples: Examples,
+    senders: Sites = "z",
+    receivers: Sites = LOGITS,
+    axes: Axes = None,
+    *,
+    restore: bool = False,
+) -> Grid:
+    """The fall of the score when one sender's direct edges to the receivers are corrupted.
+
+    Only the receivers read the sender's counterfactual output: no head or MLP in between does.
+    All that follows them is recomputed (Wang et al., arXiv 2211.00593; Goldowsky-Dill et al.,
+    arXiv 2304.05969). A sender that comes after every receiver scores 0.
+
+    `senders` is a site at "z", "attn_out", "mlp_out" or "embed", swept over `axes`: by default
+    layer and head. A list of sites gives one axis, "site". `receivers` are patched together: sites
+    at "q", "k" or "v"; at "z" for all three; at "pre" for an MLP's input; or "logits". With
+    `restore` it is the rise of the counterfactual's score when those edges are clean.
+    """
+    wiring, layout = wiring_of(model), model.adapter.layout
+    if isinstance(senders, Site | str):
+        site = one_site(senders)
+        swept = [axes] if isinstance(axes, str) else list(axes or ["head"] * site.has_heads)
+        cells = Cells.of(model, examples, on_the_prompt(site), ["layer", *swept])
+        listed, entries, sent = cells.examples, cells.axes, _each_cell(site, cells)
+    else:
+        if axes:
+            raise MechattrError("A list of senders is one axis. Give one site, or no `axes`.")
+        given = [one_site(one) for one in as_sites(senders)]
+        sent = [one.in_layer(layer) for one in given for layer in one.names(layout)]
+        listed, entries, site = checked(model, examples), {"site": sent}, given[0]
+    paths = _Paths.of(model, wiring.graph, sent, _receivers(model, wiring.graph, receivers))
+    for example, one in itertools.product(listed, paths.by_positions):
+        _pairing(one, example)
+    each = torch.stack(budget.in_order(drops(model, wiring, listed, restore, paths.edits)))
+    filled = each.new_zeros(len(listed), len(sent))
+    filled[:, [cell for cells in paths.by_positions.values() for cell in cells]] = each
+    shape = [len(own) for own in entries.values()]
+    method = f"{named('path patching', restore)} (to {_names(receivers)})"
+    return mean_grid(model, listed, filled.view(-1, *shape), entries, site, method)
+
+
+def _each_cell(site: Site, cells: Cells) -> list[Site]:
+    sites = []
+    for entries in itertools.product(*cells.axes.values()):
+        cell = dict(zip(cells.axes, entries, strict=True))
+        layer = None if site.kind == "embed" else cell["layer"]
+        positions = cell.get("pos", cell.get("span", site.positions))
+        if "pos" in cell and site.positions is not None and not isinstance(site.positions, str):
+            # One that is counted from the end stays so, for a counterfactual of another length.
+            from_end = cell["pos"] - cells.examples[0].n_prompt
+            positions = from_end if from_end in site.positions else positions
+        sites.append(Site(site.kind, layer, cell.get("head", site.heads), positions))
+    return sites
+
+
+def sources_at(model: Model, graph: EdgeGraph, site: Site) -> list[int]:
+    """The numbers of the sources whose outputs make up the site."""
+    layout = model.adapter.layout
+    if site.kind == "embed" or (site.kind == "resid_pre" and site.layers == (0,)):
+        return [0]
+    if site.kind not in (*_OF_HEADS, "mlp_out"):
+        raise MechattrError(
+            f"{site.kind!r} is not written to the stream. A sender is at 'z', 'attn_out', "
+            "'mlp_out' or 'embed'."
+        )
+    kind = "mlp_out" if site.kind == "mlp_out" else "z"
+    units = [0] if kind == "mlp_out" else site.head_indices(layout)
+    layers = Site(kind, site.layers).names(layout)
+    return [graph.source_points[hook_name(kind, n)] + unit for n in layers for unit in units]
+
+
+@dataclass(frozen=True)
+class _Receiver:
+    destinations: list[int]
+    site: Site
+    """For its positions."""
+
+
+def _listed(receivers: Sites) -> list[Site | str]:
+    is_several = isinstance(receivers, Iterable) and not isinstance(receivers, str)
+    return list(receivers) if is_several else [receivers]  # type: ignore[arg-type, list-item]
+
+
+def _names(receivers: Sites) -> str:
+    return ", ".join(str(label(receiver)) for receiver in _listed(receivers))
+
+
+def _receivers(model: Model, graph: EdgeGraph, receivers: Sites) -> list[_Receiver]:
+    found, layout = [], model.adapter.layout
+    numbers = {name: number for number, name in enumerate(graph.destinations)}
+    for given in _listed(receivers):
+        if isinstance(given, str) and given in numbers:
+            found.append(_Receiver([numbers[given]], Site("embed")))
+            continue
+        site = one_site(given)
+        layers = list(site.names(layout))
+        if site.kind in ("q", "k", "v"):
+            heads = site.head_indices(layout)
+            own = [numbers[f"a{layer}.h{head}<{site.kind}>"] for layer in layers for head in heads]
+        elif site.kind in _OF_HEADS:
+            own = graph.feeds[:, sources_at(model, graph, site)].any(dim=1).nonzero()[:, 0].tolist()
+        elif site.kind in _OF_MLPS:
+            own = [numbers[f"m{layer}"] for layer in layers]
+        elif site.kind == "resid_post" and layers == [graph.n_layers - 1]:
+            own = [numbers[LOGITS]]
+        else:
+            raise MechattrError(
+                f"{site} reads no edges. A receiver is at 'q', 'k' or 'v'; at 'z' for all three; "
+                "at 'pre' for an MLP; or is 'logits'."
+            )
+        found.append(_Receiver(own, site))
+    return found
+
+
+def _pairing(site: Site, example: Example) -> tuple[Tensor, Tensor]:
+    """The positions that send, and those of the counterfactual that they take their values from."""
+    if site.positions is None:
+        return torch.arange(len(example.tokens)), aligned(example)
+    own = site.position_indices(example)
+    if own[-1] >= example.n_prompt:
+        return own, aligned(example)[own]
+    return own, source_positions(site, example)
+
+
+@dataclass(frozen=True)
+class _Paths:
+    model: Model
+    graph: EdgeGraph
+    senders: Bool[Tensor, "cell source"]
+    receivers: list[_Receiver]
+    stages: tuple[int, ...]
+    by_positions: dict[Site, list[int]]
+    """The cells that reach a receiver, by where they send."""
+
+    @classmethod
+    def of(
+        cls, model: Model, graph: EdgeGraph, sent: Sequence[Site], receivers: list[_Receiver]
+    ) -> "_Paths":
+        senders = torch.zeros(len(sent), len(graph.sources), dtype=torch.bool)
+        ends = sorted({end for receiver in receivers for end in receiver.destinations})
+        reaches, by_positions = graph.is_edge[:, ends].any(dim=1), dict[Site, list[int]]()
+        for cell, site in enumerate(sent):
+            senders[cell, sources_at(model, graph, site)] = True
+            if (senders[cell] & reaches).any():
+                by_positions.setdefault(Site("embed", positions=site.positions), []).append(cell)
+        if not by_positions:
+            raise MechattrError(
+                "No sender comes before a receiver, so there is no path. Choose senders in lower "
+                "layers."
+            )
+        stages = [n for n, stage in enumerate(graph.stages) if set(stage.destinations) & set(ends)]
+        return cls(model, graph, senders, receivers, tuple(stages), by_positions)
+
+    def edits(self, pair: Pair) -> list[Intervention]:
+        return [self._edit(pair, site, cells) for site, cells in self.by_positions.items()]
+
+    def _edit(self, pair: Pair, site: Site, cells: list[int]) -> Intervention:
+        sequence, graph = pair.sequence, self.graph
+        own, theirs = _pairing(site, sequence)
+        is_fed = own < self.model.stop(sequence)
+        site.require_seen(sequence)
+        own, theirs = own[is_fed], theirs[is_fed]
+        gaps, senders = pair.gaps(own, theirs), self.senders[cells]
+        sends = torch.isin(torch.arange(len(sequence.tokens)), own)
+        who = torch.zeros(len(sequence.tokens), len(graph.destinations), dtype=torch.bool)
+        for receiver in self.receivers:
+            who[receiver.site.position_indices(sequence)[:, None], receiver.destinations] = True
+        who &= sends[:, None]
+        if not who.any():
+            raise MechattrError(
+                "The senders and the receivers share no position, and an edge stays at its own. To "
+                "reach a later position, send to a head's 'k' or 'v' where the sender is."
+            )
+
+        def values(place: Place) -> list[Tensor]:
+            stage = graph.stages[place.layer]
+            weights = senders[place.variants] & graph.is_edge[:, stage.destinations.start]
+            ranks = torch.searchsorted(own, place.positions).clamp(max=len(own) - 1)
+            here = [gap.holding(gap.x[:, ranks]) for gap in gaps]
+            return [mixed(here, weights.float()), who[None, place.positions, stage.columns]]
+
+        start = int(who.any(dim=1).nonzero()[0])
+        if own.equal(theirs):
+            start = max(start, first_difference(self.model, sequence))
+        if self.stages == (len(graph.stages) - 1,):
+            start = max(start, sequence.n_prompt - 1)
+        address, starts = Destinations(graph, self.stages), torch.tensor([start])
+        edit = Edit("path", address, overwrite, values, variants=len(cells), starts=starts)
+        return Intervention((edit,))

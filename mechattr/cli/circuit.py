@@ -1,0 +1,170 @@
+"""`mechattr circuit`: from a file of prompt pairs to a tested circuit."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import mechattr as ma
+from mechattr.cli import arguments, catalog
+from mechattr.support.errors import MechattrError, warn
+
+SUMMARY = "find a circuit on half of a file's prompt pairs, and test it on the rest"
+_ENOUGH = 0.85
+_FEWEST_PAIRS = 4
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("mechattr circuit", description=SUMMARY, allow_abbrev=False)
+    add = parser.add_argument
+    add("input", metavar="PAIRS", help="any file that `mechattr run` reads, or hf:NAME:SPLIT")
+    add("--text-column", metavar="C", help="default: text, prompt, sentence or review")
+    add("--template", help="a prompt over the columns, in place of one column")
+    add(
+        "--counterfactual",
+        metavar="TEMPLATE",
+        default="{counterfactual}",
+        help="default: %(default)s",
+    )
+    add("--target", metavar="TEMPLATE", help="default: the column target, or the model's answer")
+    add("--foil", metavar="TEMPLATE", help="default: the column foil, if there is one")
+    add(
+        "--readout",
+        type=catalog.readout,
+        metavar="NAME",
+        help="default: logit, or with no foil log_odds",
+    )
+    add("--limit", type=int, metavar="N", help="only the first N rows")
+    add(
+        "--unequal",
+        choices=["refuse", "align", "skip"],
+        default="refuse",
+        help="for a pair of unequal lengths (default: %(default)s)",
+    )
+    add(
+        "--method",
+        choices=["eap-ig", "eap", "edge-patching"],
+        default="eap-ig",
+        help="default: %(default)s",
+    )
+    add("--steps", type=int, default=5, metavar="N", help="of eap-ig (default: %(default)s)")
+    add(
+        "--edges",
+        type=int,
+        metavar="N",
+        help=f"default: the first of MIB's sizes to reach {_ENOUGH} on the half that found it",
+    )
+    add("--no-curve", action="store_true", help="skip the curve, which takes most of the time")
+    add("--seed", type=int, default=0, help="for the halves and the random circuits (default: 0)")
+    add("--out", type=Path, action="append", default=[], help="a .html page or a .json circuit")
+    add("--mib", type=Path, metavar="FILE", help="a .json in MIB's format")
+    arguments.add_model(parser)
+    return parser
+
+
+def run(argv: Sequence[str]) -> None:
+    options = _parser().parse_args(argv)
+    arguments.check_outputs(options.out, ".html", ".json")
+    arguments.check_outputs([options.mib] if options.mib else [], ".json")
+    for name in ("limit", "edges", "steps"):
+        if (count := getattr(options, name)) is not None and count < 1:
+            raise MechattrError(f"--{name} must be at least 1, not {count}.")
+    from mechattr.cli import terminal
+    from mechattr.runs import pairs
+    from mechattr.viz.circuits import summary
+
+    task = ma.Task(text_column=options.text_column, template=options.template)
+    columns = pairs.Columns(task, options.counterfactual, options.target, options.foil)
+    rows = columns.rows(options.input, options.limit)
+    _require_enough(len(rows))
+    model = arguments.load_model(options)
+    every = ma.Circuit.of(model)
+    if (options.edges or 0) > len(every):
+        raise MechattrError(f"The model has only {len(every)} edges. Lower --edges.")
+    readout = options.readout or pairs.usual_readout(rows[0])
+    examples = pairs.pairs_of(model, rows, readout, options.unequal)
+    if len(examples) < len(rows):
+        warn(
+            f"{len(rows) - len(examples)} of {len(rows)} pairs differ in length, and are left out."
+        )
+    finding, testing = _halves(examples, options.seed)
+    print(f"{len(finding)} pairs find the circuit, and {len(testing)} test it. The first:")
+    print(terminal.inert(f"  {_question(finding[0])}"), flush=True)
+    method = {
+        "eap-ig": ma.EAPIG(options.steps),
+        "eap": ma.EAP(),
+        "edge-patching": ma.EdgePatching(),
+    }
+    scores = method[options.method](model, finding)
+    circuit = scores.top(options.edges) if options.edges else _smallest(model, scores, finding)
+    # Written before the test, so that an error there loses nothing.
+    for path in options.out:
+        if path.suffix.lower() == ".json":
+            circuit.save(path)
+            print(f"Wrote {path}")
+    if options.mib:
+        circuit.write_mib(options.mib)
+        print(f"Wrote {options.mib}")
+    strongest = circuit.frame().sort_values("score", key=abs, ascending=False).head(10)
+    lines = [[source, end, f"{score:+.3g}"] for source, end, score in strongest.to_numpy()]
+    terminal.lines([["source", "destination", "score"], *lines], f"\n{circuit}")
+    found = ma.faithfulness(model, circuit, testing, curve=not options.no_curve, seed=options.seed)
+    terminal.lines(summary(found), "On the held-out pairs, with 95% intervals:")
+    if found.curve is not None:
+        print(f"CPR {found.cpr:.2f} (higher is better), CMD {found.cmd:.2f} (0 is best)")
+    for path in options.out:
+        if path.suffix.lower() == ".html":
+            _page(circuit, found, finding[0]).write_html(path)
+            print(f"Wrote {path}")
+
+
+def _require_enough(count: int) -> None:
+    if count < _FEWEST_PAIRS:
+        raise MechattrError(
+            f"There are {count} different pairs. Give at least {_FEWEST_PAIRS}, and better 100: "
+            "half find the circuit, and half test it."
+        )
+
+
+def _halves(examples: list[Any], seed: int) -> tuple[list[Any], list[Any]]:
+    """The pairs that share a prompt stay together, or it would not be held out."""
+    import torch
+
+    from mechattr.support.seeds import stream
+
+    by_prompt: dict[str, list[Any]] = {}
+    for example in examples:
+        by_prompt.setdefault(example.prompt, []).append(example)
+    _require_enough(len(by_prompt))
+    groups = list(by_prompt.values())
+    order = torch.randperm(len(groups), generator=stream("halves", seed))
+    finding, testing = ([e for index in half for e in groups[index]] for half in order.chunk(2))
+    return finding, testing
+
+
+def _smallest(model: Any, scores: Any, examples: list[Any]) -> Any:
+    from mechattr.circuits.faithfulness import smallest_faithful
+
+    circuit = smallest_faithful(model, scores, examples, _ENOUGH)
+    print(f"Its size is the first of MIB's to reach {_ENOUGH} on the pairs that found it.")
+    return circuit
+
+
+def _question(example: Any) -> str:
+    from mechattr.core.readouts import readout_name
+
+    against = ", less its foil's," if example.has_foil else ""
+    return (
+        f"The {readout_name(example.readout)} of {example.output!r}{against} after "
+        f"{example.prompt!r}. Its counterfactual is {example.counterfactual.text!r}."
+    )
+
+
+def _page(circuit: Any, found: Any, example: Any) -> Any:
+    from html import escape
+
+    from mechattr.viz.page import View
+
+    drawing = ma.viz.circuit(circuit)
+    question = f"<p>One of the pairs: {escape(_question(example))}</p>"
+    return drawing + View("", (question,)) + ma.viz.faithfulness(found)

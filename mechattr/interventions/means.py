@@ -1,0 +1,159 @@
+"""Means of a site over other examples: pooled, by position or by span."""
+
+import collections
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from mechattr.core.alignment import prompt_spans, stretches
+from mechattr.core.example import Example
+from mechattr.core.intervention import Edit, Intervention, Place, overwrite
+from mechattr.core.site import AllBut, Site
+from mechattr.runtime.model import Model
+from mechattr.runtime.reading import read_each
+from mechattr.support.errors import MechattrError, QuestionWarning, warn
+from mechattr.support.numerics import widen
+
+
+def mean(
+    model: Model,
+    examples: Iterable[Example],
+    *,
+    by_position: bool | None = None,
+    by_span: bool = False,
+) -> "Mean":
+    """Fill with the mean over `examples`, for each layer and head. It pools the site's positions.
+
+    With `by_position`, each position takes its own mean, over the examples whose prompts are as
+    long; if the site names positions, over those in which it has as many. With `by_span`, each
+    span takes its own, and so does the stretch after it, so lengths may differ.
+    """
+    if by_position and by_span:
+        raise MechattrError("A mean is by position or by span. Choose one.")
+    by: Literal["position", "span", "pooled"] = "pooled"
+    if by_position or by_span:
+        by = "position" if by_position else "span"
+    return Mean(model, references(examples), by, is_chosen=by_position is not None or by_span)
+
+
+@dataclass(frozen=True, eq=False)
+class Mean:
+    model: Model
+    examples: list[Example]
+    by: Literal["position", "span", "pooled"]
+    is_chosen: bool
+
+    def __call__(self, site: Site) -> Intervention:
+        return self.over([site])
+
+    def over(self, sites: Sequence[Site]) -> Intervention:
+        """Sites that differ only in their layers and heads share one pass over the examples."""
+        layout, alike = self.model.adapter.layout, collections.defaultdict(list)
+        for site in sites:
+            alike[site.kind, site.positions].append(site)
+        self._warn_of_pooling(sites)
+        edits = {}
+        for (kind, positions), group in alike.items():
+            layers = sorted({layer for site in group for layer in site.names(layout)})
+            is_layered = not group[0].is_raw and kind != "embed"
+            slots, means = self._means(Site(kind, layers if is_layered else None, None, positions))
+            by_layer = dict(zip(layers, means, strict=True))
+            edits.update({site: self._edit(site, slots, by_layer) for site in group})
+        return Intervention(tuple(edits[site] for site in sites))
+
+    def _warn_of_pooling(self, sites: Sequence[Site]) -> None:
+        layout = self.model.adapter.layout
+        everywhere = [
+            site for site in sites if site.has_heads and site.positions in (None, "prompt")
+        ]
+        heads = sum(len(site.names(layout)) * len(site.head_indices(layout)) for site in everywhere)
+        if heads > 1 and not self.is_chosen:
+            warn(
+                "This mean pools all positions, the first included, where heads act very "
+                "differently. For several heads that can break the model by itself. Give ma.mean "
+                "by_position=True or by_span=True; or by_position=False, to keep it.",
+                QuestionWarning,
+            )
+
+    def _slots(self, site: Site, example: Example) -> list[Hashable]:
+        """For each of the site's positions, a name for the positions that share its mean."""
+        positions = site.position_indices(example).tolist()
+        if self.by == "pooled":
+            return [None] * len(positions)
+        if self.by == "position":
+            size = example.n_prompt if site.positions is None else len(positions)
+            return [(size, rank) for rank in range(len(positions))]
+        if not (names := prompt_spans(example)):
+            raise MechattrError(
+                f"{example.prompt!r} has no spans to take a mean by. Name some in model.example."
+            )
+        runs = stretches(example, set(names))
+        owners = {at: stretch for stretch, run in runs.items() for at in range(*run)}
+        return [owners.get(position, ("in", "target")) for position in positions]
+
+    def _means(self, site: Site) -> tuple[dict[Hashable, int], Tensor]:
+        """The number of each slot, and [layer, slot, (head,) width]."""
+        totals: dict[Hashable, Tensor] = {}
+        counts = collections.Counter[Hashable]()
+        for index, values in at_site(self.model, self.examples, site):
+            slots = self._slots(site, self.examples[index])[: values.shape[1]]
+            counts.update(slots)
+            for slot in dict.fromkeys(slots):
+                ranks = [rank for rank, own in enumerate(slots) if own == slot]
+                totals[slot] = totals.get(slot, 0) + widen(values[:, ranks]).sum(dim=1)
+        means = torch.stack([total / counts[slot] for slot, total in totals.items()], dim=1)
+        return {slot: number for number, slot in enumerate(totals)}, means
+
+    def _edit(self, site: Site, slots: dict[Hashable, int], by_layer: dict[int, Tensor]) -> Edit:
+        layout = self.model.adapter.layout
+        means = {layer: by_layer[layer] for layer in site.names(layout)}
+        if site.heads is not None:
+            means = {layer: own[:, site.head_indices(layout)] for layer, own in means.items()}
+
+        def values(place: Place) -> list[Tensor]:
+            if self.by == "pooled":
+                return [means[place.layer][None]]
+            example = place.example
+            every = self._slots(site, example)
+            own = [every[rank] for rank in place.order.tolist()]
+            is_known = torch.tensor([slot in slots for slot in own])
+            new = means[place.layer][None, [slots.get(slot, 0) for slot in own]]
+            if is_known.all():
+                return [new]
+            is_unread = len(example.tokens) > example.n_prompt
+            missing = int(place.positions[~is_known][0])
+            if not (is_unread and missing == len(example.tokens) - 1):
+                raise self._nothing_for(example, missing)
+            return [new, is_known.view(1, -1, *[1] * (new.ndim - 2))]
+
+        kind = "mean" if self.by == "pooled" else f"mean by {self.by}"
+        return Edit(kind, site, overwrite, values, site.least_reach, tensors=[*means.values()])
+
+    def _nothing_for(self, example: Example, position: int) -> MechattrError:
+        lengths = sorted({one.n_prompt for one in self.examples})
+        return MechattrError(
+            f"The mean by {self.by} has no example to take position {position} of "
+            f"{example.text!r} from. That prompt has {example.n_prompt} tokens, and the mean's "
+            f"have {lengths}. Add examples of the same length and spans, with as long a target."
+        )
+
+
+def at_site(model: Model, examples: Sequence[Example], site: Site) -> Iterator[tuple[int, Tensor]]:
+    if site.has_keys:
+        raise MechattrError(
+            f"{site.kind!r} has a column for each key, so it cannot be filled from other examples. "
+            "Ablate 'z' instead, or use ma.patch."
+        )
+    return read_each(model, examples, Site(site.kind) if isinstance(site, AllBut) else site)
+
+
+def references(examples: Iterable[Example]) -> list[Example]:
+    listed = list(examples) if isinstance(examples, Iterable) else []
+    if not listed or not all(isinstance(example, Example) for example in listed):
+        raise MechattrError(
+            "Give a list of examples to fill from, as from model.examples(prompts)."
+        )
+    return listed

@@ -1,0 +1,100 @@
+"""Which rows and positions of a batch each edit acts on."""
+
+import collections
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from mechattr.core.edges import Rerouting
+from mechattr.core.example import Example, Rival, Shortened
+from mechattr.core.intervention import Edit, Place
+from mechattr.core.site import Site
+from mechattr.runtime.batch import Batch, Part
+from mechattr.runtime.view import View
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """Where one edit acts in one part of a batch, or in several that are alike."""
+
+    edit: Edit
+    part: Part
+    rows: slice
+    positions: Int[Tensor, "pos"]
+    """In the whole example."""
+    order: Int[Tensor, "pos"]
+    columns: Int[Tensor, "pos"]
+    """The same positions in the pass."""
+
+    @property
+    def n_rows(self) -> int:
+        return self.rows.stop - self.rows.start
+
+    def place(
+        self, view: View, batch: Batch, name: str, layer: int, source: Tensor | None = None
+    ) -> Place:
+        return Place(
+            name=name,
+            layer=layer,
+            example=self.part.example.whole,
+            variants=torch.tensor(self.part.variants),
+            positions=self.positions,
+            order=self.order,
+            keys=batch.stop,
+            is_causal=not view.adapter.is_classifier,
+            has_deletions=isinstance(self.part.example, Shortened),
+            source=source,
+        )
+
+
+def located(view: View, batch: Batch) -> list[list[Cells]]:
+    """Each edit's cells, in the order in which the edits act. Those that can share a hook do."""
+    joined: dict[Any, list[Cells]] = collections.defaultdict(list)
+    for part, rows in zip(batch.parts, batch.rows, strict=True):
+        for turn, edit in enumerate((*view.intervention.edits, *part.edits.edits)):
+            positions, moved = _followed(edit, part.example)
+            order = ((moved >= batch.offset) & (moved < part.stop)).nonzero()[:, 0]
+            if len(order):
+                cells = Cells(
+                    edit, part, rows, positions[order], order, moved[order] - batch.offset
+                )
+                _add(joined[turn, edit.site, edit.change, edit.comes_first], cells)
+    return [joined[key] for key in sorted(joined, key=lambda key: key[0])]
+
+
+def _add(group: list[Cells], cells: Cells) -> None:
+    """An edit of the model has one value for neighbouring parts of one example, so they merge."""
+    last = group[-1] if group else None
+    if (
+        last is not None
+        and last.edit is cells.edit
+        and last.edit.variants is None
+        and last.edit.source != "edited"
+        and last.part.example is cells.part.example
+        and last.part.stop == cells.part.stop
+        and last.rows.stop == cells.rows.start
+    ):
+        group[-1] = dataclasses.replace(last, rows=slice(last.rows.start, cells.rows.stop))
+    else:
+        group.append(cells)
+
+
+def _followed(edit: Edit, example: Example) -> tuple[Int[Tensor, "pos"], Int[Tensor, "pos"]]:
+    """The positions that the edit names, and where they are in this sequence: -1 if gone."""
+    site = Site("embed") if isinstance(edit.site, Rerouting) else edit.site
+    if not isinstance(site, Site):
+        every = torch.arange(len(example.tokens))
+        return every, every
+    positions = site.position_indices(example.whole)
+    if isinstance(example, Rival) and edit.of_tokens:
+        return positions, positions.where(positions < example.n_prompt, -1)
+    if not isinstance(example, Shortened):
+        return positions, positions
+    moved = example.moved_to[positions]
+    if site.positions is None and example.has_stand_in:
+        moved[0] = 0  # A site at every position also covers the BOS of an emptied prompt.
+    return positions, moved
