@@ -201,6 +201,33 @@ def _relations(name: str) -> Iterator[Row]:
             }
 
 
+def _pairs(task: str) -> Iterator[Row]:
+    """The prompts of Hanna, Pezzelle and Belinkov 2024."""
+    commit = "hannamw/eap-ig-faithfulness/c75cc882ae2f1edbc41d5c6aab0d3e8e4cc427d4"
+    yield from pd.read_csv(f"{_GITHUB}/{commit}/data/{task}/gpt2.csv").to_dict("records")
+
+
+def _ioi() -> Iterator[Row]:
+    """On the templates of Wang et al. 2022. The hard counterfactual differs in one name."""
+    for row in _pairs("ioi"):
+        words = zip(row["clean"].split(), row["corrupted_hard"].split(), strict=True)
+        subject, other = next((own, theirs) for own, theirs in words if own != theirs)
+        yield {
+            "prompt": row["clean"],
+            "counterfactual": row["corrupted"],
+            "counterfactual_swapped": row["corrupted_hard"],
+            "target": f" {other}",
+            "foil": f" {subject}",
+        }
+
+
+def _greater_than() -> Iterator[Row]:
+    """The task of Hanna, Liu and Variengien 2023."""
+    for row in _pairs("greater-than"):
+        year = int(re.findall(r"\d\d(\d\d)", row["clean"])[0])
+        yield {"prompt": row["clean"], "counterfactual": row["corrupted"], "year": year}
+
+
 def _download(url: str) -> str:
     with urllib.request.urlopen(url, timeout=60) as response:
         return response.read().decode()
@@ -220,6 +247,8 @@ SOURCES: dict[str, Callable[[], Iterator[Row]]] = {
     "coda_colors": _coda_colors,
     "winogender_occupations": _winogender_occupations,
     "longra": _longra,
+    "ioi": _ioi,
+    "greater_than": _greater_than,
     "relations_factual": lambda: _relations("relations_factual"),
     "relations_attributes": lambda: _relations("relations_attributes"),
 }

@@ -52,6 +52,7 @@ MANY = [
         1 / 1.1,
         "heads_early",
     ),
+    Row("eap_ig", "EAP-IG with 5 steps, 32 pairs", "padded", 1 / 2.5),
     Row("short_passes", "One short pass, 20 times", "padded", 1 / 1.1),
 ]
 LONG = [Row(row.job, row.title, "earlier", 1) for row in ROWS]
@@ -76,7 +77,7 @@ def line(row: Row, workers: dict[str, Worker], case: dict[str, Any], repeats: in
     ours, theirs = map(list, zip(*(both(case) for _ in range(repeats)), strict=True))
     ratios = [b["seconds"] / a["seconds"] for a, b in zip(ours, theirs, strict=True)]
     ratio, difference = statistics.median(ratios), "–"
-    if row.job != "many_grad_ellm":  # Its peer only sets the pace.
+    if row.job not in ("many_grad_ellm", "eap_ig"):  # Their peers only set the pace.
         gap = np.linalg.norm(np.subtract(ours[0]["result"], theirs[0]["result"]))
         difference = f"{gap / np.linalg.norm(theirs[0]['result']):.0e}"
     return [

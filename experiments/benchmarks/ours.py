@@ -136,3 +136,8 @@ heads_early = functools.partial(_heads, True)
 
 def short_passes(model: Any, case: Any) -> torch.Tensor:
     return torch.stack([model.score(example) for example in _short_examples(model, case, 20)])
+
+
+def eap_ig(model: Any, case: Any) -> torch.Tensor:
+    case.pairs *= 4
+    return ma.EAPIG(steps=5)(model, _pairs(True, model, case)).scores

@@ -5,6 +5,7 @@ from typing import Any
 import cases
 import published
 import torch
+import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -31,3 +32,16 @@ def short_passes(model: Any, case: Any) -> Tensor:
             ids = torch.tensor([prompt], device=model.device)
             found.append(model(ids, use_cache=False, logits_to_keep=1).logits[0, -1, target])
     return torch.stack(found)
+
+
+def eap_ig(model: Any, case: Any) -> Tensor:
+    """Five forward and backward passes on the same prompts, with no gradients for the weights."""
+    case.pairs *= 4
+    tokenizer = transformers.AutoTokenizer.from_pretrained(case.model)
+    prompts, _, targets, _ = zip(*cases.pairs(case, tokenizer, True), strict=True)
+    ids = torch.tensor(prompts, device=model.device)
+    for _ in range(5):
+        x = model.get_input_embeddings()(ids).requires_grad_()
+        logits = model(inputs_embeds=x, use_cache=False, logits_to_keep=1).logits[:, -1]
+        (gradient,) = torch.autograd.grad(logits[range(len(ids)), targets].sum(), x)
+    return gradient[0, 0]

@@ -235,6 +235,7 @@ def test_public_sources_give_the_fields_that_the_studies_read(module, monkeypatc
     }
     file = {"narrative": "n", "question": "q", "claim": "c", "context": [["title", ["A.", " B."]]]}
     counts, job = dict.fromkeys(public.COLORS, 2), {"occupation": "o", "bls_pct_female": 9}
+    file |= {"clean": "Al Bo 1131 Bo", "corrupted": "c", "corrupted_hard": "Al Bo 1131 Al"}
     table = pd.DataFrame([file | counts | job | {"label": "SUPPORTS", "class_id": "c"}])
     coda = {"class_id": "c", "display_name": "Sky", "label": [0, 1, 0]}
     monkeypatch.setattr(
@@ -261,6 +262,14 @@ def test_public_sources_give_the_fields_that_the_studies_read(module, monkeypatc
             "wikibio": {"text": "w"},
             "eraser_movie_sentences": {"text": "so very dull .", "rationale_spans": [[3, 12]]},
             "feverous_claims": {"text": "c"},
+            "ioi": {
+                "prompt": "Al Bo 1131 Bo",
+                "counterfactual": "c",
+                "counterfactual_swapped": "Al Bo 1131 Al",
+                "target": " Al",
+                "foil": " Bo",
+            },
+            "greater_than": {"prompt": "Al Bo 1131 Bo", "counterfactual": "c", "year": 31},
             "cage_math": {"question": "q", "solution": "2"},
             "morehopqa": {"sentences": ["A.", "B."], "question": "q"},
             "hotpotqa": {
