@@ -86,6 +86,9 @@ def test_the_contract_and_the_command_line_cover_every_export():
     settings = {c for c in classes if isinstance(c, type) and "Settings" in str(c.__mro__)} - {
         ma.BALOR,
         ma.Decoding,
+        ma.EAP,
+        ma.EAPIG,
+        ma.EdgePatching,
         ma.FBII,
         ma.Scope,
         ma.LASSO,

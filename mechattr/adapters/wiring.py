@@ -54,6 +54,8 @@ class Norm:
 
     def __call__(self, x: Tensor) -> Tensor:
         """Without the bias."""
+        if self.centres and self.eps is not None:  # The same, in one operation.
+            return nn.functional.layer_norm(x, x.shape[-1:], self.gain.to(x), None, self.eps)
         return self.unit(x)[0] * self.gain.to(x)
 
 

@@ -76,6 +76,8 @@ class Sizer:
             numbers = (stop - start) * self.view.adapter.cfg.d_model
             if self.work == "targets":  # Its extra copies pay only on short sequences.
                 numbers *= 8
+            if self.has_circuits:  # Each of a layer's heads reads streams of its own.
+                numbers *= max(1, self.view.adapter.cfg.n_heads // 2)
             size = min(size, _CPU_STREAM // numbers)
         return max(1, size)
 

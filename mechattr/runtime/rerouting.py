@@ -53,19 +53,23 @@ def _may_cut_edges(cells: Cells) -> bool:
 def _reading(
     wiring: Wiring, stage: Stage, shift: Callable[[Tensor], Tensor], who: Tensor | None = None
 ) -> list[Hook]:
-    """`shift(stream)` is [row, destination or 1, pos, d_model]; `who` [row, pos, destination]."""
+    """`shift` takes the stream, as [row, 1, pos, d_model], to what each destination reads, or all.
+
+    `who` is a [row, pos, destination] mask of those that do read it.
+    """
     if stage.kind == "logits":  # Nothing else reads this point.
 
-        def shifted(x: Tensor) -> Tensor:
-            added = shift(x)[:, 0]
-            return (x + (added if who is None else added.where(who.to(x.device), 0))).to(x.dtype)
+        def replace(x: Tensor) -> Tensor:
+            new = shift(widen(x)[:, None])[:, 0].to(x)
+            return new if who is None else new.where(who.to(x.device), x)
 
-        return [Hook(stage.stream, shifted, last=True)]
+        return [Hook(stage.stream, replace, last=True)]
     changes: dict[str, Tensor] = {}
 
     def prepare(x: Tensor) -> None:
         norm, stream = wiring.norm(stage), widen(x)[:, None]
-        found = wiring.read(stage, norm(stream + shift(x)) - norm(stream))
+        shifted, plain = (wiring.read(stage, norm(y)) for y in (shift(stream), stream))
+        found = [new - old for new, old in zip(shifted, plain, strict=True)]
         if who is not None:
             masks = [who.to(x.device)]
             if stage.kind == "attention":
@@ -96,7 +100,7 @@ def _shifts(view: View, batch: Batch, wiring: Wiring, group: list[Cells]) -> lis
 
 
 def _for_all(shift: Tensor, stream: Tensor) -> Tensor:
-    return shift[:, None].to(stream.device)
+    return stream + shift[:, None].to(stream)
 
 
 class _Circuit:
@@ -169,11 +173,13 @@ class _Circuit:
         stage = self.wiring.graph.stages[-1]
         require_additive(self.totals[stage.n_sources], self._counterfactual(stage.stream, x), x)
 
-    def _shift(self, stage: Stage, x: Tensor) -> Float[Tensor, "row _destination pos d_model"]:
-        shift = self.totals[stage.n_sources][:, None].to(x.device)
+    def _shift(
+        self, stage: Stage, stream: Float[Tensor, "row 1 pos d_model"]
+    ) -> Float[Tensor, "row _destination pos d_model"]:
+        read = (stream + self.totals[stage.n_sources][:, None].to(stream)).flatten(2)
         wanted = (self.is_used & self.wiring.graph.is_edge)[:, stage.columns].any(dim=1)
         size = sum(self.wiring.graph.head_counts)
-        for sources, gaps in in_pieces(self.gaps, wanted, size, shift):
-            kept = self.kept[:, sources, stage.columns].to(shift)
-            shift = shift - torch.einsum("ruv,urpd->rvpd", kept, gaps)
-        return shift
+        for sources, gaps in in_pieces(self.gaps, wanted, size, stream):
+            kept = self.kept[:, sources, stage.columns].to(stream)
+            read = torch.baddbmm(read, kept.mT, gaps.flatten(2).transpose(0, 1), alpha=-1)
+        return read.unflatten(2, stream.shape[2:])

@@ -104,17 +104,21 @@ def _edges(
 
 
 def _places(graph: EdgeGraph, nodes: set[str]) -> tuple[dict[str, Point], int]:
-    """A row for each layer's heads and for each MLP, if they are in. Heads keep their column."""
+    """A row for each layer's heads and for each MLP, if they are in. Each keeps its column."""
     rows: dict[str, list[str]] = {}
     for node in [*graph.sources, LOGITS]:
         if node in nodes:
             rows.setdefault(node.partition(".")[0], []).append(node)
-    step = max((_WIDTH - 100) / graph.n_heads, _BOX_WIDTH + 6)
+    step = max((_WIDTH - 40) / (graph.n_heads + 1), _BOX_WIDTH + 6)
     places = {}
     for row, own in enumerate(reversed(rows.values())):
         for node in own:
-            column = int(node.partition(".h")[2]) if ".h" in node else (graph.n_heads - 1) / 2
-            places[node] = 50 + step * (column + 0.5), _ROW * (row + 0.5)
+            column = (graph.n_heads - 1) / 2
+            if ".h" in node:
+                column = int(node.partition(".h")[2])
+            elif node.startswith("m"):
+                column = -1
+            places[node] = 20 + step * (column + 1.5), _ROW * (row + 0.5)
     return places, _ROW * len(rows)
 
 

@@ -13,6 +13,7 @@ from mechattr.lenses.readings import Reading, Readings
 from mechattr.viz.page import View
 from mechattr.viz.readable import one_line
 from tests import tiny
+from tests.circuits import slow
 
 MARKUP = "a <b> & <!-- c </script> &amp; %{x} 你好"
 
@@ -265,3 +266,44 @@ def test_every_view_holds_a_long_text_with_markup_and_other_scripts(open_page):
             trace for figure in view.figures for trace in figure.select_traces({"type": "heatmap"})
         ):
             assert cells.zmin == -cells.zmax
+
+
+def test_attention_panels_hold_each_heads_pattern(llama):
+    example = llama.example("The sky 好 is", " blue")
+    view = llama.under(ma.steer(ma.Site("resid_pre", 0), torch.ones(tiny.WIDTH)))
+    heads = [ma.Site("z", 2, [3, 0]), ma.Site("q", 1, 1, positions=-1)]
+    figure = ma.viz.attention(view, example, heads).figures[0]
+    assert [title.text for title in figure.layout.annotations] == [
+        "head 2.3",
+        "head 2.0",
+        "head 1.1",
+    ]
+    assert "好" in figure.layout.xaxis.ticktext
+    weights = torch.tensor(figure.data[0].z)
+    assert_close(weights.nansum(dim=1), torch.ones(len(weights)))
+    pattern = view.record(example, ma.Site("pattern"))["blocks.1.attn.hook_pattern"][0, 1]
+    assert_close(torch.tensor(figure.data[2].z)[0, :3], pattern[example.n_prompt - 1, :3])
+    with pytest.raises(ma.MechattrError, match="names no query heads"):
+        ma.viz.attention(llama, example, "mlp_out")
+
+
+@pytest.mark.browser
+def test_a_circuit_is_drawn_by_layers_above_its_curve(open_page, llama):
+    examples = slow.examples(llama)
+    circuit = ma.EAP()(llama, examples).top(60)
+    found = ma.faithfulness(llama, circuit, examples, curve=True)
+    views = ma.viz.circuit(circuit) + ma.viz.faithfulness(found)
+    views += ma.viz.attention(llama, MARKUP, ma.Site("z", 0))
+    page = open_page(views + ma.viz.grid(ma.direct_effects(llama, examples)))
+    titles = page.locator(".circuit path title").all_text_contents()
+    assert {title.partition(":")[0] for title in titles} == {
+        f"{source} → {destination}" for source, destination in slow.edges_of(circuit)
+    }
+    heights = [
+        page.locator(".circuit text", has_text=n).bounding_box()["y"] for n in ("logits", "input")
+    ]
+    assert heights == sorted(heights)
+    assert page.get_by_text("3 of which were used").count() == 1
+    assert page.locator(".scatterlayer .trace").count() == 3
+    assert "biases" in page.locator(".xtick").all_text_contents()
+    assert "Its 5 strongest edges" in ma.viz.circuit(circuit, most=5).parts[0]
