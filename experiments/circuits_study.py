@@ -172,6 +172,28 @@ def areas_table(options: argparse.Namespace, model: Any, finding: Any, testing: 
     return study.table(["Method", "CPR", "CMD"], lines)
 
 
+def backups_table(options: argparse.Namespace, model: Any, finding: Any, testing: Any) -> str:
+    """A head that matters more once a name mover is gone has a negative interaction with it."""
+    movers = {"9.9", "9.6", "10.0"}
+
+    def measure() -> Iterator[dict[str, Any]]:
+        circuit = METHODS["EAP-IG"](model, finding).top(1000)
+        game = ma.circuit_game(model, circuit, testing[:4], heads=ma.Site("z", [9, 10, 11]))
+        spectrum = ma.ProxySPEX()(game)
+        for pair in spectrum.strongest(order=2, k=None):
+            if len(others := set(pair.names) - movers) == 1:
+                fit = {"players": len(game.players), "r2": spectrum.r2}
+                yield {"head": min(others), "interaction": pair.score, **fit}
+
+    found = study.kept(options, "backups", len(finding), measure)
+    totals = found.groupby("head")["interaction"].sum().nsmallest(8)
+    groups = dict.fromkeys(HEADS["end"].split()[5:13], "backup")
+    groups |= dict.fromkeys(["10.7", "11.10"], "negative name mover")
+    lines = [[head, f"{total:+.2f}", groups.get(head, "–")] for head, total in totals.items()]
+    fit = f"{found['players'][0]} heads, held-out R² {found['r2'][0]:.2f}.\n\n"
+    return fit + study.table(["Head", "Interaction with the name movers", "Published as"], lines)
+
+
 def circuits(options: argparse.Namespace) -> Iterator[str]:
     model, preset = ma.load(options.model), options.preset
     ioi, years = (
@@ -185,6 +207,8 @@ def circuits(options: argparse.Namespace) -> Iterator[str]:
     }
     yield "## Greedy circuits: their score on held-out pairs, with the published one in brackets"
     yield edges_table(options, model, tasks)
+    yield "## Heads of layers 9 to 11 that stand in for the name movers"
+    yield backups_table(options, model, *tasks["IOI"])
     swapped = [ioi_pair(model, row, "counterfactual_swapped") for row in ioi]
     yield "## MIB's areas, where the counterfactual makes the indirect object the giver"
     yield areas_table(options, model, *halves(swapped, preset["pairs"]))

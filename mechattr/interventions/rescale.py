@@ -30,7 +30,7 @@ _LINEAR = frozenset(
     masked_fill cat concat stack pad roll flip repeat repeat_interleave expand expand_as
     broadcast_to view view_as reshape flatten unflatten permute transpose t squeeze
     unsqueeze narrow select gather index_select get getitem clone copy contiguous to type_as
-    float double as_tensor requires_grad""".split()
+    movedim float double as_tensor requires_grad""".split()
 )
 _CAPTUM_MODULES = (nn.ReLU, nn.ELU, nn.LeakyReLU, nn.Sigmoid, nn.Tanh, nn.Softplus)
 
@@ -90,6 +90,7 @@ class Rescale(TorchFunctionMode):
             return layer_norm_by(self.normalise, args, kwargs)
         result = func(*args, **kwargs)
         scaling = len(live) == 1 and (name in _PRODUCTS or name in ("div", "truediv", "itruediv"))
+        scaling |= name == "baddbmm" and not {1, 2} <= set(live)
         output = (
             result[0]
             if name in ("topk", "sort", "max", "min") and isinstance(result, tuple)

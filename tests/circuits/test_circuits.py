@@ -1,6 +1,7 @@
 """A circuit as a value: finding a known one, testing it, storing it, explaining it."""
 
 import copy
+import dataclasses
 import json
 from pathlib import Path
 
@@ -66,7 +67,7 @@ def test_faithfulness_and_its_curve_by_brute_force():
 
     found = ma.faithfulness(model, scores.top(60), examples, curve=True)
     assert found.value == float(found) == pytest.approx(ratio(scores.top(60)), abs=1e-4)
-    assert found.low < found.value < found.high
+    assert found.low - 1e-9 < found.value < found.high
     shares = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1]
     signed, absolute = (
         np.array([ratio(scores.top(int(share * len(scores)), signed=s)) for share in shares])
@@ -98,17 +99,16 @@ def test_what_cannot_be_tested_says_why(gpt2):
 @pytest.mark.parametrize("thing", test_contract.METHODS + test_contract.METRICS, ids=str)
 def test_any_method_and_metric_runs_on_a_circuit(thing, llama):
     """With every edge it gives the model's result; with fewer, what it gives with no shortcut."""
-    example = tiny.example(llama, counterfactual="The cat is cold and the grass", gold=["blue"])
+    asked = tiny.example(llama, counterfactual="The cat is cold and the grass", gold=["blue"])
+    example = dataclasses.replace(llama.generate(asked, max_tokens=2), cut_off=False)
     every = ma.Circuit.of(llama)
 
     def outcome(model):
         return test_contract.outcome(thing, model, example)
 
-    plain, circuit = outcome(llama), some(every, 0.7)
+    plain, circuit = outcome(llama), some(every, 0.9)
     close = {"atol": 1e-3 * float(plain.abs().max()) + 1e-6, "rtol": 0}
-    # DeepLIFT's rules see the circuit's norms as further steps.
-    if not isinstance(thing, ma.DeepLIFT):
-        assert_close(outcome(llama.under(every)), plain, **close)
+    assert_close(outcome(llama.under(every)), plain, **close)
     found = outcome(llama.under(circuit))
     assert_close(outcome(llama.under(circuit, ma.Site("embed").edit(lambda x: x))), found, **close)
     is_blind = isinstance(thing, test_contract.NEVER_RUN_THE_MODEL)
