@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import mechattr as ma
+from mechattr.circuits.circuit import EdgeScores
+from mechattr.circuits.faithfulness import Faithfulness
 from mechattr.explanations.explanation import Explanation
 from mechattr.explanations.verdict import Finding, Verdict
 from mechattr.games.heads import HeadGame
@@ -16,7 +18,18 @@ from mechattr.lenses.readings import Readings
 from mechattr.support.settings import Settings, describe
 from mechattr.viz.page import View
 
-RETURNED = [Explanation, Finding, HeadGame, Index, Lens, Readings, Verdict, View]
+RETURNED = [
+    EdgeScores,
+    Explanation,
+    Faithfulness,
+    Finding,
+    HeadGame,
+    Index,
+    Lens,
+    Readings,
+    Verdict,
+    View,
+]
 # A method is public once the manual calls it; the rest serve the package itself.
 MANUAL = "".join(
     page.read_text(encoding="utf-8")

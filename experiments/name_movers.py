@@ -24,9 +24,7 @@ examples = [
     for template in TEMPLATES
 ]
 
-# With no gradient through any block's inputs, only a head's direct path to the logits counts.
-cuts = [ma.Site(kind).edit(lambda x: x.detach(), pointwise=True) for kind in ("q", "k", "v", "pre")]
-direct = ma.attribution_patching(model.under(cuts), examples, ma.Site("z", positions=-1))
+direct = ma.path_patching(model, examples, ma.Site("z", positions=-1), "logits")
 effects, cells = direct.scores.flatten().topk(5)
 ranked = [f"{cell // 12}.{cell % 12}" for cell in cells.tolist()]
 for head, effect in zip(ranked, effects, strict=True):

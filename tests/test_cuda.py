@@ -14,6 +14,7 @@ from mechattr.support.settings import describe
 from tests import test_contract as contract
 from tests import tiny
 from tests.bias.test_bias import NOUNS, TASK
+from tests.circuits import slow
 from tests.lenses.test_lens import TEXTS
 
 pytestmark = [
@@ -128,3 +129,21 @@ def test_batches_fit_the_memory_that_is_free():
         assert_close(game(masks), expected, atol=1e-4, rtol=0)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def circuits(model):
+    examples = slow.examples(model)
+    scores = ma.EAPIG(steps=2)(model, examples)
+    soft = ma.Circuit.of(model).with_mask(torch.linspace(0, 1, len(scores)))
+    found = [
+        scores.scores,
+        model.under(soft).score(examples),
+        ma.EdgePatching(edges=["input->m0", "m0->a1.h1<k>"])(model, examples).scores,
+        ma.path_patching(model, examples).scores,
+        ma.direct_effects(model, examples).scores,
+    ]
+    return torch.cat([one.flatten() for one in found])
+
+
+def test_circuits(decoder):
+    same(decoder, circuits)

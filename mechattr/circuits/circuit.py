@@ -122,6 +122,9 @@ class Circuit(Intervention):
     def __len__(self) -> int:
         return int(self.is_kept.sum())
 
+    def __setattr__(self, name: str, value: object) -> None:
+        raise MechattrError("A circuit does not change. Make another with circuit.with_mask(mask).")
+
     def __bool__(self) -> bool:
         return True  # With no edges it still changes the model.
 

@@ -137,10 +137,12 @@ def scores_under(
 ) -> Float[Tensor, "example _mask"]:
     """The model's own score, and then that under each of an example's [variant, edge] masks."""
 
+    count = len(masks(examples[0]))
+
     def of(index: int) -> Pending[Tensor]:
         example = examples[index]
-        own = masks(example)
-        circuits = each_circuit(model, graph, example, own.__getitem__, len(own))
+        # They are made again for each batch, so that the examples that wait hold none.
+        circuits = each_circuit(model, graph, example, lambda some: masks(example)[some], count)
         return together([totals(example), totals(example, circuits)]).then(torch.cat)
 
     order = sorted(range(len(examples)), key=lambda index: len(examples[index].tokens))

@@ -49,7 +49,8 @@ def path_patching(
     wiring, layout = wiring_of(model), model.adapter.layout
     if isinstance(senders, Site | str):
         site = one_site(senders)
-        swept = [axes] if isinstance(axes, str) else list(axes or ["head"] * site.has_heads)
+        usual = ["head"] if site.has_heads else []
+        swept = [axes] if isinstance(axes, str) else list(axes or usual)
         cells = Cells.of(model, examples, on_the_prompt(site), ["layer", *swept])
         listed, entries, sent = cells.examples, cells.axes, _each_cell(site, cells)
     else:

@@ -194,22 +194,19 @@ class Example:
 
     def without_target(self) -> "Example":
         n = self.n_prompt
-        return replace(
-            self,
+        return Example(
             tokens=self.tokens[:n],
+            n_prompt=n,
             text=self.prompt,
             offsets=self.offsets[:n],
             labels=self.labels[:n],
             special=self.special[:n],
+            readout=self.readout,
             spans={name: run for name, run in self.spans.items() if run[1] <= n},
-            targets=(),
-            foils=(),
-            target_set=(),
-            foil_set=(),
-            whole_foil=(),
-            cut_off=False,
-            target_labels=(),
-            output="",
+            gold=self.gold,
+            counterfactual=self.counterfactual,
+            id=self.id,
+            segments=self.segments,
         )
 
     def require_counterfactual(self) -> "Example":
@@ -330,6 +327,9 @@ class Counterfactual(Example):
         made = object.__new__(cls)  # Its fields have been checked already.
         vars(made).update(_fields(owner.counterfactual), owner=owner)
         return made
+
+    def reading(self, readout: Readout | None) -> Example:
+        return self.owner.reading(readout).counterfactual
 
     def __eq__(self, other: object) -> bool:
         is_alike = isinstance(other, Counterfactual) and self.spans == other.spans

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -121,15 +122,18 @@ class Grid:
     def _ranked(self, k: int, highest: bool) -> list[Site]:
         """What is at no site, such as the biases, is left out."""
         grid = self.sum("target") if "target" in self.axes else self
-        cells = [
-            dict(zip(grid.axes, c, strict=True)) for c in itertools.product(*grid.axes.values())
-        ]
-        order = grid.scores.flatten().argsort(descending=highest, stable=True).tolist()
-        ranked = [cells[at] for at in order if not isinstance(cells[at].get("site"), str)]
-        if not 1 <= k <= len(ranked):
+        order = grid.scores.flatten().argsort(descending=highest, stable=True)
+        indices = (np.unravel_index(at, grid.scores.shape) for at in order.numpy())
+        cells = (
+            {axis: own[i] for (axis, own), i in zip(grid.axes.items(), index, strict=True)}
+            for index in indices
+        )
+        at_sites = (cell for cell in cells if not isinstance(cell.get("site"), str))
+        best = list(itertools.islice(at_sites, max(k, 0)))
+        if not 1 <= k <= len(best):
             end = "top" if highest else "bottom"
-            raise MechattrError(f"Cannot take the {end} {k} of {len(ranked)} entries.")
-        return [grid._narrowed(cell) for cell in ranked[:k]]
+            raise MechattrError(f"Cannot take the {end} {k} of {len(order)} entries.")
+        return [grid._narrowed(cell) for cell in best]
 
     def _fixed(self, axis: str, entry: Entry) -> "Grid":
         dim, known = self._dim(axis), list(self.axes[axis])

@@ -140,7 +140,9 @@ def test_a_counterfactual_is_asked_its_examples_question(gpt2, bert):
     asked = example.reading("probability")
     assert_close(gpt2.score(asked.counterfactual), gpt2.score(typed))
     assert_close(gpt2.log_probs(asked.counterfactual), gpt2.log_probs(typed))
+    assert_close(gpt2.score(example.counterfactual.reading("probability")), gpt2.score(typed))
     assert not asked.counterfactual.targets
+    assert gpt2.score(gpt2.example(asked.counterfactual, [60, 61], foil=[62, 63])).isfinite()
     for name in ("text", "offsets", "labels", "prompt"):
         assert getattr(asked.swapped(), name) == getattr(typed, name)
         assert getattr(asked.swapped().swapped(), name) == getattr(example, name)

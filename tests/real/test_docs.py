@@ -23,6 +23,15 @@ COMMANDS = [
     for text in TEXTS.values()
     for found in re.findall(r'mechattr ((?:explain|graph|interactions|patchscope) ".*)', text)
 ]
+# What the text of a page says that its examples find.
+FINDINGS = {
+    "ioi.md": [
+        r"\[9\], heads=\[9\].*\[9\], heads=\[6\].*\[10\], heads=\[7\].*\[11\], heads=\[10\]",
+        r"\[7\], heads=\[9\].*\[8\], heads=\[10\].*\[8\], heads=\[6\]",
+        r" 5 +5 .*\n.* 6 +9 .*\n.* 3 +0 ",
+        r"\('9.9', '10.2'\) -",
+    ]
+}
 
 pytestmark = [
     pytest.mark.real,
@@ -34,7 +43,22 @@ pytestmark = [
 def test_python_examples(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(re.findall(r"```python\n(.*?)```", TEXTS[page], re.DOTALL)), {})
-    assert capsys.readouterr().out or list(tmp_path.iterdir())
+    printed = capsys.readouterr().out
+    assert printed or list(tmp_path.iterdir())
+    for found in FINDINGS.get(page, ()):
+        assert re.search(found, printed), found
+
+
+def test_the_circuit_command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    ask = "The capital of {} is the city of"
+    places = {"France": "Paris", "Italy": "Rome", "Spain": "Madrid", "Japan": "Tokyo"}
+    rows = [f"{ask.format(a)},{ask.format('Germany')}, {b}, Berlin" for a, b in places.items()]
+    Path("pairs.csv").write_text("\n".join(["prompt,counterfactual,target,foil", *rows]))
+    (command,) = re.findall(r"^mechattr (.*)", TEXTS["circuits.md"], re.MULTILINE)
+    assert main(shlex.split(command)) == 0
+    assert "CPR" in capsys.readouterr().out
+    assert len(ma.Circuit.load("circuit.json")) < 32_491 / 4
 
 
 def test_the_run_and_its_report(tmp_path, monkeypatch, capsys):
