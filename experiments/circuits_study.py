@@ -6,6 +6,7 @@ The 26 heads are those of Wang et al. (arXiv 2211.00593), the edge circuits thos
 
 import argparse
 import collections
+import functools
 import random
 import re
 from collections.abc import Iterator
@@ -71,7 +72,10 @@ def heads_records(model: Any, rows: list[Any], bos: str) -> Iterator[dict[str, f
         return model.example(bos + text, row["target"])
 
     def only(heads: list[Any], fill: Any) -> Any:
-        kept = [ma.Site("z", *head, place) for head, place in zip(heads, places, strict=True)]
+        kept = [
+            ma.Site("z", layer, head, place)
+            for (layer, head), place in zip(heads, places, strict=True)
+        ]
         return model.under(ma.ablate(ma.all_but(kept), fill))
 
     for own in by_template.values():
@@ -129,9 +133,8 @@ def ratio(above: Any, below: Any) -> str:
 def heads_table(options: argparse.Namespace, model: Any, rows: list[Any]) -> str:
     columns = {}
     for name, bos in {"No BOS": "", "With BOS": model.hooked.tokenizer.bos_token}.items():
-        found = study.kept(
-            options, f"heads, {name}", len(rows), lambda b=bos: heads_records(model, rows, b)
-        )
+        measure = functools.partial(heads_records, model, rows, bos)
+        found = study.kept(options, f"heads, {name}", len(rows), measure)
         columns[name] = {kept: ratio(found[kept], found["model"]) for kept in found.columns[1:]}
     table = pd.DataFrame(columns).assign(Published=["87%", "–", "–"]).reset_index(names="Kept")
     return f"{len(rows)} prompts.\n\n" + study.table(table.columns, table.to_numpy())

@@ -28,7 +28,7 @@ direct = ma.path_patching(model, examples, ma.Site("z", positions=-1), "logits")
 effects, cells = direct.scores.flatten().topk(5)
 ranked = [f"{cell // 12}.{cell % 12}" for cell in cells.tolist()]
 for head, effect in zip(ranked, effects, strict=True):
-    print(f"{head:>6} {effect:+.2f}", "(a published name mover)" * (head in PUBLISHED))
+    print(f"{head:>6} {effect:+.2f}", "(a published name mover)" if head in PUBLISHED else "")
 movers = set(ranked[:3])
 
 # A backup matters more once a mover is gone, so their interaction is negative.
@@ -40,6 +40,6 @@ for pair in spectrum.strongest(order=2, k=None):
     if len(others := set(pair.names) - movers) == 1:
         backups[min(others)] = backups.get(min(others), 0) + pair.score
 for head in sorted(backups, key=backups.__getitem__)[:6]:
-    print(f"{head:>6} {backups[head]:+.2f}", "(a published backup)" * (head in BACKUPS))
+    print(f"{head:>6} {backups[head]:+.2f}", "(a published backup)" if head in BACKUPS else "")
 
 (ma.viz.grid(direct) + ma.viz.heads(spectrum, k=8)).write_html("name_movers.html")

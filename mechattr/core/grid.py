@@ -125,7 +125,7 @@ class Grid:
         order = grid.scores.flatten().argsort(descending=highest, stable=True)
         indices = (np.unravel_index(at, grid.scores.shape) for at in order.numpy())
         cells = (
-            {axis: own[i] for (axis, own), i in zip(grid.axes.items(), index, strict=True)}
+            {axis: own[int(i)] for (axis, own), i in zip(grid.axes.items(), index, strict=True)}
             for index in indices
         )
         at_sites = (cell for cell in cells if not isinstance(cell.get("site"), str))

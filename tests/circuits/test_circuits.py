@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -190,6 +191,8 @@ def test_mibs_format_gives_each_query_its_keys(llama, tmp_path):
 @pytest.mark.parametrize("family", ["gpt2", "pythia"])
 def test_restoring_eap_equals_transformer_lens(family):
     """It takes the gradient on the corrupted run, and refuses grouped queries."""
+    if version("transformer-lens").startswith("3."):
+        pytest.skip("TransformerLens scores edges from version 4 on")
     peer = pytest.importorskip("transformer_lens.tools.analysis.attribution_patching")
     model = tiny.wrap(tiny.plain(family), family)
     (prompt, other, (target,), (foil,)), example = slow.PAIRS[0], slow.examples(model)[0]
