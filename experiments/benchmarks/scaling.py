@@ -103,10 +103,9 @@ def main() -> None:
         for table in options.tables:
             print(f"\n{name}, {options.device}, {options.threads} threads\n")
             for number, line in enumerate(tables[table](options, name)):
-                print(
-                    f"| {' | '.join(line)} |" + f"\n{'|---' * len(line)}|" * (not number),
-                    flush=True,
-                )
+                print(f"| {' | '.join(line)} |", flush=True)
+                if number == 0:
+                    print(f"{'|---' * len(line)}|")
 
 
 if __name__ == "__main__":
