@@ -54,7 +54,6 @@ class Mean:
         layout, alike = self.model.adapter.layout, collections.defaultdict(list)
         for site in sites:
             alike[site.kind, site.positions].append(site)
-        self._warn_of_pooling(sites)
         edits = {}
         for (kind, positions), group in alike.items():
             layers = sorted({layer for site in group for layer in site.names(layout)})
@@ -62,6 +61,7 @@ class Mean:
             slots, means = self._means(Site(kind, layers if is_layered else None, None, positions))
             by_layer = dict(zip(layers, means, strict=True))
             edits.update({site: self._edit(site, slots, by_layer) for site in group})
+        self._warn_of_pooling(sites)
         return Intervention(tuple(edits[site] for site in sites))
 
     def _warn_of_pooling(self, sites: Sequence[Site]) -> None:

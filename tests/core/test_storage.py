@@ -1,3 +1,4 @@
+import copy
 import json
 import subprocess
 import sys
@@ -17,7 +18,8 @@ FIXTURE_2 = FIXTURE.with_name("attribution-v2.json")
 
 def contents(thing):
     if isinstance(thing, ma.Attribution | ma.Example):
-        return {name: contents(value) for name, value in vars(thing).items()}
+        # A counterfactual points back at its example.
+        return {name: contents(value) for name, value in vars(thing).items() if name != "owner"}
     return (thing.dtype, thing.tolist()) if isinstance(thing, torch.Tensor) else thing
 
 
@@ -31,6 +33,13 @@ def test_a_round_trip_loses_nothing(tmp_path, name, dtype):
         saved.save(tmp_path / "a.json")
         assert contents(ma.Attribution.load(tmp_path / "a.json")) == contents(saved)
     assert [file.name for file in tmp_path.iterdir()] == ["a.json"]
+
+
+def test_a_copy_keeps_a_counterfactual_that_can_be_scored(llama):
+    example = llama.example("The sky is", " blue", counterfactual="The grass is")
+    for copied in (copy.deepcopy(example), copy.copy(example)):
+        assert llama.score(copied.counterfactual) == llama.score(example.counterfactual)
+        assert llama.score(copied.counterfactual) != llama.score(copied)
 
 
 def test_twenty_by_five_scores_take_a_few_kilobytes(tmp_path, llama):

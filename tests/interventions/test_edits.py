@@ -36,7 +36,9 @@ def test_mean_ablation_averages_real_tokens_only(family, positions):
         ma.Site("z", layers=[0, 2], heads=[3, 1], positions=positions),
     )
     at = [slice(*e.spans["noun"]) if positions else slice(None) for e in examples]
-    cache = model.under(ma.ablate(site, ma.mean(model, examples))).record(examples[0], site)
+    cache = model.under(ma.ablate(site, ma.mean(model, examples, by_position=False))).record(
+        examples[0], site
+    )
     for layer in (0, 2):
         values = torch.cat(
             [model.record(e, site)["z", layer][0, run] for e, run in zip(examples, at, strict=True)]

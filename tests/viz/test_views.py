@@ -240,7 +240,12 @@ def test_every_view_holds_a_long_text_with_markup_and_other_scripts(open_page):
     spectrum = ma.Spectrum(words, {(0, 90): 1.0, (3, 4): -2.0, (5,): 1.0, (20, 50): 0.5}, 0.9)
     heads = ma.ProxySPEX()(ma.head_game(model, example, layers=2, positions=-1))
     sweep = ma.patchscope_sweep(model, sentence, prompt=sentence + "{x} is")
+    pair = model.example(MARKUP + " cat", " <u>", counterfactual=MARKUP + " dog")
+    circuit = ma.EAP()(model, pair).top(40)
     views = {
+        "attention": ma.viz.attention(model, example, ma.Site("z", 1, 0)),
+        "circuit": ma.viz.circuit(circuit),
+        "faithfulness": ma.viz.faithfulness(ma.faithfulness(model, circuit, [pair] * 2)),
         "tokens": ma.viz.tokens(attribution),
         "compare": ma.viz.compare([attribution, attribution.shuffled()]),
         "heatmap": ma.viz.heatmap(attribution),
@@ -265,7 +270,8 @@ def test_every_view_holds_a_long_text_with_markup_and_other_scripts(open_page):
         for cells in (
             trace for figure in view.figures for trace in figure.select_traces({"type": "heatmap"})
         ):
-            assert cells.zmin == -cells.zmax
+            # Attention has no sign, and its panels share one scale.
+            assert cells.coloraxis or cells.zmin == -cells.zmax
 
 
 def test_attention_panels_hold_each_heads_pattern(llama):
