@@ -97,7 +97,9 @@ def test_what_cannot_be_tested_says_why(gpt2):
 
 
 @pytest.mark.filterwarnings("ignore:.*(completeness gap|no probe stopped|no edit changed)")
-@pytest.mark.parametrize("thing", test_contract.METHODS + test_contract.METRICS, ids=str)
+@pytest.mark.parametrize(
+    "thing", test_contract.METHODS + test_contract.METRICS, ids=test_contract.describe
+)
 def test_any_method_and_metric_runs_on_a_circuit(thing, llama):
     """With every edge it gives the model's result; with fewer, what it gives with no shortcut."""
     asked = tiny.example(llama, counterfactual="The cat is cold and the grass", gold=["blue"])
