@@ -322,6 +322,10 @@ class Counterfactual(Example):
 
     owner: Example
 
+    def __new__(cls, *given: Any, **named: Any) -> Any:
+        """What `dataclasses.replace` makes of one has no owner, so it is a plain example."""
+        return Example(*given, **named) if given or named else object.__new__(cls)
+
     @classmethod
     def of(cls, owner: Example) -> "Counterfactual":
         made = object.__new__(cls)  # Its fields have been checked already.

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pandas as pd
 import pytest
@@ -19,7 +20,8 @@ def circuit(folders, tmp_path, capsys):
 
     def run(file, *flags, model="llama"):
         code = main(["circuit", str(tmp_path / file), f"--model={folders / model}", *flags])
-        return code, "".join(capsys.readouterr())
+        # The bar that shows weights loading has its speed in it.
+        return code, re.sub(r".*Loading weights.*\n", "", "".join(capsys.readouterr()))
 
     return run
 

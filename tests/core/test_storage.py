@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import json
 import subprocess
 import sys
@@ -40,6 +41,7 @@ def test_a_copy_keeps_a_counterfactual_that_can_be_scored(llama):
     for copied in (copy.deepcopy(example), copy.copy(example)):
         assert llama.score(copied.counterfactual) == llama.score(example.counterfactual)
         assert llama.score(copied.counterfactual) != llama.score(copied)
+    assert type(dataclasses.replace(example.counterfactual, id="new")) is ma.Example
 
 
 def test_twenty_by_five_scores_take_a_few_kilobytes(tmp_path, llama):
