@@ -7,6 +7,7 @@ import numpy as np
 import scipy.stats
 
 _RESAMPLES = 1000
+_DRAWS_AT_ONCE = 2**16
 
 
 def interval(values: Any, weights: Any = 1) -> tuple[float, float, float]:
@@ -16,15 +17,15 @@ def interval(values: Any, weights: Any = 1) -> tuple[float, float, float]:
         return float(sample[0]) if len(sample) else math.nan, math.nan, math.nan
     weights = np.broadcast_to(weights, len(sample))
 
-    def mean(rows: np.ndarray) -> float:
-        return float(np.average(sample[rows], weights=weights[rows]))
+    def mean(rows: np.ndarray, axis: int = -1) -> np.ndarray:
+        return np.average(sample[rows], axis, weights[rows])
 
-    every, settings = np.arange(len(sample)), {"vectorized": False, "method": "percentile"}
+    every, batch = np.arange(len(sample)), math.ceil(_DRAWS_AT_ONCE / len(sample))
     found = scipy.stats.bootstrap(
-        [every], mean, n_resamples=_RESAMPLES, batch=1, random_state=rng, **settings
+        [every], mean, n_resamples=_RESAMPLES, batch=batch, method="percentile", random_state=rng
     )
     low, high = found.confidence_interval
-    return mean(every), float(low), float(high)
+    return float(mean(every)), float(low), float(high)
 
 
 def cell_intervals(each: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
