@@ -313,7 +313,6 @@ def _fields(example: Example) -> dict[str, Any]:
     return {one.name: getattr(example, one.name) for one in fields(Example)}
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Counterfactual(Example):
     """A prompt that knows whose counterfactual it is, and so can be scored.
 
@@ -321,6 +320,7 @@ class Counterfactual(Example):
     """
 
     owner: Example
+    """No field of the dataclass, which `dataclasses.asdict` would follow in a circle."""
 
     def __new__(cls, *given: Any, **named: Any) -> Any:
         """What `dataclasses.replace` makes of one has no owner, so it is a plain example."""

@@ -42,6 +42,7 @@ def test_a_copy_keeps_a_counterfactual_that_can_be_scored(llama):
         assert llama.score(copied.counterfactual) == llama.score(example.counterfactual)
         assert llama.score(copied.counterfactual) != llama.score(copied)
     assert type(dataclasses.replace(example.counterfactual, id="new")) is ma.Example
+    assert dataclasses.asdict(example)["counterfactual"]["text"] == "The grass is"
 
 
 def test_twenty_by_five_scores_take_a_few_kilobytes(tmp_path, llama):
