@@ -1,7 +1,9 @@
 """Importing the tests makes the package check its jaxtyping shapes on every call."""
 
-from jaxtyping import install_import_hook
+import jaxtyping
 
 from tests import shapes
 
-install_import_hook("mechattr", f"{shapes.__name__}.checked")
+# The hook decorates each function with whatever has this name.
+jaxtyping.jaxtyped = shapes.where_shaped
+jaxtyping.install_import_hook("mechattr", f"{shapes.__name__}.checked")

@@ -65,7 +65,9 @@ def test_the_encoder_study(run_study):
     assert f"Comprehensiveness, IG less Rollout: {lead:.3f} [" in text
 
 
-def test_the_grad_ellm_study(run_study):
+def test_the_grad_ellm_study(run_study, monkeypatch):
+    # Its 32 steps for each target would take most of the time, and it has tests of its own.
+    monkeypatch.setattr(ma.ReAGent, "inseq", lambda: ma.ReAGent(steps=2, probes=2))
     runs, text = run_study("grad_ellm_study.py", "llama")
     means = runs["tellmewhy"].summary().set_index(["metric", "method"])["mean"]["π-Soft-NC"]
     assert f"| tellmewhy | 2 | – | {means['Grad-ELLM'] - means['Input x Gradient']:.3f} [" in text
