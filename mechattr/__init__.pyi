@@ -19,7 +19,12 @@ from .core.site import all_but as all_but
 from .core.units import sentences as sentences
 from .core.units import words as words
 from .explanations.explain import explain as explain
+from .features.dictionary import Dictionary as Dictionary
+from .features.direction import Direction as Direction
+from .features.probe import probe as probe
+from .features.profile import profile as profile
 from .games.data import data_game as data_game
+from .games.features import feature_game as feature_game
 from .games.game import Game as Game
 from .games.heads import head_game as head_game
 from .games.tokens import token_game as token_game
@@ -38,6 +43,7 @@ from .interventions.means import mean as mean
 from .interventions.patching import patch as patch
 from .interventions.routing import dynamic as dynamic
 from .interventions.routing import fixed as fixed
+from .interventions.steering import clamp as clamp
 from .interventions.steering import steer as steer
 from .lenses.decoding import BALOR as BALOR
 from .lenses.decoding import Decoding as Decoding

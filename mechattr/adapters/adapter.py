@@ -63,6 +63,8 @@ class Adapter:
         self.hooked, self.cfg = hooked, hooked.cfg
         self._usage_by_thread = collections.defaultdict[int, Usage](Usage)
         self.warned_of_plain_logit = False
+        self.vetted = weakref.WeakSet[object]()
+        """The dictionaries whose fit to this model has been measured."""
         if not self.is_classifier and (
             self.cfg.attention_dir != "causal" or "blocks.0.hook_resid_pre" not in hooked.hook_dict
         ):
@@ -74,7 +76,9 @@ class Adapter:
         if getattr(self.cfg, "ungroup_grouped_query_attention", False):
             n_kv_heads = self.cfg.n_heads
         self.points = dict(hooked.hook_dict) | self._own_points()
-        self.layout = Layout(self.cfg.n_layers, self.cfg.n_heads, n_kv_heads, self.points)
+        cfg = self.cfg
+        widths = cfg.d_model, cfg.d_head, cfg.d_mlp or 0
+        self.layout = Layout(cfg.n_layers, cfg.n_heads, n_kv_heads, self.points, *widths)
         self.original: nn.Module = getattr(hooked, "original_model", None) or hooked
         self.modules = list(dict.fromkeys([*hooked.modules(), *self.original.modules()]))
         self._attributes = [vars(module) for module in self.modules]

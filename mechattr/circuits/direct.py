@@ -47,6 +47,7 @@ def direct_effects(model: Model, examples: Examples, site: Site | str | None = N
         each = _each(model, wiring, listed, None)[:, : len(entries)]
         return mean_grid(model, listed, each, {"site": entries}, site, _METHOD)
     site = one_site(site)
+    site.require_whole_width("ma.direct_effects")
     if site.kind not in _IN_THE_STREAM:
         raise MechattrError(
             f"{site.kind!r} is not written to the stream, so it has no direct effect. Choose one "

@@ -16,7 +16,7 @@ from mechattr.core.grid import Grid, label
 from mechattr.core.intervention import Edit, Intervention, Place, overwrite
 from mechattr.core.site import Site, Sites, as_sites, hook_name, one_site
 from mechattr.interventions.patching import on_the_prompt, source_positions
-from mechattr.methods.cells import Axes, Cells, checked, first_difference, mean_grid
+from mechattr.methods.cells import Axes, Cells, checked, chosen_axes, first_difference, mean_grid
 from mechattr.methods.patching import named
 from mechattr.runtime import budget
 from mechattr.runtime.model import Examples, Model
@@ -49,8 +49,10 @@ def path_patching(
     wiring, layout = wiring_of(model), model.adapter.layout
     if isinstance(senders, Site | str):
         site = one_site(senders)
+        site.require_whole_width("Path patching")
         usual = ["head"] if site.has_heads else []
         swept = [axes] if isinstance(axes, str) else list(axes or usual)
+        chosen_axes(model, [], site, swept, besides="feature")
         cells = Cells.of(model, examples, on_the_prompt(site), ["layer", *swept])
         listed, entries, sent = cells.examples, cells.axes, _each_cell(site, cells)
     else:
@@ -87,6 +89,7 @@ def _each_cell(site: Site, cells: Cells) -> list[Site]:
 def sources_at(model: Model, graph: EdgeGraph, site: Site) -> list[int]:
     """The numbers of the sources whose outputs make up the site."""
     layout = model.adapter.layout
+    site.require_whole_width("An edge")
     if site.kind == "embed" or (site.kind == "resid_pre" and site.layers == (0,)):
         return [0]
     if site.kind not in (*_OF_HEADS, "mlp_out"):
@@ -124,6 +127,7 @@ def _receivers(model: Model, graph: EdgeGraph, receivers: Sites) -> list[_Receiv
             found.append(_Receiver([numbers[given]], Site("embed")))
             continue
         site = one_site(given)
+        site.require_whole_width("An edge")
         layers = list(site.names(layout))
         if site.kind in ("q", "k", "v"):
             heads = site.head_indices(layout)

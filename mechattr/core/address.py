@@ -17,6 +17,9 @@ class Layout:
     n_heads: int
     n_kv_heads: int
     points: Mapping[str, nn.Module]
+    d_model: int
+    d_head: int
+    d_mlp: int
 
     def point(self, name: str) -> nn.Module:
         if name not in self.points:
@@ -35,6 +38,10 @@ class Address:
     def first_layer(self, layout: Layout) -> int:
         """No block below this one holds any of the points."""
         return 0
+
+    @property
+    def label(self) -> str:
+        return repr(self)
 
 
 @dataclass(frozen=True)

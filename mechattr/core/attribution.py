@@ -43,7 +43,7 @@ class Attribution:
             raise MechattrError("Scores belong to an example: call Attribution(example, scores).")
         self.example, self.method, self.origin = example, method, origin
         self.columns = columns or Units.each(example.labels)
-        self.rows = rows or Units.each(example.target_labels)
+        self.rows = rows or Units.each(example.row_labels)
         self.checks, self.flags = dict(checks or {}), tuple(flags)
         self.scores: Float[Tensor, "row column"] = _as_scores(
             scores, len(self.rows), len(self.columns)

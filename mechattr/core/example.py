@@ -3,16 +3,20 @@
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechattr.core import readouts
+from mechattr.core.address import Address
 from mechattr.core.readouts import DEFAULT_READOUT, Readout
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
+
+if TYPE_CHECKING:
+    from mechattr.core.site import Site
 
 Span = tuple[int, int]
 Piece = str | Span | range
@@ -65,7 +69,7 @@ class Example:
         readouts.check_readout(self.readout)
         if self.has_foil and not readouts.reads_tokens(self.readout):
             raise MechattrError(
-                f"The readout {readouts.readout_name(self.readout)} reads the whole prediction, so "
+                f"The readout {readouts.readout_name(self.readout)} does not read the target, so "
                 "it cannot take a foil. Leave out the foil, or use readout='log_odds'."
             )
         length, n_targets = len(self.tokens), len(self.targets)
@@ -83,6 +87,8 @@ class Example:
             and len(self.segments) in (0, length)
         ):
             raise MechattrError("The example's tokens, offsets, spans and targets do not agree.")
+        if self.readout_site is not None:
+            self.readout_site.require_readable(self)
         if self.counterfactual is not None:
             object.__setattr__(self, "counterfactual", Counterfactual.of(self))
 
@@ -103,11 +109,34 @@ class Example:
         return bool(self.targets) and self.n_prompt == len(self.tokens)
 
     @property
+    def readout_site(self) -> "Site | None":
+        return cast("Site", self.readout) if isinstance(self.readout, Address) else None
+
+    @property
     def read_positions(self) -> Int[Tensor, "target"]:
+        """Where each target is predicted, or the last position that the readout's site names."""
+        site = self.readout_site
+        if site is None or site.positions is None or self.n_prompt == len(self.tokens):
+            return self.predicting_positions
+        return site.position_indices(self)[-1:]
+
+    @property
+    def predicting_positions(self) -> Int[Tensor, "target"]:
         """The position whose output predicts each target."""
         if self.is_classification:
             return torch.zeros(1, dtype=torch.long)
         return torch.arange(self.n_prompt - 1, len(self.tokens) - 1)
+
+    @property
+    def row_labels(self) -> tuple[str, ...]:
+        """What each row of an attribution explains: a target, or the readout's site at a token."""
+        if self.readout_site is None:
+            return self.target_labels
+        name = self.readout_site.narrowed(positions=None).label
+        if self.readout_site.positions is None:
+            return tuple(f"{name} at {self.labels[at].strip()}" for at in self.read_positions)
+        tokens = "".join(self.labels[at] for at in self.readout_site.position_indices(self))
+        return (f"{name} at {tokens.strip()}",)
 
     @property
     def visible(self) -> Bool[Tensor, "target pos"]:
@@ -119,7 +148,8 @@ class Example:
     @property
     def user_text(self) -> Bool[Tensor, "pos"]:
         """The prompt without its special and template tokens: what metrics perturb."""
-        return ~self.special & (torch.arange(len(self.tokens)) < self.n_prompt)
+        is_text = ~self.special & (torch.arange(len(self.tokens)) < self.n_prompt)
+        return is_text & self.visible[-1] if self.readout_site and self.targets else is_text
 
     @property
     def is_gold(self) -> Bool[Tensor, "pos"]:
@@ -163,6 +193,11 @@ class Example:
             raise MechattrError(
                 "This foil is read after its own tokens, so the target's logits do not hold it. "
                 "Use model.score(example)."
+            )
+        if isinstance(self.readout, Address):
+            raise MechattrError(
+                f"This example reads {self.readout}, which the logits do not hold. Use "
+                "model.score(example)."
             )
         logits = widen(logits)
         if callable(self.readout):

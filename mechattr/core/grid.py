@@ -1,4 +1,4 @@
-"""Scores over layers and heads."""
+"""Scores over layers, heads, positions and features."""
 
 import dataclasses
 import itertools
@@ -26,7 +26,7 @@ Entry = int | str | Site
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Grid:
-    """Signed scores whose axes are some of "target", "layer", "head", "pos", "span" and "site".
+    """Signed scores over some of "target", "layer", "head", "pos", "span", "feature" and "site".
 
     `axes` maps each axis, in order, to its entries: indices in the model or the example, the names
     of spans, or sites. A sweep's scores are the mean of `each`, which has a row for each of
@@ -139,19 +139,19 @@ class Grid:
         dim, known = self._dim(axis), list(self.axes[axis])
         labels = [label(one) for one in known]
         if label(entry) not in labels:
-            raise MechattrError(f"This grid has no {axis} {entry}. It has {labels}.")
+            held = labels if len(labels) <= 200 else f"the {len(labels)} in grid.axes[{axis!r}]"
+            raise MechattrError(f"This grid has no {axis} {entry}. It has {held}.")
         index = labels.index(label(entry))
         grid = self._without([axis], lambda x: x.select(dim, index))
         return dataclasses.replace(grid, site=self._narrowed({axis: known[index]}))
 
     def _narrowed(self, cell: Mapping[str, Any]) -> Site:
         site = cell["site"] if isinstance(cell.get("site"), Site) else self.site
-        layered = not site.is_raw and site.kind != "embed"
-        return Site(
-            site.kind,
-            layers=cell.get("layer", site.layers) if layered else None,
+        return site.narrowed(
+            layers=cell.get("layer", site.layers),
             heads=cell.get("head", site.heads),
             positions=cell.get("pos", cell.get("span", site.positions)),
+            features=cell.get("feature", site.features),
         )
 
     def _dim(self, axis: str) -> int:
@@ -167,20 +167,4 @@ class Grid:
 
 
 def label(entry: Entry) -> int | str:
-    """A head, an MLP and the input have the names that they have in a circuit."""
-    if not isinstance(entry, Site):
-        return entry
-    match entry.kind, entry.layers, entry.heads:
-        case "z", (layer,), (head,):
-            name = f"a{layer}.h{head}"
-        case "mlp_out", (layer,), None:
-            name = f"m{layer}"
-        case "resid_pre", (0,), None:
-            name = "input"
-        case _:
-            return repr(entry)
-    if entry.positions is None:
-        return name
-    return (
-        f"{name} at {entry.positions if isinstance(entry.positions, str) else [*entry.positions]}"
-    )
+    return entry.label if isinstance(entry, Site) else entry

@@ -8,26 +8,21 @@ import torch
 
 from mechattr.core import storage
 from mechattr.core.site import Site
+from mechattr.core.site_storage import StoredSite, site_content
 from mechattr.support.errors import MechattrError
 from mechattr.support.files import PathLike
 
-FORMAT, VERSION = "mechattr.grid", 1
+FORMAT, VERSION = "mechattr.grid", 2
 T = TypeVar("T")
-
-
-class _Site(pydantic.BaseModel):
-    kind: str
-    layers: list[int] | None
-    heads: list[int] | None
-    positions: list[int] | str | None
+_Axis = Literal["target", "layer", "head", "pos", "span", "feature", "site"]
 
 
 class _Grid(pydantic.BaseModel):
     format: str
     version: int
     method: str
-    site: _Site
-    axes: dict[Literal["target", "layer", "head", "pos", "span", "site"], list[int | str | _Site]]
+    site: StoredSite
+    axes: dict[_Axis, list[int | str | StoredSite]]
     dtype: Literal["float32", "float64"]
     scores: list[pydantic.FiniteFloat]
     prompts: list[str]
@@ -39,12 +34,12 @@ class _Grid(pydantic.BaseModel):
 def save(path: PathLike, grid: Mapping[str, Any]) -> None:
     scores, each, example = grid["scores"], grid["each"], grid["example"]
     axes = {
-        axis: [vars(entry) if isinstance(entry, Site) else entry for entry in entries]
+        axis: [site_content(entry) if isinstance(entry, Site) else entry for entry in entries]
         for axis, entries in grid["axes"].items()
     }
     content = {
         **grid,
-        "site": vars(grid["site"]),
+        "site": site_content(grid["site"]),
         "axes": axes,
         "dtype": "float64" if scores.dtype == torch.float64 else "float32",
         "scores": storage.short(scores.flatten()),
@@ -61,7 +56,7 @@ def load(path: PathLike, build: Callable[..., T]) -> T:
 def _fields(data: Any) -> dict[str, Any]:
     stored = _Grid.model_validate(data)
     axes = {
-        axis: [Site(**dict(entry)) if isinstance(entry, _Site) else entry for entry in entries]
+        axis: [entry.site() if isinstance(entry, StoredSite) else entry for entry in entries]
         for axis, entries in stored.axes.items()
     }
     shape, dtype = torch.Size(map(len, axes.values())), getattr(torch, stored.dtype)
@@ -73,7 +68,7 @@ def _fields(data: Any) -> dict[str, Any]:
     return {
         "scores": torch.tensor(stored.scores, dtype=dtype).view(shape),
         "axes": axes,
-        "site": Site(**dict(stored.site)),
+        "site": stored.site.site(),
         "example": stored.example and storage.example_from(stored.example),
         "method": stored.method,
         "each": torch.tensor(rows, dtype=dtype).view(len(rows), *shape) if rows else None,

@@ -86,12 +86,14 @@ class Edit:
     def record(self) -> dict[str, Any]:
         """What a result stores of the edit."""
         is_trained = any(tensor.requires_grad for tensor in self.tensors or ())
-        digest = _digest(self.tensors) if is_trained else self._lasting_digest
+        digest = digest_of(self.tensors) if is_trained else self._lasting_digest
+        if digest and (basis := getattr(self.site, "basis", None)):
+            digest = basis.digest() and f"{digest}-{basis.digest()}"
         return {"kind": self.kind, "sites": [repr(self.site)], "digest": digest}
 
     @functools.cached_property
     def _lasting_digest(self) -> str | None:
-        return _digest(self.tensors)
+        return digest_of(self.tensors)
 
 
 @dataclass(frozen=True)
@@ -159,7 +161,7 @@ def _raw_hook(where: str | Callable[[str], bool], fn: Callable[..., Any]) -> Int
     return Intervention((Edit("hook", HookNames(where), change, reach=Reach.BATCH),))
 
 
-def _digest(tensors: Sequence[Tensor] | None) -> str | None:
+def digest_of(tensors: Sequence[Tensor] | None) -> str | None:
     if tensors is None:
         return None
     digest = hashlib.sha256()

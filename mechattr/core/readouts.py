@@ -1,19 +1,21 @@
-"""The number that is explained, as a function of the logits."""
+"""The number that is explained: a function of the logits, or the activation at a site."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast, get_args
 
+import pydantic
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from mechattr.core.address import Address
 from mechattr.support.errors import MechattrError, unknown
 
 TokenReadout = Literal["logit", "log_prob", "probability", "log_odds"]
 NamedReadout = Literal[TokenReadout, "kl"]
-Readout = NamedReadout | Callable[..., Any]
+Readout = NamedReadout | Callable[..., Any] | pydantic.InstanceOf[Address]
 
 
 class UnnamedReadout(str):
@@ -25,7 +27,7 @@ DEFAULT_READOUT = cast(Readout, UnnamedReadout("logit"))
 
 @dataclass(frozen=True)
 class StoredReadout:
-    """What a file says of a readout that it cannot hold: a function's name, or a site."""
+    """What a file says of a readout that it cannot hold: a function, or an unknown site."""
 
     kind: Literal["function", "site"]
     name: str
@@ -72,13 +74,16 @@ def any_of(members: Iterable[str | int]) -> AnyOf:
 
 
 def check_readout(readout: object) -> None:
-    if not callable(readout) and readout not in get_args(NamedReadout):
-        raise unknown("readout", readout, [*get_args(NamedReadout), "a function of the logits"])
+    if not (callable(readout) or isinstance(readout, Address) or readout in get_args(NamedReadout)):
+        others = ["a function of the logits", "a site"]
+        raise unknown("readout", readout, [*get_args(NamedReadout), *others])
 
 
 def readout_name(readout: Readout) -> str:
     if isinstance(readout, str):
         return str(readout)
+    if isinstance(readout, Address):
+        return readout.label
     return getattr(readout, "__name__", type(readout).__name__)
 
 
@@ -88,7 +93,7 @@ def reads_tokens(readout: Readout) -> bool:
 
 
 def log_prob_unless_special(readout: Readout) -> Readout:
-    """For the methods defined on the log-probability. KL and a function ask something else."""
+    """For the methods defined on the log-probability. Other readouts ask something else."""
     return "log_prob" if reads_tokens(readout) else readout
 
 

@@ -5,13 +5,14 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechattr.core.address import Address, Layout, NamedPoint
+from mechattr.core.basis import Basis, Chosen
 from mechattr.core.example import Example
 from mechattr.core.indices import Indices, as_indices, require_mask_fits, within
 from mechattr.core.intervention import Edit, Intervention, Reach
@@ -37,6 +38,7 @@ _NAMES = {
 }
 _QUERY_BY_KEY = ("attn_scores", "pattern")  # [batch, head, query, key]
 _PER_HEAD = ("q", "k", "v", "z", "result")  # [batch, pos, head, d]; the rest are [batch, pos, d]
+NEURONS = ("pre", "pre_linear", "post")
 EMBED = _NAMES["embed"]
 UNEMBED_INPUT = "unembed.hook_in"
 
@@ -75,12 +77,17 @@ class Site(Address):
     mean the same in a batch, in generation and under teacher forcing. In a pattern they are the
     queries. Under grouped-query attention the heads of `k` and `v` are the key-value heads. A
     boolean mask may stand for any of the indices.
+
+    `features` are entries of the last axis: at "post" the MLP's neurons. `ma.Dictionary` and
+    `ma.Direction` give sites whose last axis is their own.
     """
 
     kind: str
     layers: tuple[int, ...] | None
     heads: tuple[int, ...] | None
     positions: tuple[int, ...] | str | None
+    features: tuple[int, ...] | None
+    basis: Basis | None
 
     def __init__(
         self,
@@ -88,6 +95,7 @@ class Site(Address):
         layers: Indices = None,
         heads: Indices = None,
         positions: Indices | str = None,
+        features: Indices = None,
     ) -> None:
         if kind not in _NAMES:
             if "hook_" not in kind:
@@ -101,21 +109,44 @@ class Site(Address):
             raise MechattrError(f"{kind!r} has no heads. These kinds do: {kinds}.")
         if layers is not None and kind == "embed":
             raise MechattrError("'embed' comes before every layer; leave out `layers`.")
-        if not isinstance(positions, str):
-            positions = as_indices("positions", positions)
-        vars(self).update(
-            kind=kind,
-            layers=as_indices("layers", layers),
-            heads=as_indices("heads", heads),
-            positions=positions,
-        )
+        if features is not None and (kind in _QUERY_BY_KEY or kind not in _NAMES):
+            raise MechattrError(
+                f"The last axis of {kind!r} is not one of features. Leave out `features`, and "
+                "choose along it in site.edit(fn)."
+            )
+        chosen = _chosen(layers=layers, heads=heads, positions=positions, features=features)
+        vars(self).update(kind=kind, basis=None, **chosen)
 
     def __repr__(self) -> str:
         parts = [repr(self.kind)]
-        for axis in ("layers", "heads", "positions"):
+        for axis in ("layers", "heads", "positions", "features", "basis"):
             if (value := getattr(self, axis)) is not None:
-                parts.append(f"{axis}={value if isinstance(value, str) else list(value)!r}")
+                parts.append(f"{axis}={list(value) if isinstance(value, tuple) else value!r}")
         return f"Site({', '.join(parts)})"
+
+    @property
+    def label(self) -> str:
+        """A short name. A head, an MLP and the input have those that they have in a circuit."""
+        role = self.basis and self.basis.role
+        match role, self.kind, self.layers, self.heads, self.features:
+            case None, "z", (layer,), (head,), None:
+                name = f"a{layer}.h{head}"
+            case None, "mlp_out", (layer,), None, None:
+                name = f"m{layer}"
+            case None, "post", (layer,), None, (neuron,):
+                name = f"m{layer}.n{neuron}"
+            case None, "resid_pre", (0,), None, None:
+                name = "input"
+            case "features", _, _, _, (feature,) if self.basis:
+                name = f"{self.basis.name}.f{feature}"
+            case (("error" | "direction"), _, ((_,) | None), _, _) if self.basis:
+                name = self.basis.name
+            case _:
+                return repr(self)
+        if self.positions is None:
+            return name
+        positions = self.positions
+        return f"{name} at {positions if isinstance(positions, str) else list(positions)}"
 
     def edit(self, fn: Callable[..., Any], *, pointwise: bool = False) -> Intervention:
         """Replace the addressed slice `x` by `fn(x)` or `fn(x, hook)`, in the hook point's axes.
@@ -149,7 +180,17 @@ class Site(Address):
 
     @property
     def has_heads(self) -> bool:
-        return self.kind in _PER_HEAD + _QUERY_BY_KEY
+        return self.basis is None and self.kind in _PER_HEAD + _QUERY_BY_KEY
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether it is a dictionary's features, most of which are 0 at any position."""
+        return self.basis is not None and self.basis.role == "features"
+
+    @property
+    def names_features(self) -> bool:
+        """Whether it is about features one by one, so that a grid gets an axis of them."""
+        return self.features is not None or self.is_sparse
 
     @property
     def has_keys(self) -> bool:
@@ -169,17 +210,41 @@ class Site(Address):
             kinds = ", ".join(kind for kind in _NAMES if hook_name(kind, 0) in layout.points)
             raise MechattrError(f"This model has no {self.kind!r} site. It has: {kinds}.")
         self.head_indices(layout)
+        if self.features is not None or self.basis is not None:
+            self._among(self.width(layout))
         return names
 
-    def in_layer(self, layer: int) -> "Site":
+    def narrowed(self, **axes: Indices | str) -> Self:
+        """A copy with other layers, heads, positions or features."""
         if self.is_raw or self.kind == "embed":
-            return self
-        return Site(self.kind, layer, self.heads, self.positions)
+            axes.pop("layers", None)
+        site = copy.copy(self)
+        vars(site).update(_chosen(**axes))
+        return site
+
+    def in_layer(self, layer: int) -> "Site":
+        return self.narrowed(layers=layer)
 
     def at_positions(self, positions: str) -> "Site":
-        site = copy.copy(self)
-        vars(site).update(positions=positions)
+        return self.narrowed(positions=positions)
+
+    def in_basis(self, basis: Basis) -> "Site":
+        """The basis has taken over the choice of heads."""
+        site = Site(self.kind, self.layers, None, self.positions, self.features)
+        vars(site).update(basis=basis)
         return site
+
+    def plain(self) -> "Site":
+        """The activations that its features are read from."""
+        heads = self.heads if self.basis is None else self.basis.heads
+        return Site(self.kind, self.layers, heads, self.positions)
+
+    def require_whole_width(self, who: str) -> None:
+        if self.features is not None or self.basis is not None:
+            raise MechattrError(
+                f"{who} cannot tell neurons, directions or features apart, so it does not take "
+                f"{self}. Use ma.attribution_patching or ma.activation_patching."
+            )
 
     def require_block(self) -> None:
         """Raise unless it is every combination of some layers, heads and positions."""
@@ -193,6 +258,31 @@ class Site(Address):
             owner = f"Query head h reads key-value head h // {size}, so {self.kind!r} has"
             return within("head", self.heads, layout.n_kv_heads, owner)
         return within("head", self.heads, layout.n_heads, "The model has")
+
+    def width(self, layout: Layout) -> int:
+        """The length of the last axis, before `features` chooses along it."""
+        if self.basis is not None:
+            plain = self.plain()
+            heads = len(plain.head_indices(layout)) if plain.has_heads else 1
+            return self.basis.size(heads * plain.width(layout))
+        if self.kind in NEURONS:
+            return layout.d_mlp
+        return layout.d_head if self.kind in ("q", "k", "v", "z") else layout.d_model
+
+    def feature_indices(self, layout: Layout) -> list[int]:
+        width = self.width(layout)
+        return self._among(width) or list(range(width))
+
+    def _among(self, width: int) -> list[int] | None:
+        if self.features is None:
+            return None
+        owner = f"{self.kind!r} has" if self.basis is None else f"{self.basis} has"
+        return within("feature", self.features, width, owner)
+
+    def _chosen_of(self, vectors: Tensor) -> Chosen:
+        assert self.basis is not None
+        chosen = self._among(self.basis.size(vectors.shape[-1]))
+        return None if chosen is None else torch.tensor(chosen, device=vectors.device)
 
     def position_indices(self, example: Example) -> Int[Tensor, "pos"]:
         length, n_prompt = len(example.tokens), example.n_prompt
@@ -219,11 +309,43 @@ class Site(Address):
         return x.transpose(1, 2) if self.has_keys else x
 
     def take(self, x: Float[Tensor, "..."], positions: Int[Tensor, "pos"]) -> Float[Tensor, "..."]:
-        """An activation at `positions` and this site's heads, as [batch, pos, (head,) width]."""
-        x = self.by_position(x)[:, positions]
-        if self.heads is None:
-            return x
-        return x[:, :, within("head", self.heads, x.shape[2], "The model has")]
+        """What it addresses of an activation at `positions`, as [batch, pos, (head,) width]."""
+        return self.values(self.by_position(x)[:, positions])
+
+    def values(self, x: Float[Tensor, "batch pos ..."]) -> Float[Tensor, "batch pos ..."]:
+        """Its heads and features, at every position of `x`."""
+        if self.basis is not None:
+            vectors = self.basis.vectors(x)
+            return self.basis.read(vectors, self._chosen_of(vectors)).unflatten(0, x.shape[:2])
+        if self.heads is not None:
+            x = x[:, :, within("head", self.heads, x.shape[2], "The model has")]
+        return x if self.features is None else x[..., self._among(x.shape[-1])]
+
+    def slopes(
+        self, x: Float[Tensor, "batch pos ..."], gradient: Float[Tensor, "batch pos ..."]
+    ) -> Float[Tensor, "batch pos ..."]:
+        """The gradient by `values(x)`, from that by `x`."""
+        if self.basis is None:
+            return self.values(gradient)
+        vectors = self.basis.vectors(x)
+        found = self.basis.slopes(vectors, self._chosen_of(vectors), self.basis.vectors(gradient))
+        return found.unflatten(0, x.shape[:2])
+
+    def require_readable(self, example: Example) -> None:
+        """Raise unless it can be the example's readout."""
+        self.require_block()
+        if self.is_raw or self.has_keys:
+            raise MechattrError(
+                f"A readout is the sum over a site's last axis, which for {self.kind!r} is not one "
+                "of features. Read a site such as 'z', 'post' or 'resid_post'."
+            )
+        if self.positions is None or not example.targets:
+            return
+        if len(example.targets) > 1 or self.position_indices(example)[-1] >= example.n_prompt:
+            raise MechattrError(
+                f"The readout {self} names positions, so they must be in the prompt and the "
+                "example must have one target token. Give the whole text as the prompt."
+            )
 
     def require_seen(self, example: Example) -> None:
         last_read = int(example.read_positions[-1])
@@ -242,7 +364,9 @@ class AllBut(Site):
 
     def __init__(self, spared: Sequence[Site]) -> None:
         super().__init__(spared[0].kind)
-        vars(self).update(spared=tuple(spared))
+        basis = spared[0].basis
+        layers = None if basis is None else spared[0].layers
+        vars(self).update(spared=tuple(spared), basis=basis, layers=layers)
 
     def __repr__(self) -> str:
         return f"all_but({list(self.spared)})"
@@ -255,15 +379,17 @@ class AllBut(Site):
     def require_block(self) -> None:
         raise MechattrError("ma.all_but is for edits, such as ma.ablate. Give a plain site here.")
 
-    def is_spared(self, layout: Layout, layer: int, example: Example) -> Bool[Tensor, "pos head"]:
-        """With one column, where the kind has no heads."""
+    def is_spared(self, layout: Layout, layer: int, example: Example) -> Bool[Tensor, "pos ..."]:
+        """As [pos, (head,) width]. The width is 1 unless some site names features."""
         n_heads = len(self.head_indices(layout)) if self.has_heads else 1
-        spared = torch.zeros(len(example.tokens), n_heads, dtype=torch.bool)
+        width = self.width(layout) if any(site.features for site in self.spared) else 1
+        spared = torch.zeros(len(example.tokens), n_heads, width, dtype=torch.bool)
         for site in self.spared:
             if layer in site.names(layout):
-                heads = site.head_indices(layout) if self.has_heads else [0]
-                spared[site.position_indices(example)[:, None], heads] = True
-        return spared
+                heads = torch.tensor(site.head_indices(layout) if self.has_heads else [0])
+                features = site.feature_indices(layout) if width > 1 else [0]
+                spared[site.position_indices(example)[:, None, None], heads[:, None], features] = 1
+        return spared if self.has_heads else spared[:, 0]
 
 
 Sites = Site | str | Iterable[Site | str]
@@ -273,11 +399,14 @@ def all_but(sites: Sites) -> list[Site]:
     """For an edit: every layer, head and position of these sites' kinds, except those they name.
 
     `ma.ablate(ma.all_but(heads))` leaves only those heads, and a head that names positions only
-    there. Other kinds, such as the MLPs, are left alone.
+    there. Other kinds, such as the MLPs, are left alone. For a dictionary's features it is the
+    dictionary's other features, and not its error.
     """
-    by_kind: dict[str, list[Site]] = {}
+    by_kind: dict[tuple[str, Basis | None], list[Site]] = {}
     for site in as_sites(sites):
-        by_kind.setdefault(one_site(site).kind, []).append(site)
+        if site.basis is not None and not site.is_sparse:
+            raise MechattrError(f"ma.all_but takes a dictionary's features, and not {site.label}.")
+        by_kind.setdefault((one_site(site).kind, site.basis), []).append(site)
     return [AllBut(spared) for spared in by_kind.values()]
 
 
@@ -296,6 +425,13 @@ def one_site(site: Site | str) -> Site:
         raise MechattrError("This needs one site of a known kind, such as ma.Site('z').")
     first.require_block()
     return first
+
+
+def _chosen(**axes: Indices | str) -> dict[str, Any]:
+    return {
+        axis: given if axis == "positions" and isinstance(given, str) else as_indices(axis, given)  # type: ignore[arg-type]
+        for axis, given in axes.items()
+    }
 
 
 def fit(new: Any, old: Tensor, name: str) -> Tensor:

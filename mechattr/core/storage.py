@@ -12,6 +12,8 @@ import torch
 
 from mechattr.core.example import Example, Span
 from mechattr.core.readouts import NamedReadout, Readout, StoredReadout, readout_name
+from mechattr.core.site import Site
+from mechattr.core.site_storage import StoredSite, site_content
 from mechattr.core.units import Units
 from mechattr.support.errors import MechattrError
 from mechattr.support.files import PathLike, write_text
@@ -151,6 +153,8 @@ def readout_content(readout: Readout) -> str | dict[str, Any]:
         return str(readout)
     if isinstance(readout, StoredReadout):
         return dict(vars(readout))
+    if isinstance(readout, Site):
+        return {"kind": "site", "name": readout.label, "address": site_content(readout)}
     return {"kind": "function", "name": readout_name(readout), "address": {}}
 
 
@@ -226,8 +230,15 @@ def _example(stored: _Example) -> Example:
         "counterfactual": stored.counterfactual and _example(stored.counterfactual),
     }
     if isinstance(stored.readout, _Readout):
-        live["readout"] = StoredReadout(**dict(stored.readout))
+        live["readout"] = _readout(stored.readout)
     return Example(**{**dict(stored), **live})
+
+
+def _readout(stored: _Readout) -> Readout:
+    """An address that this release does not know is kept as it is."""
+    if stored.kind == "site" and stored.address.keys() == StoredSite.model_fields.keys():
+        return StoredSite.model_validate(stored.address).site()
+    return StoredReadout(**dict(stored))
 
 
 def _fields(stored: _Attribution) -> dict[str, Any]:

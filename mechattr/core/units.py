@@ -88,14 +88,14 @@ def group(example: Example, grouping: Grouping) -> Units:
 def output_units(example: Example, units: Units) -> Units:
     """The part of a partition of the positions that covers the targets."""
     if example.is_classification:
-        return Units.each(example.target_labels)
+        return Units.each(example.row_labels)
     start = example.n_prompt
     kept = [index for index, (_, stop) in enumerate(units.runs) if stop > start]
     runs = [(max(first, start) - start, stop - start) for first, stop in units.runs[kept[0] :]]
     # A contrast keeps its pairing in view.
-    paired = example.target_labels != example.labels[start:]
+    paired = example.row_labels != example.labels[start:]
     labels = [
-        "".join(example.target_labels[slice(*run)]).strip() if paired else units.labels[index]
+        "".join(example.row_labels[slice(*run)]).strip() if paired else units.labels[index]
         for index, run in zip(kept, runs, strict=True)
     ]
     return Units(tuple(labels), (0, *(stop for _, stop in runs)))

@@ -7,11 +7,20 @@ were released with.
 import dataclasses
 from typing import Any
 
+from mechattr.core.example import Example
 from mechattr.core.readouts import Readout
+from mechattr.methods.grad_ellm import GradELLM
+from mechattr.methods.perturbation import Occlusion
 from mechattr.metrics.soft import PiSoftNC, PiSoftNS
+from mechattr.runtime.attributing import Method
 from mechattr.support.settings import has_setting
 
 READOUT: Readout = "log_odds"
+
+
+def method(example: Example) -> Method:
+    """Grad-ELLM sees only attention, and so not what a site takes from its own token."""
+    return GradELLM.recommended() if example.readout_site is None else Occlusion()
 
 
 def metrics(seed: int) -> list[Any]:

@@ -5,9 +5,9 @@ from typing import Any
 
 from mechattr.core.example import Example
 from mechattr.core.readouts import Readout, UnnamedReadout
+from mechattr.core.site import Site
 from mechattr.explanations import defaults
 from mechattr.explanations.explanation import Explanation, scored
-from mechattr.methods.grad_ellm import GradELLM
 from mechattr.metrics.evaluate import Scorer
 from mechattr.runtime.attributing import Method, attribute_one
 from mechattr.runtime.checks import question_beyond_target, require_model
@@ -34,13 +34,16 @@ def explain(
     it names. The defaults are the readout "log_odds", `GradELLM.recommended()`, and `PiSoftNC` and
     `PiSoftNS` in their small presets. With a foil, the metrics judge the contrast. `metrics=[]`
     skips the scoring and the verdict. `seed` is for the default metrics and the controls.
+
+    With a site as the `readout`, such as a neuron or a feature, it explains that activation at the
+    prompt's last token, or where the site says. The default method is then `Occlusion()`.
     """
     require_model(model)
     if metrics is None:
         metrics = defaults.metrics(seed)
     _check_metrics(metrics)
     example = _example(model, prompt, target, foil, max_tokens, readout)
-    method = GradELLM.recommended() if method is None else method
+    method = defaults.method(example) if method is None else method
     attribution = attribute_one(method, model, example)
     if question_beyond_target(attribution.example):
         metrics = [defaults.following_the_question(metric) for metric in metrics]
@@ -64,6 +67,8 @@ def _example(
         if foil is not None:
             raise MechattrError("This example has its target. Give the foil to model.example too.")
         return prompt.reading(readout)
+    if isinstance(readout or getattr(prompt, "readout", None), Site):
+        max_tokens = 1  # The question is about the prompt.
     if target is None and not model.adapter.is_classifier:
         return model.generate(prompt, max_tokens, foil=foil, readout=readout)
     return model.example(prompt, target, foil=foil, readout=readout)

@@ -69,7 +69,7 @@ def judge(
     specificity: Score | None,
 ) -> Verdict:
     """`scores` and `controls` are paired. Metrics with no steps get a line for the whole output."""
-    labels, findings = attribution.example.target_labels, []
+    labels, findings = attribution.example.row_labels, []
     pairs = dict(zip(metric_names(scores), zip(scores, controls, strict=True), strict=True))
 
     def gains_at(target: int | None, of_whole: bool) -> dict[str, Gain]:

@@ -1,6 +1,5 @@
 """The game whose players are pieces of an example's text."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +17,15 @@ from mechattr.interventions.embeddings import fill_tokens
 from mechattr.runtime.batch import ALL
 from mechattr.runtime.checks import check, explained
 from mechattr.runtime.model import Model
-from mechattr.runtime.sweeps import Pending, Sweep, contrast, logits_for_kl, pending, together
+from mechattr.runtime.sweeps import (
+    Pending,
+    Sweep,
+    contrast,
+    logits_for_kl,
+    pending,
+    readout_of,
+    together,
+)
 from mechattr.support.errors import MechattrError
 from mechattr.text import prompts
 
@@ -97,7 +104,7 @@ class TokenGame(Game):
         kept = present[:, self.units.owners] | self.example.special
 
         def of(sequence: Example) -> Pending[Tensor]:
-            reader = read or functools.partial(sequence.read, targets=targets, clean=self.clean)
+            reader = read or readout_of(sequence, targets, self.clean)
             if self.fill is not None:
                 return pending(Sweep(sequence, fill_tokens(self.fill, ~kept), reader, targets))
             sweeps = (self._with_deletions(sequence, row, targets, reader) for row in kept)
@@ -109,7 +116,7 @@ class TokenGame(Game):
         return self.example.total(values) / self.example.total(torch.ones_like(values))
 
     def _with_deletions(
-        self, sequence: Example, kept: Bool[Tensor, "pos"], targets: slice, read: Read
+        self, sequence: Example, kept: Bool[Tensor, "pos"], targets: slice, read: Read | None
     ) -> Sweep:
         if isinstance(sequence, Rival):  # The foil's tokens are not players.
             kept = kept | (torch.arange(len(kept)) >= sequence.n_prompt)
@@ -129,4 +136,5 @@ class TokenGame(Game):
             has_stand_in=is_emptied,
         )
         reads = preceding[sequence.read_positions[targets] + 1] - 1
-        return Sweep(short, read=read, at=reads.tolist())
+        # A site's own token may be gone, with all before it. Its value is then 0.
+        return Sweep(short, read=read, at=reads.clamp(min=0).tolist())

@@ -11,7 +11,8 @@ from torch import Tensor
 from mechattr.core.alignment import prompt_spans, stretches
 from mechattr.core.example import Example
 from mechattr.core.intervention import Edit, Intervention, Place, overwrite
-from mechattr.core.site import AllBut, Site
+from mechattr.core.site import Site
+from mechattr.runtime.checks import check_site
 from mechattr.runtime.model import Model
 from mechattr.runtime.reading import read_each
 from mechattr.support.errors import MechattrError, QuestionWarning, warn
@@ -50,17 +51,21 @@ class Mean:
         return self.over([site])
 
     def over(self, sites: Sequence[Site]) -> Intervention:
-        """Sites that differ only in their layers and heads share one pass over the examples."""
+        """Sites that differ only in layers, heads and features share a pass over the examples."""
         layout, alike = self.model.adapter.layout, collections.defaultdict(list)
         for site in sites:
-            alike[site.kind, site.positions].append(site)
+            alike[site.kind, site.positions, site.basis].append(site)
         edits = {}
-        for (kind, positions), group in alike.items():
+        for group in alike.values():
             layers = sorted({layer for site in group for layer in site.names(layout)})
-            is_layered = not group[0].is_raw and kind != "embed"
-            slots, means = self._means(Site(kind, layers if is_layered else None, None, positions))
+            features = None
+            if all(site.features for site in group):
+                features = sorted({one for site in group for one in site.feature_indices(layout)})
+            slots, means = self._means(
+                group[0].narrowed(layers=layers, heads=None, features=features)
+            )
             by_layer = dict(zip(layers, means, strict=True))
-            edits.update({site: self._edit(site, slots, by_layer) for site in group})
+            edits.update({site: self._edit(site, slots, by_layer, features) for site in group})
         self._warn_of_pooling(sites)
         return Intervention(tuple(edits[site] for site in sites))
 
@@ -107,11 +112,23 @@ class Mean:
         means = torch.stack([total / counts[slot] for slot, total in totals.items()], dim=1)
         return {slot: number for number, slot in enumerate(totals)}, means
 
-    def _edit(self, site: Site, slots: dict[Hashable, int], by_layer: dict[int, Tensor]) -> Edit:
+    def _edit(
+        self,
+        site: Site,
+        slots: dict[Hashable, int],
+        by_layer: dict[int, Tensor],
+        features: list[int] | None,
+    ) -> Edit:
+        """`by_layer` has the means of `features`, or of all."""
         layout = self.model.adapter.layout
         means = {layer: by_layer[layer] for layer in site.names(layout)}
         if site.heads is not None:
             means = {layer: own[:, site.head_indices(layout)] for layer, own in means.items()}
+        if site.features is not None:
+            columns = torch.tensor(site.feature_indices(layout))
+            if features is not None:
+                columns = torch.searchsorted(torch.tensor(features), columns)
+            means = {layer: own[..., columns] for layer, own in means.items()}
 
         def values(place: Place) -> list[Tensor]:
             if self.by == "pooled":
@@ -147,7 +164,8 @@ def at_site(model: Model, examples: Sequence[Example], site: Site) -> Iterator[t
             f"{site.kind!r} has a column for each key, so it cannot be filled from other examples. "
             "Ablate 'z' instead, or use ma.patch."
         )
-    return read_each(model, examples, Site(site.kind) if isinstance(site, AllBut) else site)
+    check_site(model, examples, site)
+    return read_each(model, examples, site)
 
 
 def references(examples: Iterable[Example]) -> list[Example]:

@@ -1,28 +1,33 @@
 """The logit lens (nostalgebraist 2020), and through a mapping the affine lens."""
 
+import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mechattr.core.example import Example
 from mechattr.core.indices import Indices
 from mechattr.core.site import Site
 from mechattr.lenses.mapping import StateMap, mapped
-from mechattr.lenses.states import as_example, layers_of, spell, states_at
+from mechattr.lenses.states import as_example, is_vector, layers_of, spell, states_at
+from mechattr.lenses.writing import layer_after, promotion
 from mechattr.runtime.budget import Sizer, in_batches
 from mechattr.runtime.model import Model
 from mechattr.runtime.reading import unembed
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
+from mechattr.text import prompts
 from mechattr.text.prompts import Prompt
 
 
 def logit_lens(
     model: Model,
-    example: Prompt,
+    example: Prompt | Site | ArrayLike,
     *,
     layers: Indices = None,
     positions: Indices | str = None,
@@ -32,17 +37,48 @@ def logit_lens(
     """What the model would predict next if each block were its last: unembed(final_norm(h)).
 
     `example` may be any prompt. `mapping=ma.AffineMap.fit(model, texts)` gives the affine lens.
+
+    It may also be a [d_model] vector, or one neuron, direction or feature. Those are changes to a
+    state, so their logits are those of what they write, less those of a vector of zeros.
     """
-    chosen, example = layers_of(model, layers), as_example(model, example)
+    chosen = layers_of(model, layers)
     if not 1 <= k <= model.hooked.cfg.d_vocab:
         raise MechattrError(f"k must be from 1 to the size of the vocabulary, not {k}.")
+    if isinstance(example, Site) or is_vector(example):
+        if any(option is not None for option in (layers, positions, mapping)):
+            raise MechattrError("A vector or a feature takes no layers, positions or mapping.")
+        return _of_one(model, example, k)
+    example = as_example(model, cast(Prompt, example))
     read = Site("resid_post", positions=positions).position_indices(example)
     (states,) = states_at(model, [example], [read], chosen)
     last = model.hooked.cfg.n_layers - 1
     pairs = zip(states, chosen, strict=True)
     states = torch.stack([mapped(mapping, state, layer, last, model) for state, layer in pairs])
     name = "Logit lens" if mapping is None else "Affine lens"
-    return Lens(model, example, chosen, read, states, k, name)
+    return Lens(
+        model,
+        example,
+        chosen,
+        read,
+        lambda rows: unembed(model, example, states[rows], read),
+        k,
+        name,
+    )
+
+
+def _of_one(model: Model, given: Any, k: int) -> "Lens":
+    cfg, first, carrier = model.hooked.cfg, torch.tensor([0]), prompts.bare([0])
+    if isinstance(given, Site):
+        logits = promotion(model, given)[None, None]
+        label, layer = given.narrowed(positions=None).label, layer_after(model, given)
+    else:
+        vector = torch.as_tensor(given).detach()
+        if vector.shape != (cfg.d_model,):
+            raise MechattrError(f"The vector is {list(vector.shape)}, and must be [{cfg.d_model}].")
+        logits = unembed(model, carrier, vector[None, None], first)
+        label, layer = "vector", cfg.n_layers - 1
+    named = dataclasses.replace(carrier, labels=(label,))
+    return Lens(model, named, [layer], first, lambda rows: logits, k, "Logit lens")
 
 
 class Lens:
@@ -54,13 +90,13 @@ class Lens:
         example: Example,
         layers: list[int],
         positions: Int[Tensor, "pos"],
-        states: Float[Tensor, "layer pos d_model"],
+        logits_of_layers: Callable[[slice], Tensor],
         k: int,
         name: str,
     ) -> None:
         self.example, self.layers, self.name = example, layers, name
         self.positions: list[int] = positions.tolist()
-        self._unembed = lambda rows: unembed(model, example, states[rows], positions)
+        self._unembed = logits_of_layers
         size = Sizer(model).rows(len(example.tokens), len(positions))
 
         def top(rows: slice) -> Any:

@@ -1,34 +1,43 @@
 """Patchscopes (Ghandeharioun et al., arXiv 2401.06102): let a model say what a state holds."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
-import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mechattr.core.indices import Indices
+from mechattr.core.site import Site
 from mechattr.core.units import group, words
 from mechattr.lenses.decoding import Decoding
 from mechattr.lenses.mapping import StateMap, mapped, matching_layer
 from mechattr.lenses.reader import Patch, Reader
 from mechattr.lenses.readings import Reading, Readings
-from mechattr.lenses.scope import ScopePrompt
-from mechattr.lenses.states import as_example, layers_of, positions_of, states_at
+from mechattr.lenses.scope import Scope, ScopePrompt
+from mechattr.lenses.states import (
+    as_example,
+    decoder,
+    is_vector,
+    layers_of,
+    positions_of,
+    states_at,
+)
+from mechattr.lenses.writing import layer_after, one_feature, written
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import widen
 from mechattr.support.settings import describe
 from mechattr.text.prompts import Prompt
 
 
 def patchscope(
     model: Model,
-    source: Prompt | ArrayLike,
+    source: Prompt | Site | ArrayLike,
     word: str | None = None,
     prompt: ScopePrompt = None,
     *,
-    layer: int,
+    layer: int | None = None,
     into_layer: int | None = None,
     position: int | Sequence[int] | None = None,
     into: Model | None = None,
@@ -44,17 +53,24 @@ def patchscope(
     default it asks for a description. It runs on `into`, by default the same model, and is patched
     after block `into_layer`, by default at the same depth, with `mapping(state)`. `decode` is
     `ma.BALOR(...)` or `ma.Decoding(...)`; BALOR contrasts with the source's word, or with `plain`.
+
+    `source` may also be one neuron, direction or feature, and then needs no `layer`. The state is
+    what it writes, made as long as the placeholder's own.
     """
+    if layer is None and not isinstance(source, Site):
+        raise MechattrError("Give the `layer` after which the state is taken.")
+    if layer is None:
+        layer = layer_after(model, one_feature(decoder(model), cast(Site, source)))
     reader, chosen = Reader(into or model, prompt, decode, max_tokens), layers_of(model, [layer])
     pairs = _pairs(model, into or model, chosen, "same" if into_layer is None else [into_layer])
-    states, own_word = _source(model, source, word, position, chosen)
+    states, own_word = _source(model, source, word, position, chosen, reader.scope)
     (reading,) = _read(reader, into or model, states, pairs, mapping, plain or own_word, [])
     return reading
 
 
 def patchscope_sweep(
     model: Model,
-    source: Prompt | ArrayLike,
+    source: Prompt | Site | ArrayLike,
     word: str | None = None,
     prompt: ScopePrompt = None,
     *,
@@ -76,7 +92,7 @@ def patchscope_sweep(
     pairs = _pairs(model, into or model, chosen, into_layers)
     if into_layers is None or (layers is None and isinstance(into_layers, str)):
         pairs = [pair for pair in pairs if pair[1] <= reader.last_useful_layer] or pairs
-    states, own_word = _source(model, source, word, position, chosen)
+    states, own_word = _source(model, source, word, position, chosen, reader.scope)
     return _read(reader, into or model, states, pairs, mapping, plain or own_word, None)
 
 
@@ -87,10 +103,16 @@ def _pairs(model: Model, into: Model, layers: list[int], ends: Any) -> list[tupl
 
 
 def _source(
-    model: Model, source: Any, word: str | None, position: Indices, layers: list[int]
+    model: Model, source: Any, word: str | None, position: Indices, layers: list[int], scope: Scope
 ) -> tuple[dict[int, Tensor], str | None]:
     """Each layer's [slot, d_model] states, and the word that they are of, if that is known."""
-    if isinstance(source, Tensor | np.ndarray) and torch.as_tensor(source).is_floating_point():
+    if isinstance(source, Site):
+        if position is not None:
+            raise MechattrError("A feature has no position to be read at. Leave out `position`.")
+        prompt, slots = scope.encode(model.adapter)
+        lengths = widen(states_at(model, [prompt], [slots], layers)[0]).norm(dim=-1, keepdim=True)
+        return dict(zip(layers, lengths * written(model, source), strict=True)), word
+    if is_vector(source):
         if source.ndim not in (1, 2) or position is not None:
             raise MechattrError(
                 "A recorded state is [d_model], or [placeholder, d_model], and has no position. "

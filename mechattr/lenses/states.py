@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import regex
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -33,6 +35,11 @@ def layers_of(model: Model, layers: Indices) -> list[int]:
 def as_example(model: Model, text: Prompt) -> Example:
     """An example keeps its target, so that the states of an output can be read too."""
     return text if isinstance(text, Example) else prompts.encode(decoder(model).adapter, text)
+
+
+def is_vector(source: object) -> bool:
+    """An array of whole numbers is token ids."""
+    return isinstance(source, Tensor | np.ndarray) and torch.as_tensor(source).is_floating_point()
 
 
 def as_examples(model: Model, texts: Iterable[Prompt]) -> list[Example]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from mechattr.core.alignment import prompt_spans
@@ -14,14 +15,14 @@ from mechattr.core.grid import Grid
 from mechattr.core.readouts import negative_kl
 from mechattr.core.site import Site
 from mechattr.interventions.embeddings import first_true
-from mechattr.runtime.checks import check, explained
+from mechattr.runtime.checks import check, check_site, explained
 from mechattr.runtime.model import Examples, Model, as_examples
 from mechattr.runtime.sweeps import clean_logits
 from mechattr.support.errors import MechattrError, unknown
 from mechattr.support.numerics import finite
 
 Axes = Sequence[str] | None
-_ORDER = ("layer", "head", "pos", "span")
+_ORDER = ("layer", "head", "pos", "span", "feature")
 
 
 @dataclass(frozen=True)
@@ -30,26 +31,39 @@ class Cells:
     site: Site
     axes: dict[str, list[Any]]
     """The entries of those that are swept."""
+    active: list[list[int]] | None = None
+    """For each example, the only features of a dictionary that a patch would change."""
 
     @classmethod
     def of(cls, model: Model, examples: Examples, site: Site, axes: Sequence[str]) -> "Cells":
         layout, listed = model.adapter.layout, checked(model, examples)
-        known = [axis for axis in _ORDER if site.has_heads or axis != "head"]
-        for axis in axes:
-            if axis not in known:
-                raise unknown("axis", axis, known)
+        axes = chosen_axes(model, listed, site, axes)
         entries: dict[str, list[Any]] = {"layer": list(site.names(layout))}
         entries["head"] = site.head_indices(layout)
         if "pos" in axes:
             entries["pos"] = _shared_positions(site, listed, axes)
         if "span" in axes:
             entries["span"] = _shared_spans(site, listed)
+        if "feature" in axes:
+            entries["feature"] = site.feature_indices(layout)
         return cls(listed, site, {axis: entries[axis] for axis in _ORDER if axis in axes})
+
+    def with_active(self, active: Iterable[set[int]]) -> "Cells":
+        own = [sorted(features) or [0] for features in active]
+        axes = self.axes | {"feature": sorted(set().union(*own))}
+        return dataclasses.replace(self, axes={axis: axes[axis] for axis in self.axes}, active=own)
+
+    def of_example(self, index: int) -> "Cells":
+        if self.active is None:
+            return self
+        axes = self.axes | {"feature": self.active[index]}
+        site = self.site.narrowed(features=self.active[index])
+        return Cells([self.examples[index]], site, {axis: axes[axis] for axis in self.axes})
 
     @property
     def shape(self) -> list[int]:
-        """[layer, head, pos], with 1 for an axis that is not swept."""
-        return [len(self.axes[axis]) if axis in self.axes else 1 for axis in _ORDER[:3]]
+        """[layer, head, pos, feature], with 1 for an axis that is not swept."""
+        return [len(self.axes.get(axis, [0])) for axis in _ORDER if axis != "span"]
 
     @property
     def by_span(self) -> list[Site]:
@@ -57,11 +71,39 @@ class Cells:
         return [self.site.at_positions(span) for span in self.axes.get("span", ())] or [self.site]
 
     def grid(self, model: Model, found: Iterable[tuple[int, Tensor]], method: str) -> Grid:
-        """From each example's index, and its values in the order of [span, layer, head, pos]."""
+        """From each example's index, and its values in the order of span and then `shape`."""
         by_index, shape = dict(found), [len(entries) for entries in self.axes.values()]
-        each = torch.stack([by_index[index].cpu().flatten() for index in sorted(by_index)])
-        each = each.unflatten(1, (len(self.by_span), -1)).mT.reshape(len(each), *shape)
+        each = torch.stack(
+            [self._filled(index, by_index[index].cpu()) for index in sorted(by_index)]
+        )
+        each = each.transpose(1, 2).reshape(len(each), *shape)
         return mean_grid(model, self.examples, each, self.axes, self.site, method)
+
+    def _filled(self, index: int, values: Tensor) -> Float[Tensor, "span cell feature"]:
+        """With zeros for the features that are active in other examples alone."""
+        values = values.reshape(len(self.by_span), -1, self.of_example(index).shape[-1])
+        if self.active is None or "feature" not in self.axes:
+            return values
+        every, own = torch.tensor(self.axes["feature"]), torch.tensor(self.active[index])
+        filled = values.new_zeros(*values.shape[:2], len(every))
+        return filled.index_copy(2, torch.searchsorted(every, own), values)
+
+
+def chosen_axes(
+    model: Model, examples: Sequence[Example], site: Site, axes: Sequence[str], besides: str = ""
+) -> list[str]:
+    """Raises unless the model has the site, and the site has the axes."""
+    listed = [axes] if isinstance(axes, str) else list(axes)
+    is_error = site.basis is not None and site.basis.role == "error"
+    lacks = {"head": not site.has_heads, "feature": site.has_keys or is_error, besides: True}
+    known = [axis for axis in _ORDER if not lacks.get(axis)]
+    for axis in listed:
+        if axis not in known:
+            raise unknown("axis", axis, known)
+    check_site(model, examples, site)
+    if "feature" in listed:
+        model.require_neurons(site.narrowed(features=0))
+    return listed
 
 
 def mean_grid(

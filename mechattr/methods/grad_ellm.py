@@ -15,7 +15,7 @@ from mechattr.core.attribution import Attribution, on_all_positions
 from mechattr.core.example import Example
 from mechattr.core.grid import Grid
 from mechattr.core.readouts import Readout
-from mechattr.core.site import Site, after_w_o, hook_name
+from mechattr.core.site import NEURONS, Site, after_w_o, hook_name
 from mechattr.interventions.rules import lacks_neurons, lrp_rules
 from mechattr.runtime import budget
 from mechattr.runtime.attributing import BatchedMethod
@@ -80,6 +80,8 @@ class GradELLM(BatchedMethod):
 
     def explain(self, model: Model, examples: Sequence[Example]) -> list[Attribution]:
         asked = [explained(model, example, self.readout) for example in examples]
+        if len({_layers_below(model, example) for example in asked}) > 1:
+            return [self.explain(model, [example])[0] for example in asked]
 
         def run(indices: Sequence[int]) -> list[Attribution]:
             batch = [asked[index] for index in indices]
@@ -145,7 +147,8 @@ class GradELLM(BatchedMethod):
         rules = NO_RULES
         if self.rules == "lrp":
             rules = lrp_rules(model.adapter, conservative=False, mlps=not lacks_neurons(model))
-        points, by_attention = self._points(model), self.similarity == "attention"
+        points = self._points(model, _layers_below(model, examples[0]))
+        by_attention = self.similarity == "attention"
         for layer, heads in head_gradients(model, sequences, points, by_attention, rules):
             flows = [self._flow(*pair) for pair in zip(sequences, heads, strict=True)]
             for row, rival in zip(with_foils, flows[len(examples) :], strict=True):
@@ -153,12 +156,13 @@ class GradELLM(BatchedMethod):
                 flows[row].heads[paired, :, prompt] -= rival.heads[paired, :, prompt]
             yield layer, flows[: len(examples)]
 
-    def _points(self, model: Model) -> dict[int, str]:
+    def _points(self, model: Model, n_layers: int) -> dict[int, str]:
         """Where each layer's gradient is taken."""
         cfg = model.hooked.cfg
-        count = self.layers or math.ceil(round(cfg.n_layers * self.depth, 6))
-        if count > cfg.n_layers:
-            raise MechattrError(f"layers={count}, but the model has {cfg.n_layers}. Lower it.")
+        count = self.layers or math.ceil(round(n_layers * self.depth, 6))
+        if count > n_layers:
+            below = " below the readout" * (n_layers < cfg.n_layers)
+            raise MechattrError(f"layers={count}, but the model has {n_layers}{below}. Lower it.")
         if self.gradient_at == "after" and model.has_circuit:
             raise MechattrError(
                 "In a circuit each head has edges of its own, so their sum after W_O has no one "
@@ -171,7 +175,7 @@ class GradELLM(BatchedMethod):
             )
         return {
             layer: after_w_o(layer) if self.gradient_at == "after" else hook_name("z", layer)
-            for layer in range(cfg.n_layers - count, cfg.n_layers)
+            for layer in range(n_layers - count, n_layers)
         }
 
     def _flow(self, example: Example, heads: Heads) -> Flow:
@@ -193,6 +197,26 @@ class GradELLM(BatchedMethod):
         w = heads.gradient.reshape(heads.q.shape)
         flow = einops.einsum(w, v, "target head d, pos head d -> target head pos")
         return Flow(weight * flow, is_constant)
+
+
+def _layers_below(model: Model, example: Example) -> int:
+    """How many attention layers the readout follows."""
+    site, cfg = example.readout_site, model.hooked.cfg
+    if site is None:
+        return cfg.n_layers
+    before = ["embed", "resid_pre", "q", "k", "v"]
+    if getattr(cfg, "parallel_attn_mlp", False):
+        before += [*NEURONS, "mlp_out"]
+    count = max(site.names(model.adapter.layout)) + (site.kind not in before)
+    is_at_a_query = site.positions is None or site.position_indices(example).equal(
+        example.read_positions
+    )
+    if not (count and is_at_a_query):
+        raise MechattrError(
+            f"Grad-ELLM follows the attention of one position, so it cannot explain {site}. Use "
+            "Occlusion or a gradient method."
+        )
+    return count
 
 
 def _scaled_cosine(

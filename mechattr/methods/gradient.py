@@ -16,6 +16,8 @@ from mechattr.core.grid import Grid
 from mechattr.core.readouts import Readout
 from mechattr.core.site import EMBED, Site, one_site
 from mechattr.core.units import Units
+from mechattr.methods.cells import Axes, chosen_axes
+from mechattr.methods.site_scores import SiteScores
 from mechattr.methods.terms import OneSlope, Terms
 from mechattr.runtime import budget
 from mechattr.runtime.attributing import BatchedMethod, method
@@ -50,7 +52,7 @@ class GradientMethod(BatchedMethod):
 
     def explain(self, model: Model, examples: Sequence[Example]) -> list[Attribution]:
         asked = [explained(model, example, self.readout) for example in examples]
-        return self.attribute_each(model, asked, [Units.each(e.target_labels) for e in asked])
+        return self.attribute_each(model, asked, [Units.each(e.row_labels) for e in asked])
 
     @property
     def is_linear(self) -> bool:
@@ -63,7 +65,7 @@ class GradientMethod(BatchedMethod):
         return self.attribute(model, explained(model, example, self.readout), rows)
 
     def attribute(self, model: Model, example: Example, rows: Units | None = None) -> Attribution:
-        return self.attribute_each(model, [example], [rows or Units.each(example.target_labels)])[0]
+        return self.attribute_each(model, [example], [rows or Units.each(example.row_labels)])[0]
 
     def attribute_each(
         self, model: Model, examples: Sequence[Example], rows: Sequence[Units]
@@ -106,10 +108,16 @@ class GradientMethod(BatchedMethod):
                 _check_completeness(results[-1], signed.sum(dim=1), rises[:count, index])
         return results
 
-    def grid(self, model: Model, example: Example, site: Site | str) -> Grid:
-        """The same score for `model.score(example)` at any site: [layer, (head,) pos]."""
+    def grid(self, model: Model, example: Example, site: Site | str, axes: Axes = None) -> Grid:
+        """The same score for `model.score(example)` at any site: [layer, (head,) pos, (feature)].
+
+        It has features if the site names some or is a dictionary's, whose inactive ones are left
+        out. `axes` keeps only some of the four, as `["layer", "feature"]` does to rank neurons.
+        """
         check(model, example)
         example, site = explained(model, example, self.readout), one_site(site)
+        usual = ["layer", *["head"] * site.has_heads, "pos", *["feature"] * site.names_features]
+        kept = chosen_axes(model, [example], site, axes or usual, besides="span")
         layout = model.adapter.layout
         names = site.names(layout)
         terms = self.terms(model, [example], list(dict.fromkeys([EMBED, *names.values()])))
@@ -118,20 +126,25 @@ class GradientMethod(BatchedMethod):
             for name in slopes:
                 weighted = torch.tensordot(weights.to(gradients[name]), gradients[name], 1)
                 slopes[name] = slopes[name] + weighted[None]
-        layers = []
-        for name, slope in slopes.items():
-            # Masked attention scores are infinite, with no gradient: they count for nothing.
-            product = (slope * terms.gaps[name]).where(slope != 0, 0)
-            reduced = product.norm(dim=-1) if self.norm else product.sum(dim=-1)
-            layers.append(site.by_position(reduced)[0].movedim(0, -1).cpu())
         positions = site.position_indices(example)
-        scores = on_all_positions(example, torch.stack(layers))[..., positions]
-        axes = {"layer": list(names)}
+        fed = positions[positions < model.stop(example)]
+        layers = [SiteScores(layout, terms, name, slope, fed) for name, slope in slopes.items()]
+        active = layers[0].active(site)
+        scores = torch.stack([self._reduced(one, active, "feature" in kept) for one in layers])
+        unfed = scores.new_zeros(len(layers), len(positions) - len(fed), *scores.shape[2:])
+        scores, entries = torch.cat([scores, unfed], dim=1), {"layer": list(names)}
         if site.has_heads:
-            axes["head"] = site.head_indices(layout)
-            scores = scores[:, axes["head"]]
-        axes["pos"] = positions.tolist()
-        return Grid(finite(scores), axes, site, example, describe(self))
+            scores, entries["head"] = scores.transpose(1, 2), site.head_indices(layout)
+        entries["pos"] = positions.tolist()
+        if "feature" in kept:
+            entries["feature"] = active.feature_indices(layout)
+        grid = Grid(finite(scores), entries, site, example, describe(self), origin=model.origin())
+        return grid.sum(*(axis for axis in entries if axis not in kept))
+
+    def _reduced(self, scores: SiteScores, site: Site, by_feature: bool) -> Tensor:
+        if by_feature:
+            return (scores.each(site).abs() if self.norm else scores.each(site)).cpu()
+        return (scores.each(site).norm(dim=-1) if self.norm else scores.total(site)).cpu()
 
 
 def _sum_and_norm(product: Float[Tensor, "*axes d_model"]) -> Float[Tensor, "*axes 2"]:
@@ -160,7 +173,7 @@ class Saliency(GradientMethod):
     norm: bool = True
 
     def terms(self, model: Model, examples: Sequence[Example], names: Sequence[str]) -> Terms:
-        return Terms(OneSlope(trace(model, examples, names)), dict.fromkeys(names, torch.ones(())))
+        return Terms.slope_alone(trace(model, examples, names))
 
 
 @dataclass(frozen=True, kw_only=True)

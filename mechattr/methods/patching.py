@@ -22,6 +22,7 @@ from mechattr.methods.cells import Axes, Cells, first_difference, to_patch
 from mechattr.runtime import budget
 from mechattr.runtime.gradients import differentiable, pull_back, trace
 from mechattr.runtime.model import Examples, Model
+from mechattr.runtime.reading import active_features
 from mechattr.runtime.scoring import totals
 from mechattr.runtime.sweeps import Pending, results, together
 from mechattr.support.numerics import widen
@@ -38,20 +39,22 @@ def activation_patching(
 ) -> Grid:
     """The exact effect, with a batched pass for each cell (Meng et al., arXiv 2202.05262).
 
-    `axes` are those of "layer", "head", and "pos" or "span" to sweep; the site's other entries are
-    patched together. The default is layer by head where there are heads, else layer by position.
-    Over several examples the result is their mean. With `restore` it is the rise in the
-    counterfactual's score when the cell is taken from the prompt.
+    `axes` are those of "layer", "head", "pos" or "span", and "feature" to sweep; the site's other
+    entries are patched together. The default is layer by head where there are heads, else layer by
+    position; features take the place of positions where the site names some. A dictionary's are
+    those active in a prompt or its counterfactual. Over several examples the result is their mean.
+    With `restore` it is the rise in the counterfactual's score when the cell is taken from the
+    prompt.
     """
-    cells = _cells(model, examples, site, axes)
-    sites = cells.by_span
-    if "layer" in cells.axes:  # Each layer is a sweep of its own, which starts there.
-        sites = [one.in_layer(layer) for one in sites for layer in cells.axes["layer"]]
-    patches = [from_counterfactual(one, source) for one in sites]
+    cells = _cells(model, examples, site, axes, source, restore)
 
     def effects(index: int) -> Pending[Tensor]:
-        example = to_patch(model, cells.examples[index], restore)
-        variants = (_one_at_a_time(model, cells, example, patch) for patch in patches)
+        example, own = to_patch(model, cells.examples[index], restore), cells.of_example(index)
+        sites = own.by_span
+        if "layer" in own.axes:  # Each layer is a sweep of its own, which starts there.
+            sites = [one.in_layer(layer) for one in sites for layer in own.axes["layer"]]
+        patches = (from_counterfactual(one, source) for one in sites)
+        variants = (_one_at_a_time(model, own, example, patch) for patch in patches)
         scores = together([totals(example), *(totals(example, edits) for edits in variants)])
         drops = scores.then(lambda found: found[0] - torch.cat(found[1:]))
         return drops.then(torch.neg) if restore else drops
@@ -71,21 +74,24 @@ def attribution_patching(
     restore: bool = False,
 ) -> Grid:
     """`activation_patching` to first order, from one backward pass (arXiv 2310.10348)."""
-    cells = _cells(model, examples, site, axes)
-    patches = [from_counterfactual(one, source) for one in cells.by_span]
+    cells = _cells(model, examples, site, axes, source, restore)
 
     def run(indices: Sequence[int]) -> list[Tensor]:
         """The slope of each score in the share of each cell that is patched, at a share of 0."""
         batch = [to_patch(model, cells.examples[index], restore) for index in indices]
+        each = [cells.of_example(index) for index in indices]
         with differentiable():
-            zeros = model.adapter.embedding.new_zeros(len(batch), len(patches), *cells.shape)
-            shares = widen(zeros).requires_grad_()
-            edits = [_in_shares(cells, patches, own) for own in shares]
+            zeros = (
+                model.adapter.embedding.new_zeros(len(one.by_span), *one.shape) for one in each
+            )
+            shares = [widen(own).requires_grad_() for own in zeros]
+            edits = [_in_shares(*pair, source) for pair in zip(each, shares, strict=True)]
             found = trace(model, batch, [], edits=edits, keep_graph=True)
-            (slopes,) = pull_back(found.values, [shares], found.totals.to(found.values))
-        return list(slopes if restore else -slopes)
+            slopes = pull_back(found.values, shares, found.totals.to(found.values))
+        return [slope if restore else -slope for slope in slopes]
 
-    found = budget.by_example(model, cells.examples, run, "backward")
+    roomy = model.with_room_for(len(set().union(*cells.active or ())))
+    found = budget.by_example(roomy, cells.examples, run, "backward")
     return cells.grid(model, found, named("attribution patching", restore))
 
 
@@ -93,36 +99,43 @@ def named(method: str, restore: bool) -> str:
     return f"restoring by {method}" if restore else method
 
 
-def _cells(model: Model, examples: Examples, given: Site | str, axes: Axes) -> Cells:
+def _cells(
+    model: Model, examples: Examples, given: Site | str, axes: Axes, source: Source, restore: bool
+) -> Cells:
     site = on_the_prompt(one_site(given))
-    usual = ("layer", "head") if site.has_heads else ("layer", "pos")
-    cells = Cells.of(model, examples, site, [axes] if isinstance(axes, str) else axes or usual)
+    usual = ["head"] * site.has_heads + ["feature"] * site.names_features
+    cells = Cells.of(model, examples, site, axes or ["layer", *(usual or ["pos"])])
     for example in cells.examples:
         for one in cells.by_span:
             source_positions(one, example)
-    return cells
+    if not site.is_sparse or site.features is not None:
+        return cells
+    patched = [example.swapped() if restore else example for example in cells.examples]
+    under = (edit for edit in model.intervention.edits if source == "edited" and not edit.source)
+    others = [example.counterfactual for example in patched]
+    theirs = active_features(model.with_edits(Intervention(tuple(under))), others, site)
+    return cells.with_active(map(set.union, active_features(model, patched, site), theirs))
 
 
 def _one_at_a_time(model: Model, cells: Cells, example: Example, patch: Edit) -> Intervention:
-    """A variant for each head and position."""
-    _, n_heads, n_positions = cells.shape
-    heads, orders = torch.cartesian_prod(torch.arange(n_heads), torch.arange(n_positions)).T
+    """A variant for each head, position and feature."""
+    shape = torch.Size(cells.shape[1:])
+    orders = torch.arange(shape.numel()) // shape[2] % shape[1]
 
     def where(place: Place) -> Tensor:
-        is_head = heads[place.variants, None] == torch.arange(n_heads)
-        is_position = orders[place.variants, None] == torch.arange(n_positions)
-        return _laid_out(cells, is_head[:, :, None] & is_position[:, None], place)
+        is_own = place.variants[:, None] == torch.arange(shape.numel())
+        return _laid_out(cells, is_own.unflatten(1, shape), place)
 
     assert isinstance(patch.site, Site)
     starts = patch.site.position_indices(example)
     if starts.equal(source_positions(patch.site, example)):
         starts = starts.clamp(min=first_difference(model, example))
     edit = _with_value(patch, where)
-    return Intervention((dataclasses.replace(edit, variants=len(heads), starts=starts[orders]),))
+    return Intervention((dataclasses.replace(edit, variants=len(orders), starts=starts[orders]),))
 
 
 def _in_shares(
-    cells: Cells, patches: list[Edit], shares: Float[Tensor, "span layer head pos"]
+    cells: Cells, shares: Float[Tensor, "span layer head pos feature"], source: Source
 ) -> Intervention:
     def blended(patch: Edit, own: Tensor) -> Edit:
         def share(place: Place) -> Tensor:
@@ -131,15 +144,16 @@ def _in_shares(
 
         return dataclasses.replace(_with_value(patch, share), change=_blend)
 
+    patches = (from_counterfactual(site, source) for site in cells.by_span)
     return Intervention(tuple(map(blended, patches, shares)))
 
 
 def _laid_out(cells: Cells, table: Tensor, place: Place) -> Tensor:
-    """From [variant, head, pos] to the axes of the site's slice."""
+    """From [variant, head, pos, feature] to the axes of the site's slice."""
     if "pos" in cells.axes:
         table = table[:, :, place.order]
     table = table.transpose(1, 2)
-    return table[..., None] if cells.site.has_heads else table
+    return table if cells.site.has_heads else table[:, :, 0]
 
 
 def _with_value(patch: Edit, value: Callable[[Place], Tensor]) -> Edit:

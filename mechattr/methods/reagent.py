@@ -54,6 +54,7 @@ class ReAGent(Settings):
     @method
     def __call__(self, model: Model, example: Example) -> Attribution:
         require_few_masks(self.probes, len(example.tokens), "probes")
+        flags = unheeded(example)
         # The game only lays out the players: its readout is never taken.
         plain = example.reading("probability")
         game = token_game(model, plain, self.units, baseline="zero", output=True)
@@ -67,7 +68,7 @@ class ReAGent(Settings):
             converged.append(stopped)
         result = game.attribution(scores, converged=converged)
         result.example = example
-        result.flags += unheeded(example)
+        result.flags += flags
         if not all(converged):
             result.flags += (
                 f"no probe stopped for {converged.count(False)} of {len(converged)} targets",

@@ -58,11 +58,11 @@ class Perturbation(Settings):
         baseline = baselines.by_model(model, self.baseline, classifier="mask", decoder="eos")
         playing = units.any(~example.special & example.visible[-1])
         game = TokenGame(model, example, units, playing, baseline)
-        scores = self.drops(model, game).T
+        doubts, scores = self.doubts(example), self.drops(model, game).T
         if self.length_weighted:
             scores = scores * units.owners[~example.special].bincount()[game.columns]
         result = game.attribution(scores)
-        result.flags += self.doubts(example)
+        result.flags += doubts
         return result
 
     def doubts(self, example: Example) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """The factors of a gradient method's scores, for one batch of examples."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,15 +31,25 @@ class Terms:
 
     slopes: Slopes
     gaps: dict[str, Tensor]
+    ends: Sequence[dict[str, Tensor]]
+    """The input's activations, and then the baseline's unless those are zeros."""
     rise: Float[Tensor, "example target"] | None = None
     """f(input) - f(baseline), for the methods whose scores should add up to it."""
+    is_slope_alone: bool = False
+
+    @classmethod
+    def slope_alone(cls, run: Trace) -> "Terms":
+        gaps = dict.fromkeys(run.taps, torch.ones(()))
+        return cls(OneSlope(run), gaps, [run.activations], is_slope_alone=True)
 
     @classmethod
     def times_input(cls, run: Trace) -> "Terms":
-        return cls(OneSlope(run), {name: widen(x) for name, x in run.activations.items()})
+        gaps = {name: widen(x) for name, x in run.activations.items()}
+        return cls(OneSlope(run), gaps, [gaps])
 
     @classmethod
     def between(cls, baseline: Trace, actual: Trace, slopes: Slopes) -> "Terms":
         before = baseline.activations
         gaps = {name: widen(x) - widen(before[name]) for name, x in actual.activations.items()}
-        return cls(slopes, gaps, (actual.values - baseline.values).detach().cpu())
+        rise = (actual.values - baseline.values).detach().cpu()
+        return cls(slopes, gaps, [actual.activations, before], rise)

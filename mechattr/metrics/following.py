@@ -4,16 +4,25 @@ from typing import Literal
 
 from mechattr.core.example import Example
 from mechattr.runtime.checks import question_beyond_target
-from mechattr.support.errors import QuestionWarning, warn
+from mechattr.support.errors import MechattrError, QuestionWarning, warn
 
 Follow = Literal["prediction", "readout"] | None
-"""None is "prediction", with a warning if that leaves out a foil, KL or a function."""
+"""None is "prediction", with a warning if that leaves out a foil, KL or a function. A site's
+activation is always followed."""
+
+
+def follows_readout(follow: Follow, example: Example) -> bool:
+    if example.readout_site is not None and follow == "prediction":
+        raise MechattrError(
+            f"This explains {example.readout_site}, and not the prediction. Leave out `follow`."
+        )
+    return follow == "readout" or example.readout_site is not None
 
 
 def unfollowed(follow: Follow, example: Example) -> tuple[str, ...]:
     """The flag of a metric that does not judge what was explained."""
     question = question_beyond_target(example)
-    if follow == "readout" or question is None:
+    if follows_readout(follow, example) or question is None:
         return ()
     if follow is None:
         warn(

@@ -21,7 +21,7 @@ from mechattr.games import baselines
 from mechattr.games.baselines import Removal
 from mechattr.games.tokens import TokenGame
 from mechattr.metrics.common import mean, ranks, removal_masks, require_attribution
-from mechattr.metrics.following import Follow, target_alone, unfollowed
+from mechattr.metrics.following import Follow, follows_readout, target_alone, unfollowed
 from mechattr.runtime.checks import check
 from mechattr.runtime.model import Model
 from mechattr.runtime.sweeps import Pending, together
@@ -61,7 +61,7 @@ class HardMetric(Settings):
         require_attribution(attribution)
         check(model, example := attribution.example)
         flags = unfollowed(self.follow, example)
-        if self.follow != "readout":
+        if not follows_readout(self.follow, example):
             example = target_alone(example, "probability")
         baseline = baselines.by_model(model, self.baseline, classifier="mask", decoder="zero")
         units = attribution.columns

@@ -13,7 +13,7 @@ from mechattr.interventions.embeddings import replace_embeddings
 from mechattr.metrics.distances import probability_drop
 from mechattr.metrics.following import target_alone
 from mechattr.metrics.reference import Reference
-from mechattr.runtime.sweeps import Pending, Sweep, contrast, pending
+from mechattr.runtime.sweeps import Pending, Sweep, contrast, pending, readout_of
 from mechattr.support.seeds import stream
 
 Distance = Callable[..., Tensor]
@@ -79,7 +79,7 @@ class ReadoutShift:
         targets, reference = slice(step, step + 1), self.reference
 
         def of(sequence: Example) -> Pending[Tensor]:
-            read = functools.partial(sequence.read, targets=targets, clean=reference.clean)
+            read = readout_of(sequence, targets, reference.clean)
             return pending(Sweep(sequence, edits, read, targets, reference.under))
 
         found = contrast(self.example, targets, of)

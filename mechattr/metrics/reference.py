@@ -32,7 +32,7 @@ class Reference:
 
     def readouts(self, example: Example) -> Float[Tensor, "2 target"]:
         """Clean and zeroed, for any question about the same input."""
-        if example.whole_foil:
+        if example.whole_foil or example.readout_site:
             return readouts(example, self._ends, under=self.under).result(self.model)
         return example.read(self.logits, clean=self.clean)
 
@@ -46,5 +46,6 @@ def same_input(one: Example, other: Example) -> bool:
     return (
         one.tokens.equal(other.tokens)
         and one.special.equal(other.special)
+        and one.user_text.equal(other.user_text)
         and all(getattr(one, name) == getattr(other, name) for name in fields)
     )

@@ -25,7 +25,7 @@ from mechattr.core.score import Score
 from mechattr.interventions.routing import dynamic
 from mechattr.metrics.common import mean, require_attribution
 from mechattr.metrics.distances import hellinger, probability_drop
-from mechattr.metrics.following import Follow, unfollowed
+from mechattr.metrics.following import Follow, follows_readout, unfollowed
 from mechattr.metrics.masking import PredictionShift, ReadoutShift, dropout
 from mechattr.metrics.reference import Reference
 from mechattr.metrics.retention import Signed, at_retention, min_max, unsigned
@@ -161,7 +161,9 @@ class SoftMetric(Settings):
 
     def _distance(self, example: Example) -> Callable[..., Tensor] | None:
         """None where the readout is followed."""
-        if self.follow == "readout":
+        if example.readout_site is not None and self.distance is not None:
+            raise MechattrError("A site's activation is no prediction. Leave out `distance`.")
+        if follows_readout(self.follow, example):
             return None
         return self.distance or (probability_drop if example.is_classification else hellinger)
 

@@ -14,7 +14,7 @@ from mechattr.games.baselines import Removal
 from mechattr.games.likelihood import likelihood, source_units
 from mechattr.games.memory import MaskMemory
 from mechattr.metrics.common import require_attribution
-from mechattr.metrics.following import Follow, target_alone, unfollowed
+from mechattr.metrics.following import Follow, follows_readout, target_alone, unfollowed
 from mechattr.runtime.checks import check
 from mechattr.runtime.model import Model
 from mechattr.support.settings import Settings
@@ -94,7 +94,7 @@ class RemovalMetric(SourceMetric):
         example, units = sources.attribution.example, sources.attribution.columns
         known, baseline = {} if known is None else known, self.removal(model)
         example.require_runnable()
-        if self.follow != "readout":
+        if not follows_readout(self.follow, example):
             example = target_alone(example, "log_prob")
         question = (
             example.readout,

@@ -80,6 +80,11 @@ class InputStability(Settings):
 
     def __call__(self, model: Model, method: Method, example: Example | None = None) -> Score:
         example = require_method(model, method, example)
+        if example.readout_site and example.readout_site.positions not in (None, (-1,)):
+            raise MechattrError(
+                "Rewording would move the positions that the readout names. End the prompt at the "
+                "token that is read, and name none."
+            )
         predicted, p = _prediction(model, example)
         similar = []
         for other in (_reworded(model, example, edit) for edit in self.edits):

@@ -13,7 +13,7 @@ from typing import Any
 from mechattr.core import storage
 from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
-from mechattr.core.readouts import Readout, StoredReadout, readout_name
+from mechattr.core.readouts import Readout
 from mechattr.core.score import Score
 from mechattr.metrics.evaluate import Metric, Scorer, judges_a_method, shares_batches
 from mechattr.runs.examples import examples_of
@@ -198,11 +198,11 @@ def _attribution(explanation: Explanation, method: Method, example: Example) -> 
 
 
 def _live(stored: Readout, method: Method, example: Example) -> Readout:
-    """A function is stored by name. In a run it is still at hand, in the method or the example."""
-    if isinstance(stored, StoredReadout):
+    """A function or a dictionary is stored by name. In a run the method or the example has it."""
+    if not isinstance(stored, str):
         own = getattr(getattr(method, "base", method), "readout", None)
         for readout in (own, example.readout):
-            if callable(readout) and readout_name(readout) == stored.name:
+            if readout and storage.readout_content(readout) == storage.readout_content(stored):
                 return readout
     return stored
 

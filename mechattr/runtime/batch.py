@@ -12,6 +12,7 @@ from torch import Tensor
 from mechattr.adapters.adapter import Cache
 from mechattr.core.example import Example
 from mechattr.core.intervention import NO_EDITS, Intervention
+from mechattr.core.site import Site
 
 ALL = slice(None)
 NOTHING = slice(0, 0)
@@ -32,6 +33,8 @@ class Part:
     edits: Intervention = NO_EDITS
     """They follow the view's."""
     variants: Sequence[int] = (0,)
+    site: Site | None = None
+    """What is read in place of the logits. None of its positions may be before the offset."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -66,6 +66,7 @@ class Sizer:
         self.on_gpu = view.adapter.embedding.is_cuda
         self.fixed = 1 if view.reach == Reach.BATCH else view.batch_size
         self.has_circuits = view.has_circuit or view.sweeps_circuits
+        self.features = max(view.sweeps_features, view.features_in(view.intervention))
         self.unembeds_all = not view.allows(Capability.UNEMBEDDING)
 
     def rows(self, stop: int, reads: int, start: int = 0) -> int:
@@ -122,6 +123,7 @@ class Sizer:
             floats += self._circuit_floats(fed)
         if self.work == "backward":
             floats *= cfg.n_layers
+        floats += 6 * fed * self.features
         caches = self.caches + 1 if start or self.work in ("decoding", "kept") else self.caches
         floats += caches * cache_floats(self.view, stop)
         if self.work == "kept":

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,8 @@ class Cells:
     order: Int[Tensor, "pos"]
     columns: Int[Tensor, "pos"]
     """The same positions in the pass."""
+    run: int
+    """The turn of the first in a run of edits of one dictionary, or else the edit's own."""
 
     @property
     def n_rows(self) -> int:
@@ -55,15 +58,37 @@ def located(view: View, batch: Batch) -> list[list[Cells]]:
     """Each edit's cells, in the order in which the edits act. Those that can share a hook do."""
     joined: dict[Any, list[Cells]] = collections.defaultdict(list)
     for part, rows in zip(batch.parts, batch.rows, strict=True):
-        for turn, edit in enumerate((*view.intervention.edits, *part.edits.edits)):
+        edits = (*view.intervention.edits, *part.edits.edits)
+        for turn, (edit, run) in enumerate(zip(edits, _runs(view, edits), strict=True)):
             positions, moved = _followed(edit, part.example)
             order = ((moved >= batch.offset) & (moved < part.stop)).nonzero()[:, 0]
             if len(order):
-                cells = Cells(
-                    edit, part, rows, positions[order], order, moved[order] - batch.offset
-                )
-                _add(joined[turn, edit.site, edit.change, edit.comes_first], cells)
-    return [joined[key] for key in sorted(joined, key=lambda key: key[0])]
+                columns = moved[order] - batch.offset
+                cells = Cells(edit, part, rows, positions[order], order, columns, run)
+                _add(joined[run, turn, edit.site, edit.change, edit.comes_first], cells)
+    return [joined[key] for key in sorted(joined, key=lambda key: key[:2])]
+
+
+def _runs(view: View, edits: Sequence[Edit]) -> list[int]:
+    """Edits of one dictionary are a run until something else edits its hook point."""
+    layout, runs = view.adapter.layout, list(range(len(edits)))
+    bases = [getattr(edit.site, "basis", None) for edit in edits]
+    owners = [
+        basis and (basis.owner, edit.comes_first) for basis, edit in zip(bases, edits, strict=True)
+    ]
+    latest: dict[object, int] = {}
+    for turn, edit in enumerate(edits if any(owners) else ()):
+        points = [layout.point(name) for name in edit.site.names(layout).values()]
+        previous, *others = {latest.get(point) for point in points}
+        if (
+            owners[turn]
+            and previous is not None
+            and not others
+            and owners[previous] == owners[turn]
+        ):
+            runs[turn] = runs[previous]
+        latest.update(dict.fromkeys(points, turn))
+    return runs
 
 
 def _add(group: list[Cells], cells: Cells) -> None:

@@ -1,5 +1,7 @@
 """What every method and metric asks before it starts."""
 
+from collections.abc import Sequence
+
 import torch
 
 from mechattr.core.example import Counterfactual, Example
@@ -39,6 +41,16 @@ def check(model: View, example: Example) -> None:
     example.require_runnable()
     require_own(model, example)
     check_edits(model, example)
+    if example.readout_site is not None:
+        check_site(model, [example], example.readout_site)
+
+
+def check_site(model: View, examples: Sequence[Example], site: Site) -> None:
+    """Raise unless the model has it. A dictionary is also measured, the first time."""
+    model.require_neurons(site)
+    site.names(model.adapter.layout)
+    if site.basis is not None:
+        site.basis.vet(model, examples)
 
 
 def require_own(model: View, example: Example) -> None:
@@ -60,6 +72,8 @@ def check_edits(model: View, example: Example, more: Intervention = NO_EDITS) ->
     for edit in (more if more.edits else model.intervention).edits:
         if isinstance(edit.site, Site):
             edit.site.require_seen(example)
+            if edit.site.basis is not None:
+                edit.site.basis.vet(model, [example])
     reach = more.reach if more.edits else model.reach
     if reach > Reach.POSITION and not model.adapter.is_classifier:
         _check_causal(model.with_edits(model.intervention + more), example)
@@ -69,7 +83,7 @@ def _check_causal(view: View, example: Example) -> None:
     forced = clean_logits(view, example)
     tolerance = max(2e-3, 8 * torch.finfo(forced.dtype).eps * float(forced.abs().max()))
     for target in {0, len(forced) - 1}:
-        read = int(example.read_positions[target])
+        read = int(example.predicting_positions[target])
         try:
             with torch.no_grad():
                 step = passes.run(view, Batch([Part(example, read + 1, [read])]))
@@ -105,6 +119,11 @@ def explained(model: View, example: Example, readout: Readout | None = None) -> 
 
 def unheeded(example: Example) -> tuple[str, ...]:
     """The flag of a method that has a measure of its own, if the example asks for more."""
+    if example.readout_site is not None:
+        raise MechattrError(
+            f"This method measures the prediction, so it cannot explain {example.readout_site}. "
+            "Use Occlusion, Perturbation or a gradient method."
+        )
     question = question_beyond_target(example)
     return (f"it ignores {question}, which Occlusion would explain",) if question else ()
 

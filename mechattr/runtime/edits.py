@@ -1,6 +1,7 @@
 """From the edits of a batch's rows to hooks. What differs by row is laid out before the pass."""
 
 import collections
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,11 +10,14 @@ from torch import Tensor
 
 from mechattr.adapters.hooks import Hook
 from mechattr.core.address import NamedPoint
+from mechattr.core.basis import Chosen
 from mechattr.core.edges import Rerouting
+from mechattr.core.intervention import Edit
 from mechattr.core.site import AllBut, Site, fit
 from mechattr.runtime import rerouting
 from mechattr.runtime.batch import Batch, Sources
 from mechattr.runtime.cells import Cells
+from mechattr.runtime.recoding import Apply, Recoding
 from mechattr.runtime.sources import source_run
 from mechattr.runtime.view import View
 from mechattr.support.errors import MechattrError
@@ -34,20 +38,39 @@ def hooks(
     view: View, batch: Batch, groups: Sequence[list[Cells]], sources: Sources, keep_graph: bool
 ) -> Iterator[Hook]:
     layout, device = view.adapter.layout, view.adapter.embedding.device
+    recodings: dict[object, Recoding] = {}
     for group in groups:
-        edit = group[0].edit
-        if isinstance(edit.site, Rerouting):
+        edit, site = group[0].edit, group[0].edit.site
+        if isinstance(site, Rerouting):
             yield from rerouting.hooks(view, batch, groups, group, sources, keep_graph)
             continue
-        for layer, name in edit.site.names(layout).items():
+        for layer, name in site.names(layout).items():
+            point = NamedPoint(name, layout.points[name])
+            if not isinstance(site, Site):
+                whole = functools.partial(_change_whole, edit, point)
+                yield Hook(name, whole, first=edit.comes_first)
+                continue
             # Values of other shapes cannot be laid side by side.
             alike = collections.defaultdict(list)
             for cells in group:
                 values = _values(view, batch, cells, name, layer, sources)
                 values = [(value if keep_graph else value.detach()).to(device) for value in values]
                 alike[tuple((v.shape[2:], v.dtype) for v in values)].append((cells, values))
-            for members in alike.values():
-                yield _hook(view, batch, NamedPoint(name, layout.points[name]), members)
+            steps = [_step(view, batch, point, members) for members in alike.values()]
+            if site.basis is None:
+                features = site.features and torch.tensor(site.feature_indices(layout)).to(device)
+                for step in steps:
+                    yield Hook(name, functools.partial(step, features=features), edit.comes_first)
+                continue
+            key = name, group[0].run, site.basis.owner, edit.comes_first
+            if key not in recodings:
+                recodings[key] = Recoding(layout)
+                yield Hook(name, recodings[key], first=edit.comes_first)
+            recodings[key].add(site, steps)
+
+
+def _change_whole(edit: Edit, point: NamedPoint, x: Tensor) -> Tensor | None:
+    return edit.change(x, point)
 
 
 def _values(
@@ -61,29 +84,30 @@ def _values(
         values += edit.values(cells.place(view, batch, name, layer, source))
     if isinstance(edit.site, AllBut):
         spared = edit.site.is_spared(view.adapter.layout, layer, part.example.whole)
-        spared = spared[None, cells.positions]
-        values.append(spared[..., None] if edit.site.has_heads else spared)
+        values.append(spared[None, cells.positions])
     return values
 
 
-def _hook(
+def _step(
     view: View, batch: Batch, point: NamedPoint, members: list[tuple[Cells, list[Tensor]]]
-) -> Hook:
+) -> Apply:
     (first, own_values), *others = members
     edit, site, width = first.edit, first.edit.site, batch.stop - batch.offset
+    assert isinstance(site, Site)
     values = _side_by_side(members) if others else [_Value(value) for value in own_values]
 
-    def changed(old: Tensor) -> Tensor | None:
+    def changed(whole: Tensor, features: Chosen) -> Tensor | None:
+        old = whole if features is None else whole[..., features]
         given = [value.like(old) for value in values]
         spared = given.pop() if isinstance(site, AllBut) else None
         new = edit.change(old, point, *given)
         if new is None:
             return None
         new = fit(new, old, point.name)
-        return new if spared is None else torch.where(spared, old, new)
+        if spared is not None:
+            new = torch.where(spared, old, new)
+        return new if features is None else whole.index_copy(-1, features.to(whole.device), new)
 
-    if not isinstance(site, Site):
-        return Hook(point.name, lambda x: edit.change(x, point), first=edit.comes_first)
     covers_all = (
         first.n_rows == sum(batch.sizes) and len(first.columns) == width and site.heads is None
     )
@@ -92,13 +116,13 @@ def _hook(
         heads = None if site.heads is None else site.head_indices(view.adapter.layout)
         index = _index([cells for cells, _ in members], heads)
 
-    def apply(x: Tensor) -> Tensor | None:
+    def apply(x: Tensor, features: Chosen) -> Tensor | None:
         if site.is_raw and site.positions is not None and x.shape[1] != width:
             raise MechattrError(
                 f"{point.name} is {list(x.shape)}: its second axis is not positions."
             )
         old = site.by_position(x)
-        new = changed(old if index is None else old[index])
+        new = changed(old if index is None else old[index], features)
         if new is None:
             return None
         if index is None:  # A copy, as the next hook may write in place, and `new` may be stored.
@@ -107,7 +131,7 @@ def _hook(
         site.by_position(edited)[index] = new
         return edited
 
-    return Hook(point.name, apply, first=edit.comes_first)
+    return apply
 
 
 def _index(members: Sequence[Cells], heads: list[int] | None) -> tuple[Any, ...]:

@@ -193,20 +193,18 @@ def trace(
     with_foils = owners[len(examples) :]
     parts = []
     for sequence, owner in zip(sequences, owners, strict=True):
-        reads = sequence.read_positions.tolist()
-        parts.append(Part(sequence, view.stop(sequence), reads, edits[owner], variants))
+        reads, site = sequence.read_positions.tolist(), sequence.readout_site
+        parts.append(Part(sequence, view.stop(sequence), reads, edits[owner], variants, site))
     batch, taps, final = Batch(parts), Taps(), list[Tensor]()
     hooks = [*rules.hooks, *map(taps.hook, names)]
-    if view.allows(Capability.UNEMBEDDING):
+    if view.allows(Capability.UNEMBEDDING) and not any(part.site for part in parts):
         hooks.append(Hook(UNEMBED_INPUT, final.append, watches=True))
     with differentiable(), view.adapter.frozen():
-        logits = batch.split(
-            passes.run(view, batch, hooks, rules=rules.context, keep_graph=keep_graph)
-        )
+        outputs = passes.outputs(view, batch, hooks, rules=rules.context, keep_graph=keep_graph)
         with rules.context if rules.covers_readout and rules.context else contextlib.nullcontext():
             read = [
-                sequence.read(own, clean=clean[owner])
-                for sequence, own, owner in zip(sequences, logits, owners, strict=True)
+                own if sequence.readout_site else sequence.read(own, clean=clean[owner])
+                for sequence, own, owner in zip(sequences, outputs, owners, strict=True)
             ]
         most = max(len(example.targets) for example in examples)
         padded = [torch.nn.functional.pad(own, (0, most - own.shape[1])) for own in read]
@@ -231,7 +229,8 @@ def gradients_each(
 
     def run(indices: Sequence[int]) -> list[Tensor]:
         batch = [examples[index] for index in indices]
-        found = trace(view, batch, names).of_total()
-        return reading.addressed(view, batch, site, list(found.values()))
+        run = trace(view, batch, names)
+        layers = zip(run.activations.values(), run.of_total().values(), strict=True)
+        return reading.addressed(view, batch, site, list(layers), site.slopes)
 
     return budget.by_example(view, examples, run, "backward")

@@ -44,6 +44,7 @@ def run(
     for reach, alike in by_reach.items():
         cautious = view.reaching(reach)
         cautious.sweeps_circuits = any(has_circuit(sweep.edits) for sweep in alike)
+        cautious.sweeps_features = max(view.features_in(sweep.edits) for sweep in alike)
         inputs = planned(cautious, alike, grad)
 
         def run_group(
@@ -175,13 +176,13 @@ class _Group:
         slots = [self.kept_rows.get((self.plans[index][1], variant)) for index, variant in rows]
         is_kept = any(slot is not None for slot in slots)
         batch = self._batch(chosen, is_kept)
-        logits = batch.split(passes.run(self.view, batch, keep_graph=self.grad))
+        outputs = passes.outputs(self.view, batch, keep_graph=self.grad)
         if is_kept:
             self._keep(slots, batch.cache)
         found: list[tuple[int, Sequence[int], Tensor]] = []
-        for (index, variants), own in zip(chosen.items(), logits, strict=True):
+        for (index, variants), own in zip(chosen.items(), outputs, strict=True):
             one, plan = self.plans[index]
-            found.append((index, variants, self._read(one, plan, own)))
+            found.append((index, variants, own if plan.sweep.site else self._read(one, plan, own)))
         return found
 
     def _batch(self, chosen: dict[int, list[int]], is_kept: bool) -> Batch:
@@ -189,8 +190,9 @@ class _Group:
         parts, rows = [], []
         for index, variants in chosen.items():
             one, plan = self.plans[index]
-            edits = plan.sweep.under + plan.sweep.edits
-            parts.append(Part(plan.sweep.example, plan.stop, plan.reads, edits, variants))
+            sweep = plan.sweep
+            edits = sweep.under + sweep.edits
+            parts.append(Part(sweep.example, plan.stop, plan.reads, edits, variants, sweep.site))
             rows += [(one, plan, variant) for variant in variants]
         offset = min(plan.starts[variant] for _, plan, variant in rows)
         layer = min(plan.layer for _, plan, _ in rows)

@@ -43,7 +43,8 @@ def head_gradients(
 
     `points` names, for each layer, the hook point at which to take the gradient.
     """
-    in_one_pass = view.allows(Capability.ONE_BACKWARD)
+    reads_sites = any(example.readout_site for example in examples)
+    in_one_pass = view.allows(Capability.ONE_BACKWARD) and not reads_sites
     parts = [Part(e, view.stop(e), e.read_positions.tolist()) for e in examples]
     has_prefix = in_one_pass and view.allows(Capability.PREFIX)
     offset = min(example.n_prompt for example in examples) - 1 if has_prefix else 0

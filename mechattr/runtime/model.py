@@ -97,8 +97,9 @@ class Model(View):
 
         A decoder's `target` and `foil` are text or ids, and a classifier's are classes; either may
         be an `ma.any_of`. `readout` is "logit" (the default), "log_odds", "log_prob",
-        "probability", "kl", or a function from [row, vocab] logits to [row]. Each of `spans` and
-        `gold` is a piece of the prompt, its (start, end) characters, or a `range` of positions.
+        "probability", "kl", a function from [row, vocab] logits to [row], or a site, whose
+        activations are summed. Each of `spans` and `gold` is a piece of the prompt, its (start,
+        end) characters, or a `range` of positions.
         """
         adapter = self.adapter
         example = annotations.with_gold(self._encode(prompt, spans, readout), gold)
@@ -209,12 +210,18 @@ class Model(View):
         return scores[0] if isinstance(examples, Example) else scores
 
     def read(
-        self, examples: Example | str | Iterable[Prompt], site: Site | str, *, pad: bool = False
+        self,
+        examples: Example | str | Iterable[Prompt],
+        site: Site | str,
+        *,
+        pad: bool = False,
+        sparse: bool = False,
     ) -> Float[Tensor, "..."]:
         """[example, layer, pos, (head,) width]: what the site addresses, after every edit.
 
         Prompts may stand for examples, and one that is not in a list has no example axis. The site
         must have as many positions in each, unless `pad` fills the shorter with zeros at the end.
+        `sparse` gives a sparse COO tensor, whose memory follows a dictionary's active features.
         """
         is_one = isinstance(examples, Example | str)
         given: list[Any] = [examples] if isinstance(examples, Example | str) else list(examples)
@@ -222,10 +229,17 @@ class Model(View):
         for example in listed:
             checks.require_own(self, example)
         site = self._one_site(listed, site, pad)
-        found = reading.stacked(budget.in_order(reading.read_each(self, listed, site)))
+        if sparse and (site.is_raw or site.has_keys):
+            raise MechattrError(f"{site.kind!r} has no axis of features. Leave out `sparse`.")
+        if not sparse:
+            reading.require_room(self, listed, site, "Give sparse=True, or name features.")
+        slices = budget.in_order(reading.read_each(self, listed, site, sparse))
+        found = reading.stacked(slices)
         if site.kind != "attn_scores":  # Those of the keys that a query cannot see are -inf.
-            finite(found)
-        return found[0] if is_one else found
+            finite(found.values() if sparse else found)
+        if not is_one:
+            return found
+        return found[0].coalesce() if sparse else found[0]
 
     def gradients(
         self, examples: Examples, site: Site | str, *, pad: bool = False
@@ -236,6 +250,7 @@ class Model(View):
         """
         listed = self._checked(examples)
         site = self._one_site(listed, site, pad)
+        reading.require_room(self, listed, site, "Name features, or use a method's grid.")
         found = reading.stacked(budget.in_order(gradients.gradients_each(self, listed, site)))
         return finite(found[0] if isinstance(examples, Example) else found)
 
@@ -287,6 +302,7 @@ class Model(View):
         if others or not examples:
             raise MechattrError("Give one site, and at least one example.")
         site.require_block()
+        checks.check_site(self, examples, site)
         if not pad:
             reading.require_one_shape(self, examples, site)
         return site

@@ -18,6 +18,7 @@ from mechattr.core.site import EMBED, Site, layer_of
 from mechattr.runtime import budget, edits, shortcuts
 from mechattr.runtime.batch import Batch, Part, Sources
 from mechattr.runtime.cells import located
+from mechattr.runtime.site_readouts import SiteReadouts
 from mechattr.runtime.sources import SourceRun, source_run
 from mechattr.runtime.view import View
 
@@ -46,6 +47,28 @@ def run(
     return logits if reads is None or trimming else shortcuts.at_reads(logits, reads)
 
 
+def outputs(
+    view: View,
+    batch: Batch,
+    hooks: Sequence[Hook] = (),
+    *,
+    rules: AbstractContextManager[Any] | None = None,
+    keep_graph: bool = False,
+) -> list[Tensor]:
+    """Each part's [variant, read, vocab] logits, or if it has a site its [variant, read] values."""
+    if all(part.site is None for part in batch.parts):
+        return batch.split(run(view, batch, hooks, rules=rules, keep_graph=keep_graph))
+    sites = SiteReadouts(view, batch)
+    needs_every_block = hooks or rules or view.reach > Reach.POSITION
+    if len(sites.parts) == len(batch.parts) and not needs_every_block:
+        _run_as_far_as(view, batch, sites.hooks, keep_graph)
+        return list(sites.values().values())
+    logits = run(view, batch, [*hooks, *sites.hooks], rules=rules, keep_graph=keep_graph)
+    values = sites.values()
+    pairs = zip(batch.parts, batch.split(logits), strict=True)
+    return [values.get(part, own) for part, own in pairs]
+
+
 def watch(
     view: View,
     batch: Batch,
@@ -65,12 +88,16 @@ def watch(
     with torch.no_grad():
         if view.reach > Reach.POSITION or any(Site(name).is_raw for name in names):
             run(view, batch, watchers)
-            return
-        last = max(map(_depth, names))
-        hooks = [hook for hook in _edit_hooks(view, batch, False) if _depth(hook.name) <= last]
-        hooks += [*watchers, shortcuts.finish_after(last)]
-        with view.adapter.running(hooks), contextlib.suppress(shortcuts.Finished):
-            _forward(view, batch, None, counted=True)
+        else:
+            _run_as_far_as(view, batch, watchers, keep_graph=False)
+
+
+def _run_as_far_as(view: View, batch: Batch, watchers: Sequence[Hook], keep_graph: bool) -> None:
+    last = max(_depth(hook.name) for hook in watchers)
+    hooks = [hook for hook in _edit_hooks(view, batch, keep_graph) if _depth(hook.name) <= last]
+    hooks += [*watchers, shortcuts.finish_after(last)]
+    with view.adapter.running(hooks, batch.first_layer), contextlib.suppress(shortcuts.Finished):
+        _forward(view, batch, None, counted=True)
 
 
 def record(

@@ -1,5 +1,6 @@
 """Activations, over many examples."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -7,12 +8,14 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechattr.adapters.hooks import Hook
+from mechattr.core.address import Layout
 from mechattr.core.example import Example
 from mechattr.core.site import Site, hook_name
 from mechattr.runtime import budget, passes
 from mechattr.runtime.batch import Batch, Part
 from mechattr.runtime.view import View
 from mechattr.support.errors import MechattrError
+from mechattr.support.limits import FEATURES_AT_ONCE, MOST_CELLS
 from mechattr.support.numerics import finite
 
 
@@ -35,7 +38,11 @@ def watch(
 
 
 def record(
-    view: View, examples: Sequence[Example], sites: Sequence[Site], ids: Tensor | None = None
+    view: View,
+    examples: Sequence[Example],
+    sites: Sequence[Site],
+    ids: Tensor | None = None,
+    first: bool = False,
 ) -> dict[str, Tensor]:
     """The whole activations at the sites' hook points in one batch, after every edit.
 
@@ -45,7 +52,7 @@ def record(
     reads = None if any(site.is_raw for site in sites) else ()
     variants = range(1 if ids is None else len(ids))
     parts = [Part(e, view.adapter.input_length(e), reads, variants=variants) for e in examples]
-    return passes.record(view, Batch(parts, ids=ids), names)
+    return passes.record(view, Batch(parts, ids=ids), names, first)
 
 
 def logits(
@@ -63,15 +70,20 @@ def positions_with_values(view: View, example: Example, site: Site) -> Int[Tenso
 
 
 def addressed(
-    view: View, examples: Sequence[Example], site: Site, layers: Sequence[Tensor]
+    view: View,
+    examples: Sequence[Example],
+    site: Site,
+    layers: Sequence[Sequence[Tensor]],
+    take: Callable[..., Tensor],
 ) -> list[Tensor]:
-    """From each layer's activation for a batch, to each example's [layer, pos, (head,) width]."""
+    """Each example's [layer, pos, (head,) width]: `take` of each layer's tensors for a batch."""
     found = []
     for row, example in enumerate(examples):
         positions = positions_with_values(view, example, site)
         # A batch stops at the last position read. Later ones have no gradient.
-        is_fed = positions < site.by_position(layers[0]).shape[1]
-        own = torch.cat([site.take(x[row, None], positions[is_fed]).cpu() for x in layers])
+        fed = positions[positions < site.by_position(layers[0][0]).shape[1]]
+        slices = ([site.by_position(x[row, None])[:, fed] for x in layer] for layer in layers)
+        own = torch.cat([take(*tensors).cpu() for tensors in slices])
         shape = [len(own), len(positions), *own.shape[2:]]
         if site.has_keys:
             shape[-1] = view.adapter.input_length(example)
@@ -79,17 +91,58 @@ def addressed(
     return found
 
 
-def read_each(view: View, examples: Sequence[Example], site: Site) -> Iterator[tuple[int, Tensor]]:
-    """Each example's index and its [layer, pos, (head,) width] slice, shortest example first."""
+def read_each(
+    view: View, examples: Sequence[Example], site: Site, sparse: bool = False, first: bool = False
+) -> Iterator[tuple[int, Tensor]]:
+    """Each example's index and its [layer, pos, (head,) width] slice, shortest example first.
+
+    With `first`, it is taken before the edits at its own hook point.
+    """
     view = view.reaching(site.least_reach)
     for example in examples:
         site.position_indices(example)
 
+    take = functools.partial(sparse_values, view.adapter.layout, site) if sparse else site.values
+
     def run(indices: Sequence[int]) -> list[Tensor]:
         batch = [examples[index] for index in indices]
-        return addressed(view, batch, site, list(record(view, batch, [site]).values()))
+        layers = [[x] for x in record(view, batch, [site], first=first).values()]
+        with torch.no_grad():
+            return addressed(view, batch, site, layers, take)
 
+    if site.is_sparse and not sparse:
+        view = view.with_room_for(len(site.feature_indices(view.adapter.layout)))
     return budget.by_example(view, examples, run, "kept")
+
+
+def sparse_values(layout: Layout, site: Site, x: Float[Tensor, "1 pos ..."]) -> Tensor:
+    """`site.values(x)`, with only a few positions held densely at a time."""
+    at_once = max(1, FEATURES_AT_ONCE // site.width(layout))
+    return torch.cat([site.values(some).to_sparse() for some in x.split(at_once, dim=1)], dim=1)
+
+
+def active_features(view: View, examples: Sequence[Example], site: Site) -> list[set[int]]:
+    """For each example, those of a dictionary's site that are not 0, before or after its edits."""
+    features = site.feature_indices(view.adapter.layout)
+    active: list[set[int]] = [set() for _ in examples]
+    for first in (False, True) if view.intervention.edits else (False,):
+        for index, values in read_each(view, examples, site, sparse=True, first=first):
+            columns = values.coalesce().indices()[-1].unique().tolist()
+            active[index].update(features[column] for column in columns)
+    return active
+
+
+def require_room(view: View, examples: Sequence[Example], site: Site, advice: str) -> None:
+    """A dictionary's features, held with all their zeros, can be far larger than the model."""
+    if not site.is_sparse:
+        return
+    most = max(len(positions_with_values(view, example, site)) for example in examples)
+    count = len(examples) * most * len(site.feature_indices(view.adapter.layout))
+    if count > MOST_CELLS:
+        raise MechattrError(
+            f"{site} has {count:,} values in these examples, and the limit is {MOST_CELLS:,}. "
+            f"{advice}"
+        )
 
 
 def require_one_shape(view: View, examples: Sequence[Example], site: Site) -> None:
@@ -110,11 +163,14 @@ def require_one_shape(view: View, examples: Sequence[Example], site: Site) -> No
 def stacked(slices: Sequence[Tensor]) -> Tensor:
     """Padded with zeros to the largest."""
     shape = [max(sizes) for sizes in zip(*(x.shape for x in slices), strict=True)]
-    return torch.stack([_resized(x, shape) for x in slices])
+    joined = torch.stack([_resized(x, shape) for x in slices])
+    return joined.coalesce() if joined.is_sparse else joined
 
 
 def _resized(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """Cut, or padded with zeros, at the end of each axis."""
+    """Cut, or padded with zeros, at the end of each axis. A sparse one is only padded."""
+    if x.is_sparse:
+        return x.sparse_resize_(list(shape), x.ndim, 0)
     changes = [amount for old, new in zip(x.shape, shape, strict=True) for amount in (new - old, 0)]
     return torch.nn.functional.pad(x, changes[::-1])
 

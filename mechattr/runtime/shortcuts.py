@@ -90,4 +90,5 @@ def finish_after(layer: int) -> Hook:
     def finish(_: Tensor) -> None:
         raise Finished
 
-    return Hook(EMBED if layer < 0 else hook_name("resid_post", layer), finish, watches=True)
+    name = EMBED if layer < 0 else hook_name("resid_post", layer)
+    return Hook(name, finish, last=True, watches=True)

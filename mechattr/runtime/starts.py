@@ -37,6 +37,11 @@ class Sweep:
     at: Sequence[int] | None = None
     """The positions to read, in place of the targets'."""
 
+    @property
+    def site(self) -> Site | None:
+        """What it reads in place of the logits."""
+        return self.example.whole.readout_site if self.read is None else None
+
 
 @dataclass(eq=False)
 class Plan:
@@ -89,7 +94,7 @@ def planned(view: View, sweeps: Sequence[Sweep], grad: bool) -> list[Input]:
     cuts = not view.adapter.is_classifier and view.allows(Capability.PADDING)
     for sweep in sweeps:
         example = sweep.example
-        every = example.read_positions.tolist()
+        every = (example.read_positions if sweep.site else example.predicting_positions).tolist()
         reads = every[sweep.targets] if sweep.at is None else list(sweep.at)
         stop = view.adapter.input_length(example)
         last = (reads or every)[-1]
@@ -119,6 +124,11 @@ def _start_late(view: View, one: Input) -> None:
     for plan in one.plans:
         last = (plan.reads or [plan.stop - 1])[-1]
         own, layer = torch.full((len(plan.starts),), last), layout.n_layers - 1
+        if (site := plan.sweep.site) is not None:  # The clean pass does not keep its values.
+            own = own.clamp(max=0 if site.positions is not None else plan.reads[0])
+            if site.positions is not None and not isinstance(example, Shortened):
+                own += int(site.position_indices(example)[0])
+            layer = site.first_layer(layout)
         for edit in plan.sweep.edits.edits:
             first = 0
             if isinstance(edit.site, Site) and not isinstance(example, Shortened):
@@ -147,7 +157,7 @@ def _start_late(view: View, one: Input) -> None:
 def _fork(view: View, one: Input) -> None:
     for plan in one.plans:
         edits = plan.sweep.edits.edits
-        if len(edits) != 1 or edits[0].changed is None or not plan.reads:
+        if len(edits) != 1 or edits[0].changed is None or not plan.reads or plan.sweep.site:
             continue
         changed = edits[0].changed[:, : plan.reads[0]]
         last = plan.reads[-1]

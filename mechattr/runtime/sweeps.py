@@ -1,5 +1,6 @@
 """Sweeps as values that wait, so that those of many examples and metrics can share batches."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -101,6 +102,15 @@ def readouts(
 ) -> Pending[Tensor]:
     """The explained quantity, as [variant, target]."""
     return contrast(example, targets, lambda one: pending(Sweep(one, edits, None, targets, under)))
+
+
+def readout_of(
+    example: Example, targets: slice, clean: Tensor | None
+) -> Callable[[Tensor], Tensor] | None:
+    """A sweep's `read` for the example's readout, with KL from `clean`. A site needs none."""
+    if example.readout_site is not None:
+        return None
+    return functools.partial(example.read, targets=targets, clean=clean)
 
 
 def clean_logits(view: View, example: Example) -> Float[Tensor, "target vocab"]:

@@ -11,6 +11,7 @@ from mechattr.adapters.wiring import Wiring
 from mechattr.core.edges import Rerouting, has_circuit
 from mechattr.core.example import Example
 from mechattr.core.intervention import NO_EDITS, Intervention, Reach
+from mechattr.core.site import NEURONS, AllBut, Site
 from mechattr.support.errors import MechattrError
 
 
@@ -28,6 +29,8 @@ class View:
         self._least_reach = Reach.POSITION
         self.sweeps_circuits = False
         """Its batches need room for them, though it has none among its own edits."""
+        self.sweeps_features = 0
+        """Likewise for this many of a dictionary's features at each position."""
 
     def with_edits(self, intervention: Intervention) -> Self:
         """The same model and budget, under these edits in place of its own."""
@@ -41,15 +44,38 @@ class View:
         view._least_reach = max(reach, self._least_reach)
         return view
 
+    def with_room_for(self, features: int) -> Self:
+        view = copy.copy(self)
+        view.sweeps_features = features
+        return view
+
     def require_fit(self, intervention: Intervention) -> None:
         """Raise unless the model has every point that the edits name, and they can act there."""
         for edit in intervention.edits:
             if isinstance(edit.site, Rerouting):
                 edit.site.graph.require_same(self.wiring().graph)
+            if isinstance(edit.site, Site):
+                self.require_neurons(edit.site)
             for name in edit.site.names(self.adapter.layout).values():
                 self.adapter.require_editable(name)
                 if edit.require is not None:
                     edit.require(name)
+
+    def require_neurons(self, site: Site) -> None:
+        """Raise if the site names some, and the model has none there."""
+        sites = site.spared if isinstance(site, AllBut) else [site]
+        names_some = any(one.features or one.basis for one in sites) and site.kind in NEURONS
+        if names_some and (reason := self.lacks(Capability.NEURONS)):
+            raise MechattrError(
+                f"This model has no neurons at {site.kind!r}, as {reason}. Use 'mlp_out'."
+            )
+
+    def features_in(self, intervention: Intervention) -> int:
+        """The most features of a dictionary that one of these edits holds at a position."""
+        sites = (edit.site for edit in intervention.edits if isinstance(edit.site, Site))
+        sparse = (site for site in sites if site.is_sparse)
+        layout = self.adapter.layout
+        return max((len(site.features or ()) or site.width(layout) for site in sparse), default=0)
 
     def wiring(self) -> Wiring:
         if reason := self.lacks(Capability.EDGES):

@@ -8,6 +8,7 @@ import scipy.stats
 
 _RESAMPLES = 1000
 _DRAWS_AT_ONCE = 2**16
+_CELLS_AT_ONCE = 2**12
 
 
 def interval(values: Any, weights: Any = 1) -> tuple[float, float, float]:
@@ -30,8 +31,9 @@ def interval(values: Any, weights: Any = 1) -> tuple[float, float, float]:
 
 def cell_intervals(each: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The ends of the 95% interval of the mean over the first axis, for every cell."""
-    means = _resampled(len(each)) @ each.reshape(len(each), -1)
-    low, high = np.quantile(means, [0.025, 0.975], axis=0)
+    weights, cells = _resampled(len(each)), each.reshape(len(each), -1)
+    pieces = np.array_split(cells, 1 + cells.shape[1] // _CELLS_AT_ONCE, axis=1)
+    low, high = np.hstack([np.quantile(weights @ some, [0.025, 0.975], axis=0) for some in pieces])
     return low.reshape(each.shape[1:]), high.reshape(each.shape[1:])
 
 

@@ -18,6 +18,7 @@ from mechattr.text.chats import Chat, is_chat, render_chat
 
 _PLAIN_WORD = re.compile(r"\s*[A-Za-z]+")  # Which no tokenizer normalises beyond its case.
 _WORDS_COMPARED = 8
+_ROOM_IN_A_PIECE = 8
 
 Ids = int | Sequence[int] | torch.Tensor
 Prompt = str | Ids | Chat | Example
@@ -41,6 +42,18 @@ def encode(adapter: Adapter, prompt: Prompt) -> Example:
     adapter.check_fits(len(ids), "The prompt")
     text, offsets = _decode(adapter, [], ids, "")
     return _prompt(adapter, ids, text, offsets, [False] * len(ids))
+
+
+def in_pieces(adapter: Adapter, prompt: Prompt) -> list[Example]:
+    """A text of any length as examples that fit the context. A blank one gives none."""
+    if not isinstance(prompt, str):
+        return [encode(adapter, prompt)]
+    _, offsets = _tokenize(adapter, prompt, add_special=False)
+    # A piece gets special tokens of its own, and may be tokenised a little differently.
+    size = max(1, adapter.cfg.n_ctx - _ROOM_IN_A_PIECE)
+    cuts = [0, *(start for start, _ in offsets[size::size]), len(prompt)]
+    pieces = (prompt[start:end] for start, end in itertools.pairwise(cuts))
+    return [encode(adapter, piece) for piece in pieces if piece.strip()]
 
 
 def bare(ids: Sequence[int], targets: Sequence[int] = ()) -> Example:

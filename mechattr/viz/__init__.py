@@ -1,6 +1,7 @@
 """Views. Each shows in a notebook, and has `.show()` and `.write_html(path)`; `+` joins them."""
 
 from mechattr.viz.circuits import circuit, faithfulness
+from mechattr.viz.features import feature
 from mechattr.viz.figures import curves, grid, heatmap
 from mechattr.viz.graphs import graph
 from mechattr.viz.interactions import arcs, fits, heads
@@ -15,6 +16,7 @@ __all__ = [
     "compare",
     "curves",
     "faithfulness",
+    "feature",
     "fits",
     "graph",
     "grid",

@@ -1,5 +1,6 @@
 """Heat maps and curves."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from mechattr.viz.page import View
 from mechattr.viz.plots import LINES, heatmap_view, literal, panels_figure
 from mechattr.viz.readable import headings, readable
 
+_MOST_FEATURES = 30
+
 
 def heatmap(attribution: Attribution, *, special: bool = True) -> View:
     """Targets by tokens. What a target cannot see is grey; `special=False` drops BOS and such."""
@@ -29,11 +32,17 @@ def heatmap(attribution: Attribution, *, special: bool = True) -> View:
 def grid(scores: Grid, *, columns: str | None = None, special: bool = True) -> View:
     """Layers by `columns`: "head" where the grid has heads, else its tokens, spans or sites.
 
-    Other axes are summed, so choose first, as in `grid.at(target=0)`.
+    Other axes are summed, so choose first, as in `grid.at(target=0)`. A grid of features shows
+    its 30 largest as the rows.
     """
     if not isinstance(scores, Grid):
         raise MechattrError(f"This view draws a Grid, not a {type(scores).__name__}.")
     axes = [axis for axis in ("layer", "head", "pos", "span", "site") if axis in scores.axes]
+    note = ""
+    if "feature" in scores.axes:
+        count, scores = len(scores.axes["feature"]), _largest_features(scores)
+        axes = ["feature", *([axis for axis in axes if len(scores.axes[axis]) > 1] or axes)[::-1]]
+        note = f", the {_MOST_FEATURES} largest of {count} features" * (count > _MOST_FEATURES)
     columns = columns or "".join(axes[1:2] or axes)
     if columns not in axes:
         raise unknown("axis", columns, axes)
@@ -53,9 +62,20 @@ def grid(scores: Grid, *, columns: str | None = None, special: bool = True) -> V
     title = scores.method if "site" in axes else f"{scores.method} at {scores.site.kind}"
     if summed:
         title += f", summed over {' and '.join(summed)}"
+    title += note
     row_labels = [str(index) for index in flat.axes.get(rows, ["all"])]
     return heatmap_view(
         title, values, (rows, row_labels), ("input" if columns == "pos" else columns, labels)
+    )
+
+
+def _largest_features(scores: Grid) -> Grid:
+    dim = list(scores.axes).index("feature")
+    sizes = scores.scores.abs().movedim(dim, 0).reshape(len(scores.axes["feature"]), -1).sum(dim=1)
+    kept = sizes.argsort(descending=True, stable=True)[:_MOST_FEATURES]
+    axes = {**scores.axes, "feature": [scores.axes["feature"][index] for index in kept.tolist()]}
+    return dataclasses.replace(
+        scores, scores=scores.scores.index_select(dim, kept), axes=axes, each=None
     )
 
 

@@ -51,10 +51,10 @@ def compare(
     choices = [*map(one_line, labels), *["all (summed)"] * (len(labels) > 1)]
     buttons = "".join(f"<button>{escape(choice)}</button>" for choice in choices)
     texts = (_method(one, special, brief=i > 0 and not special) for i, one in enumerate(shown))
-    readout = escape(readout_name(example.readout))
+    asked = "Activation" if example.readout_site else f"Target ({readout_name(example.readout)})"
     body = (
         f'<section class="explanation" data-start="{target % len(labels)}">'
-        f'<div class="targets"><span class="note">Target ({readout}):</span>{buttons}</div>'
+        f'<div class="targets"><span class="note">{escape(asked)}:</span>{buttons}</div>'
         f"{''.join(texts)}{_table(scores)}</section>"
     )
     return View(one_line(example.prompt, 80), (body,))
@@ -79,6 +79,8 @@ def _method(attribution: Attribution, special: bool, brief: bool) -> str:
     scores = torch.cat([attribution.scores, attribution.scores.sum(dim=0, keepdim=True)])
     scored = torch.cat([scored, scored[-1:]])
     owners = columns.owners[example.n_prompt :].tolist()
+    if example.readout_site:
+        owners = columns.owners[example.read_positions].tolist()
     rows = [
         {
             "scores": [

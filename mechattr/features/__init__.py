@@ -1,0 +1,1 @@
+"""Directions and dictionaries, whose coordinates are sites, and what switches one on."""

@@ -1,0 +1,99 @@
+"""Sparse autoencoders (Bricken et al. 2023; Cunningham et al., arXiv 2309.08600) as sites."""
+
+from collections.abc import Iterable
+from typing import Self
+
+from mechattr.core.indices import Indices
+from mechattr.core.site import Site
+from mechattr.features import files, fit
+from mechattr.features.coder import Coder, ErrorTerm
+from mechattr.features.functions import Function, FunctionCoder, owner_of
+from mechattr.features.texts import as_prompts, in_one_layer
+from mechattr.features.weights import WeightCoder
+from mechattr.runtime.model import Model
+from mechattr.support.errors import MechattrError
+from mechattr.support.files import PathLike
+from mechattr.text.prompts import Prompt
+
+
+class Dictionary:
+    """The features of one site: `encode` takes [row, width] to [row, feature], and `decode` back.
+
+    Heads lie side by side in a row. The methods of a SAELens object work as they are. With `centre`
+    each vector's mean is subtracted before encoding, as dictionaries trained on centred writing
+    weights expect; by default that is done if a SAELens object says so.
+
+    An edit adds `decode(edited) - decode(encode(x))` to the activation, so the error term is kept
+    (Marks et al., arXiv 2403.19647). The first use on a model runs `check` on that text.
+    """
+
+    def __init__(
+        self,
+        site: Site | str,
+        encode: Function,
+        decode: Function,
+        *,
+        centre: bool | None = None,
+        name: str | None = None,
+    ) -> None:
+        site = in_one_layer(site, "A dictionary")
+        if not (callable(encode) and callable(decode)):
+            raise MechattrError(
+                "Give a site and two functions, as in ma.Dictionary(site, sae.encode, sae.decode)."
+            )
+        if centre is None:
+            centre = files.expects_centring(files.settings_of(owner_of(encode)), site)
+        self._hold(FunctionCoder(name or _usual_name(site), site, encode, decode, centre))
+
+    @classmethod
+    def load(
+        cls,
+        source: PathLike,
+        folder: str | None = None,
+        *,
+        site: Site | str | None = None,
+        centre: bool | None = None,
+        name: str | None = None,
+        revision: str | None = None,
+    ) -> Self:
+        """From the files of SAELens, Gemma Scope or sparsify, with nothing unpickled.
+
+        `source` is a local folder or a hub repository, and `folder` the dictionary's place in it.
+        `site` and `centre` default to what the files, or the names of their folders, say.
+        """
+        stored = files.read(source, folder, revision)
+        site = in_one_layer(stored.require_site() if site is None else site, "A dictionary")
+        if centre is None:
+            centre = files.expects_centring(stored.settings, site)
+        loaded = cls.__new__(cls)
+        loaded._hold(WeightCoder(name or _usual_name(site), site, stored.weights, centre))
+        return loaded
+
+    def _hold(self, coder: Coder) -> None:
+        self._coder, self._error = coder, ErrorTerm(coder)
+
+    def __repr__(self) -> str:
+        return f"Dictionary({self._coder}, {self.site}{', centred' * self._coder.centre})"
+
+    @property
+    def site(self) -> Site:
+        return self._coder.site
+
+    def features(self, features: Indices = None, *, positions: Indices | str = None) -> Site:
+        """All its features or some, as a site. Positions default to those of its own site."""
+        return self._at(positions).in_basis(self._coder).narrowed(features=features)
+
+    def error(self, *, positions: Indices | str = None) -> Site:
+        """`x - decode(encode(x))`, as a site. Ablating it leaves the reconstruction alone."""
+        return self._at(positions).in_basis(self._error)
+
+    def check(self, model: Model, texts: Iterable[Prompt]) -> fit.Fit:
+        """The variance explained and the features active on these texts. It warns if poor."""
+        return fit.checked(model, self._coder, as_prompts(model, texts))
+
+    def _at(self, positions: Indices | str) -> Site:
+        return self.site if positions is None else self.site.narrowed(positions=positions)
+
+
+def _usual_name(site: Site) -> str:
+    return site.kind + "".join(map(str, site.layers or ()))
