@@ -11,6 +11,10 @@ from mechattr.circuits.circuit import EdgeScores
 from mechattr.circuits.faithfulness import Faithfulness
 from mechattr.explanations.explanation import Explanation
 from mechattr.explanations.verdict import Finding, Verdict
+from mechattr.features.fit import Fit
+from mechattr.features.probe import Probe
+from mechattr.features.profile import Hit, Profile
+from mechattr.games.features import FeatureGame
 from mechattr.games.heads import HeadGame
 from mechattr.games.index import Index
 from mechattr.lenses.lens import Lens
@@ -22,10 +26,15 @@ RETURNED = [
     EdgeScores,
     Explanation,
     Faithfulness,
+    FeatureGame,
     Finding,
+    Fit,
     HeadGame,
+    Hit,
     Index,
     Lens,
+    Probe,
+    Profile,
     Readings,
     Verdict,
     View,
@@ -61,7 +70,8 @@ def _default(value: Any) -> _Shown:
 
 def docstring(thing: Any) -> str:
     """A class also gets those of its bases, which describe the settings that it inherits."""
-    owners = inspect.getmro(thing) if inspect.isclass(thing) else [thing]
+    inherits = inspect.isclass(thing) and thing is not ma.Direction
+    owners = inspect.getmro(thing) if inherits else [thing]
     texts = (
         inspect.cleandoc(one.__doc__ or "")
         for one in owners

@@ -63,8 +63,8 @@ class Adapter:
         self.hooked, self.cfg = hooked, hooked.cfg
         self._usage_by_thread = collections.defaultdict[int, Usage](Usage)
         self.warned_of_plain_logit = False
-        self.vetted = weakref.WeakSet[object]()
-        """The dictionaries whose fit to this model has been measured."""
+        self.vetted = weakref.WeakKeyDictionary[object, set[int]]()
+        """Each dictionary whose fit was measured, with the features that misfire at position 0."""
         if not self.is_classifier and (
             self.cfg.attention_dir != "causal" or "blocks.0.hook_resid_pre" not in hooked.hook_dict
         ):

@@ -59,6 +59,9 @@ class Basis:
     def vet(self, model: Any, examples: Sequence[Example]) -> None:
         """Warn if it does not fit this model's activations."""
 
+    def vet_first_position(self, model: Any, site: Any) -> None:
+        """Warn if the site has features that mean nothing at position 0, which it includes."""
+
     def vectors(self, x: Float[Tensor, "row pos ..."]) -> Float[Tensor, "cell width"]:
         if self.heads is not None:
             x = x[:, :, self._heads_of(x)]

@@ -72,11 +72,11 @@ def mlp_input(layer: int) -> str:
 class Site(Address):
     """A kind of activation, or a raw hook name, narrowed to some layers, heads and positions.
 
-    Positions are indices or the name of a span: one of the example's own, "prompt" or "target".
-    They count each example's real tokens from 0, and -1 is the last token of its *prompt*, so they
-    mean the same in a batch, in generation and under teacher forcing. In a pattern they are the
-    queries. Under grouped-query attention the heads of `k` and `v` are the key-value heads. A
-    boolean mask may stand for any of the indices.
+    Positions are indices or the name of a span: one of the example's own, "prompt", "target" or
+    "after_first". They count each example's real tokens from 0, and -1 is the last token of its
+    *prompt*, so they mean the same in a batch, in generation and under teacher forcing. In a
+    pattern they are the queries. Under grouped-query attention the heads of `k` and `v` are the
+    key-value heads. A boolean mask may stand for any of the indices.
 
     `features` are entries of the last axis: at "post" the MLP's neurons. `ma.Dictionary` and
     `ma.Direction` give sites whose last axis is their own.
@@ -143,9 +143,9 @@ class Site(Address):
                 name = self.basis.name
             case _:
                 return repr(self)
-        if self.positions is None:
+        if self.positions in (None, "after_first"):
             return name
-        positions = self.positions
+        positions = self.positions or ()
         return f"{name} at {positions if isinstance(positions, str) else list(positions)}"
 
     def edit(self, fn: Callable[..., Any], *, pointwise: bool = False) -> Intervention:
@@ -289,7 +289,9 @@ class Site(Address):
         if self.positions is None:
             return torch.arange(length)
         if isinstance(self.positions, str):
-            spans = {"prompt": (0, n_prompt), "target": (n_prompt, length), **example.spans}
+            spans = {"prompt": (0, n_prompt), "target": (n_prompt, length)}
+            spans |= {"after_first": (1, length), "prompt_after_first": (1, n_prompt)}
+            spans |= example.spans
             spans = {name: run for name, run in spans.items() if run[0] < run[1]}
             if self.positions not in spans:
                 error = unknown("span", self.positions, spans)

@@ -36,6 +36,9 @@ class Coder(Basis):
     def vet(self, model: Any, examples: Sequence[Example]) -> None:
         fit.vet(model, self, examples)
 
+    def vet_first_position(self, model: Any, site: Any) -> None:
+        fit.vet_first_position(model, self, site)
+
     def pieces(self, x: Tensor, of: Tensor | None = None) -> Sequence[Tensor]:
         """The rows of `x`, or `of` another with as many, as few as can be encoded densely."""
         return (x if of is None else of).split(max(1, FEATURES_AT_ONCE // self.size(x.shape[1])))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mechattr.core.example import Example
 from mechattr.core.intervention import NO_EDITS
+from mechattr.core.site import Site
 from mechattr.features.texts import is_ordinary
 from mechattr.runtime.model import Model
 from mechattr.runtime.reading import positions_with_values, read_each
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 LEAST_EXPLAINED = 0.5
 _FEWEST_TOKENS = 4
 _EXAMPLES_VETTED = 16
+_DWARFS = 3
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Fit:
 
     def __str__(self) -> str:
         return (
-            f"{self.variance_explained:.0%} of the variance explained, with {self.active:.1f} "
+            f"{self.variance_explained:z.0%} of the variance explained, with {self.active:.1f} "
             f"features active at a token, over {self.tokens} tokens"
         )
 
@@ -75,8 +77,33 @@ def vet(model: Model, coder: "Coder", examples: Sequence[Example]) -> None:
         _report(plain, coder, some, found)
 
 
+def vet_first_position(model: Model, coder: "Coder", site: Site) -> None:
+    """Once for each model."""
+    misfiring = model.adapter.vetted.get(coder, set())
+    if misfiring and not misfiring.isdisjoint(site.feature_indices(model.adapter.layout)):
+        misfiring.clear()
+        warn(
+            f"The dictionary {coder} does not fit the first position, whose activation is far "
+            "larger than the others. Features fire there by accident, and can swamp the result. "
+            "Leave it out, as in sae.features(positions='after_first').",
+            QuestionWarning,
+        )
+
+
+def _misfiring(model: Model, coder: "Coder", example: Example) -> set[int]:
+    """Those active at the first position, if it and its error dwarf a later activation."""
+    ((_, values),) = read_each(model, [example], coder.site.narrowed(positions=None))
+    x = widen(values[0]).flatten(1).to(model.adapter.embedding.device)
+    with torch.no_grad():
+        first = torch.minimum(x[0].norm(), coder.residue(x[:1]).norm())
+        if len(x) < 2 or first < _DWARFS * x[1:].norm(dim=1).median():
+            return set()
+        return set(coder.read(x[:1], None)[0].nonzero()[:, 0].tolist())
+
+
 def _report(model: Model, coder: "Coder", examples: Sequence[Example], found: Fit) -> None:
-    model.adapter.vetted.add(coder)
+    if coder not in model.adapter.vetted:
+        model.adapter.vetted[coder] = _misfiring(model, coder, examples[0])
     if not found.is_poor:
         return
     other = copy.copy(coder)

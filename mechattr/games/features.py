@@ -16,7 +16,7 @@ from mechattr.core.site import Site, Sites, as_sites, fit, one_site
 from mechattr.games.game import Game
 from mechattr.games.index import resolve
 from mechattr.interventions.ablation import Fill, ablate
-from mechattr.runtime.checks import check, check_site, explained
+from mechattr.runtime.checks import check, check_first_position, check_site, explained
 from mechattr.runtime.model import Examples, Model, as_examples
 from mechattr.runtime.reading import active_features
 from mechattr.runtime.scoring import totals
@@ -41,6 +41,7 @@ def feature_game(
         check(model, example)
     for site in map(one_site, as_sites(sites)):
         check_site(model, listed, site)
+        check_first_position(model, listed[0], site)
         for example in listed:
             site.require_seen(example)
         if not site.names_features:

@@ -130,6 +130,8 @@ def _warn_if_ends_differ(site: Site, recorded: int, n_prompt: int) -> None:
 
 def on_the_prompt(site: Site) -> Site:
     """A counterfactual is a prompt, so it has no values for a target's positions."""
+    if site.positions == "after_first":
+        return site.at_positions("prompt_after_first")
     return site if site.positions is not None else site.at_positions("prompt")
 
 

@@ -30,7 +30,7 @@ _LINEAR = frozenset(
     masked_fill cat concat stack pad roll flip repeat repeat_interleave expand expand_as
     broadcast_to view view_as reshape flatten unflatten permute transpose t squeeze
     unsqueeze narrow select gather index_select get getitem clone copy contiguous to type_as
-    movedim float double as_tensor requires_grad""".split()
+    movedim float double as_tensor requires_grad to_dense index_add index_copy scatter""".split()
 )
 _CAPTUM_MODULES = (nn.ReLU, nn.ELU, nn.LeakyReLU, nn.Sigmoid, nn.Tanh, nn.Softplus)
 

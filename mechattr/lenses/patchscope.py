@@ -14,7 +14,7 @@ from mechattr.lenses.decoding import Decoding
 from mechattr.lenses.mapping import StateMap, mapped, matching_layer
 from mechattr.lenses.reader import Patch, Reader
 from mechattr.lenses.readings import Reading, Readings
-from mechattr.lenses.scope import Scope, ScopePrompt
+from mechattr.lenses.scope import ScopePrompt
 from mechattr.lenses.states import (
     as_example,
     decoder,
@@ -55,16 +55,19 @@ def patchscope(
     `ma.BALOR(...)` or `ma.Decoding(...)`; BALOR contrasts with the source's word, or with `plain`.
 
     `source` may also be one neuron, direction or feature, and then needs no `layer`. The state is
-    what it writes, made as long as the placeholder's own.
+    what it writes, made as long as the placeholder's own, and by default goes in after block 0.
     """
     if layer is None and not isinstance(source, Site):
         raise MechattrError("Give the `layer` after which the state is taken.")
     if layer is None:
         layer = layer_after(model, one_feature(decoder(model), cast(Site, source)))
+    if isinstance(source, Site) and into_layer is None:
+        into_layer = 0  # Alone it is unlike any state, and the early blocks make the most of it.
     reader, chosen = Reader(into or model, prompt, decode, max_tokens), layers_of(model, [layer])
     pairs = _pairs(model, into or model, chosen, "same" if into_layer is None else [into_layer])
-    states, own_word = _source(model, source, word, position, chosen, reader.scope)
-    (reading,) = _read(reader, into or model, states, pairs, mapping, plain or own_word, [])
+    states, own_word = _source(model, source, word, position, chosen)
+    patches = _patches(reader, states, pairs, mapping, plain or own_word, isinstance(source, Site))
+    (reading,) = _read(reader, pairs, patches, [])
     return reading
 
 
@@ -88,12 +91,15 @@ def patchscope_sweep(
     Both default to all, less a last block that could change nothing. `into_layers="same"` reads
     each layer at its own depth only.
     """
+    if isinstance(source, Site) and layers is None:
+        layers = layer_after(model, one_feature(decoder(model), source))
     reader, chosen = Reader(into or model, prompt, decode, max_tokens), layers_of(model, layers)
     pairs = _pairs(model, into or model, chosen, into_layers)
     if into_layers is None or (layers is None and isinstance(into_layers, str)):
         pairs = [pair for pair in pairs if pair[1] <= reader.last_useful_layer] or pairs
-    states, own_word = _source(model, source, word, position, chosen, reader.scope)
-    return _read(reader, into or model, states, pairs, mapping, plain or own_word, None)
+    states, own_word = _source(model, source, word, position, chosen)
+    patches = _patches(reader, states, pairs, mapping, plain or own_word, isinstance(source, Site))
+    return _read(reader, pairs, patches, None)
 
 
 def _pairs(model: Model, into: Model, layers: list[int], ends: Any) -> list[tuple[int, int]]:
@@ -103,15 +109,13 @@ def _pairs(model: Model, into: Model, layers: list[int], ends: Any) -> list[tupl
 
 
 def _source(
-    model: Model, source: Any, word: str | None, position: Indices, layers: list[int], scope: Scope
+    model: Model, source: Any, word: str | None, position: Indices, layers: list[int]
 ) -> tuple[dict[int, Tensor], str | None]:
     """Each layer's [slot, d_model] states, and the word that they are of, if that is known."""
     if isinstance(source, Site):
         if position is not None:
             raise MechattrError("A feature has no position to be read at. Leave out `position`.")
-        prompt, slots = scope.encode(model.adapter)
-        lengths = widen(states_at(model, [prompt], [slots], layers)[0]).norm(dim=-1, keepdim=True)
-        return dict(zip(layers, lengths * written(model, source), strict=True)), word
+        return dict.fromkeys(layers, written(model, source)[None]), word
     if is_vector(source):
         if source.ndim not in (1, 2) or position is not None:
             raise MechattrError(
@@ -128,16 +132,31 @@ def _source(
     return dict(zip(layers, states, strict=True)), word
 
 
-def _read(
+def _patches(
     reader: Reader,
-    into: Model,
     states: dict[int, Tensor],
     pairs: list[tuple[int, int]],
     mapping: StateMap | None,
     word: str | None,
-    logits: list[Tensor] | None,
+    is_a_feature: bool,
+) -> list[Patch]:
+    into = reader.model
+    if not is_a_feature:
+        return [Patch(b, mapped(mapping, states[a], a, b, into), word) for a, b in pairs]
+    if mapping is not None:
+        raise MechattrError(
+            "A mapping is fitted on whole states, and not on features. Leave it out."
+        )
+    ends = sorted({end for _, end in pairs})
+    (own,) = states_at(into, [reader.prompt], [reader.slots], ends)
+    lengths = dict(zip(ends, widen(own).norm(dim=-1, keepdim=True), strict=True))
+    return [Patch(b, mapped(None, lengths[b] * states[a], a, b, into), word) for a, b in pairs]
+
+
+def _read(
+    reader: Reader, pairs: list[tuple[int, int]], patches: list[Patch], logits: list[Tensor] | None
 ) -> Readings:
-    patches = [Patch(b, mapped(mapping, states[a], a, b, into), word) for a, b in pairs]
+    word = patches[0].word
     *outputs, unpatched = reader.read([*patches, None], logits)
     cells = {
         pair: Reading(

@@ -21,7 +21,7 @@ from mechattr.methods.site_scores import SiteScores
 from mechattr.methods.terms import OneSlope, Terms
 from mechattr.runtime import budget
 from mechattr.runtime.attributing import BatchedMethod, method
-from mechattr.runtime.checks import check, explained
+from mechattr.runtime.checks import check, check_first_position, explained
 from mechattr.runtime.gradients import Trace, trace
 from mechattr.runtime.model import Model
 from mechattr.support.numerics import finite
@@ -118,6 +118,7 @@ class GradientMethod(BatchedMethod):
         example, site = explained(model, example, self.readout), one_site(site)
         usual = ["layer", *["head"] * site.has_heads, "pos", *["feature"] * site.names_features]
         kept = chosen_axes(model, [example], site, axes or usual, besides="span")
+        check_first_position(model, example, site)
         layout = model.adapter.layout
         names = site.names(layout)
         terms = self.terms(model, [example], list(dict.fromkeys([EMBED, *names.values()])))

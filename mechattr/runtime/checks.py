@@ -53,6 +53,11 @@ def check_site(model: View, examples: Sequence[Example], site: Site) -> None:
         site.basis.vet(model, examples)
 
 
+def check_first_position(model: View, example: Example, site: Site) -> None:
+    if site.basis is not None and site.position_indices(example)[0] == 0:
+        site.basis.vet_first_position(model, site)
+
+
 def require_own(model: View, example: Example) -> None:
     adapter = model.adapter
     outputs = len(adapter.cfg.classes) if adapter.is_classifier else adapter.cfg.d_vocab
@@ -74,6 +79,8 @@ def check_edits(model: View, example: Example, more: Intervention = NO_EDITS) ->
             edit.site.require_seen(example)
             if edit.site.basis is not None:
                 edit.site.basis.vet(model, [example])
+                if edit.kind not in ("steer", "patch"):  # These hardly rest on the values there.
+                    check_first_position(model, example, edit.site)
     reach = more.reach if more.edits else model.reach
     if reach > Reach.POSITION and not model.adapter.is_classifier:
         _check_causal(model.with_edits(model.intervention + more), example)

@@ -60,10 +60,14 @@ def grid(scores: Grid, *, columns: str | None = None, special: bool = True) -> V
         values = values.new_zeros(len(values), len(owners)).index_add(1, slots, values[:, shown])
         labels = [units.labels[owner] for owner in owners]
     title = scores.method if "site" in axes else f"{scores.method} at {scores.site.kind}"
+    if "feature" in axes:
+        summed = [axis for axis in summed if len(scores.axes[axis]) > 1]
     if summed:
         title += f", summed over {' and '.join(summed)}"
     title += note
     row_labels = [str(index) for index in flat.axes.get(rows, ["all"])]
+    if axes == ["feature"]:
+        return heatmap_view(title, values.T, (columns, labels), (rows, row_labels))
     return heatmap_view(
         title, values, (rows, row_labels), ("input" if columns == "pos" else columns, labels)
     )

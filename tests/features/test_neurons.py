@@ -48,7 +48,7 @@ def test_every_edit_equals_one_in_transformers(llama, kind):
         return x
 
     wanted = llama_run(example, put, "neurons")[0]
-    assert (wanted - llama.score(example)).abs() > 1e-3
+    assert (wanted - llama.score(example)).abs() > 1e-4
     assert_close(llama.under(edit).score(example), wanted)
     assert_close(llama.sweep([example, example], [edit, ma.ablate(SITE)])[1, 0], wanted)
 

@@ -10,12 +10,12 @@ from tests import test_contract, tiny
 from tests.features.planted import LAYER, PROMPT, Planted, hooked
 
 PLANTED = Planted.random()
-PLANTED.b_enc += 3
+PLANTED.b_enc += 3  # So that every feature is active.
 SAE = PLANTED.at()
 NEURON = ma.Site("post", LAYER, features=5)
 MEASURE_THE_PREDICTION = (ma.CLP, ma.ReAGent, ma.CAGE)
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(poorly|completeness gap|no edit changed|did not converge)"
+    "ignore:.*(poorly|completeness gap|no edit changed|did not converge|no less likely)"
 )
 
 
@@ -149,12 +149,12 @@ def test_circuits_explain_a_site(llama):
 def test_a_run_explains_a_feature_and_resumes(llama, tmp_path):
     task = ma.Task(readout=SAE.features(2), max_tokens=1)
     runs = [
-        ma.run(llama, [PROMPT], [ma.Occlusion()], metrics, task=task, folder=tmp_path)
+        ma.run(llama, [PROMPT], methods=[ma.Occlusion()], metrics=metrics, task=task, out=tmp_path)
         for metrics in ([], [ma.Deletion()])
     ]
     example = llama.example(PROMPT, readout=task.readout)
     expected = ma.Deletion()(llama, ma.Occlusion()(llama, example)).value
-    assert runs[1].scores().query("not shuffled")["value"].tolist() == pytest.approx([expected])
+    assert runs[1].frame().query("not shuffled")["value"].tolist() == pytest.approx([expected])
 
 
 def test_a_file_keeps_a_neuron_and_names_a_feature(llama, tmp_path):

@@ -106,11 +106,17 @@ def test_links_lead_to_pages_and_headings():
         ("name_movers", r"9\.9 \+\S+ \(a published name mover.*\(a published backup"),
         ("new_intervention", r"GradELLM\S+ .*, with no sink, PiSoftNS: 0\.\d+"),
         ("new_method", r"normed_attention +0\.\d+"),
+        (
+            "fact_features",
+            r"ablation \+[23]\.\d+\n.*at most 0\.\d+.*' Paris'.*beats its.*Brazil.*steered: French",
+        ),
+        ("sentiment_direction", r"model 5\.\d+, without the direction 2\..*random one 5\."),
     ],
 )
 def test_worked_scripts(script, found, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    monkeypatch.syspath_prepend(ROOT / "experiments")
     file = ROOT / "experiments" / f"{script}.py"
     runpy.run_path(str(file), run_name="__main__")
     assert re.search(found, capfd.readouterr().out, re.DOTALL)
