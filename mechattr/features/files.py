@@ -118,8 +118,10 @@ def _weights_file(place: Path) -> Path:
 def _tensors(file: Path) -> dict[str, Tensor]:
     if file.suffix == ".npz":
         with np.load(file, allow_pickle=False) as arrays:
-            return {name: widen(torch.from_numpy(arrays[name]) * 1.0) for name in arrays}
-    return {name: widen(one * 1.0) for name, one in safetensors.torch.load_file(file).items()}
+            stored = {name: torch.from_numpy(arrays[name]) for name in arrays}
+    else:
+        stored = safetensors.torch.load_file(file)
+    return {name: widen(one) for name, one in stored.items() if one.is_floating_point()}
 
 
 def _flat(config: Any) -> Settings:

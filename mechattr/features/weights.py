@@ -107,7 +107,7 @@ class WeightCoder(Coder):
     def _features(self, x: Tensor, chosen: Tensor | slice) -> Tensor:
         own = self._like(x)
         p = (x - own.offset) @ own.W_enc[:, chosen]
-        values = p * own.gain[chosen] + own.b_enc[chosen]
+        values = (p * own.gain[chosen]).add_(own.b_enc[chosen])
         if own.selection == "all":
             return values.relu() * (p + own.b_gate[chosen] > own.threshold[chosen])
         if own.selection == "groupmax":
@@ -116,8 +116,9 @@ class WeightCoder(Coder):
         else:
             ranked = values.abs() if own.selection == "abstopk" else values
             kept = ranked.detach().topk(own.k, sorted=False).indices
-        is_kept = torch.zeros_like(values, dtype=torch.bool).scatter(1, kept, True)
-        return (values if own.selection == "abstopk" else values.relu()) * is_kept
+        top = values.gather(1, kept)
+        top = top if own.selection == "abstopk" else top.relu()
+        return torch.zeros_like(values).scatter_(1, kept, top)
 
     def _scaled(self, x: Tensor) -> tuple[Tensor, Tensor | float, Tensor | float]:
         """What is encoded, and the factor and the term that take a decoded vector back."""

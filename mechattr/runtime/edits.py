@@ -97,6 +97,7 @@ def _step(
     values = _side_by_side(members) if others else [_Value(value) for value in own_values]
 
     def changed(whole: Tensor, features: Chosen) -> Tensor | None:
+        features = None if features is None else features.to(whole.device)
         old = whole if features is None else whole[..., features]
         given = [value.like(old) for value in values]
         spared = given.pop() if isinstance(site, AllBut) else None
@@ -106,7 +107,7 @@ def _step(
         new = fit(new, old, point.name)
         if spared is not None:
             new = torch.where(spared, old, new)
-        return new if features is None else whole.index_copy(-1, features.to(whole.device), new)
+        return new if features is None else whole.index_copy(-1, features, new)
 
     covers_all = (
         first.n_rows == sum(batch.sizes) and len(first.columns) == width and site.heads is None

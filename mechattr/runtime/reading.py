@@ -77,17 +77,21 @@ def addressed(
     take: Callable[..., Tensor],
 ) -> list[Tensor]:
     """Each example's [layer, pos, (head,) width]: `take` of each layer's tensors for a batch."""
-    found = []
-    for row, example in enumerate(examples):
-        positions = positions_with_values(view, example, site)
-        # A batch stops at the last position read. Later ones have no gradient.
-        fed = positions[positions < site.by_position(layers[0][0]).shape[1]]
-        slices = ([site.by_position(x[row, None])[:, fed] for x in layer] for layer in layers)
-        own = torch.cat([take(*tensors).cpu() for tensors in slices])
-        shape = [len(own), len(positions), *own.shape[2:]]
+    positions = [positions_with_values(view, example, site) for example in examples]
+    # A batch stops at the last position read. Later ones have no gradient.
+    fed = [own[own < site.by_position(layers[0][0]).shape[1]] for own in positions]
+    counts = torch.tensor(list(map(len, fed)))
+    cells = torch.arange(len(fed)).repeat_interleave(counts), torch.cat(fed)
+    # All the examples at once, as a dictionary's weights are large.
+    slices = ([site.by_position(x)[cells][None] for x in layer] for layer in layers)
+    joined = torch.cat([take(*tensors).cpu() for tensors in slices])
+    found, first = [], 0
+    for example, own, count in zip(examples, positions, counts.tolist(), strict=True):
+        shape = [len(layers), len(own), *joined.shape[2:]]
         if site.has_keys:
             shape[-1] = view.adapter.input_length(example)
-        found.append(_resized(own, shape))
+        found.append(_resized(joined.narrow_copy(1, first, count), shape))
+        first += count
     return found
 
 
@@ -169,6 +173,8 @@ def stacked(slices: Sequence[Tensor]) -> Tensor:
 
 def _resized(x: Tensor, shape: Sequence[int]) -> Tensor:
     """Cut, or padded with zeros, at the end of each axis. A sparse one is only padded."""
+    if list(x.shape) == list(shape):
+        return x
     if x.is_sparse:
         return x.sparse_resize_(list(shape), x.ndim, 0)
     changes = [amount for old, new in zip(x.shape, shape, strict=True) for amount in (new - old, 0)]

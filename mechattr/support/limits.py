@@ -4,7 +4,7 @@ from mechattr.support.errors import MechattrError
 
 MOST_CELLS = 2**28
 """Of masks by players. Fits hold them in float64, so this is 2 GiB."""
-FEATURES_AT_ONCE = 2**22
+FEATURES_AT_ONCE = 2**23
 """Positions times features, in one call of a dictionary's encoder."""
 
 

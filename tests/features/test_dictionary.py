@@ -243,19 +243,19 @@ def test_memory_follows_the_active_features(llama):
         return x.new_zeros(len(x), 65_536).scatter(1, top.indices, top.values)
 
     sae = ma.Dictionary(STREAM, encode, wide.decode)
-    ids = torch.randint(7, 200, (6, 2, 40), generator=torch.Generator().manual_seed(0)).tolist()
+    ids = torch.randint(7, 200, (12, 2, 40), generator=torch.Generator().manual_seed(0)).tolist()
     examples = [llama.example(own, [9], counterfactual=other) for own, other in ids]
     llama.read(examples[0], sae.features(0))
     with Largest() as largest:
         found = llama.read(examples, sae.features(), sparse=True)
         grid = ma.attribution_patching(llama, examples[:3], sae.features())
         llama.under(ma.ablate(grid.top(2))).score(examples)
-    assert largest.size <= 2**22 < found.numel() / 3
-    assert len(found.values()) <= 4 * 6 * 41
+    assert largest.size <= 2**23 < found.numel() / 3
+    assert len(found.values()) <= 4 * 12 * 41
     assert len(grid.axes["feature"]) <= 4 * 3 * 80
     assert_close(found[2].to_dense(), llama.read(examples[2], sae.features()))
     with pytest.raises(ma.MechattrError, match="sparse=True"):
-        llama.read(examples * 20, sae.features())
+        llama.read(examples * 10, sae.features())
 
 
 def test_sparse_reads_pad_like_dense_ones(llama):
