@@ -15,6 +15,7 @@ from tests import test_contract as contract
 from tests import tiny
 from tests.bias.test_bias import NOUNS, TASK
 from tests.circuits import slow
+from tests.features.planted import Planted
 from tests.lenses.test_lens import TEXTS
 
 pytestmark = [
@@ -86,8 +87,25 @@ def bias(model):
     return torch.cat([*found, q, ma.bias.choose_layer(model, TASK, NOUNS).gsa])
 
 
-@pytest.mark.filterwarnings("ignore:.*fit is poor")
-@pytest.mark.parametrize("compute", [edits, grids, heads, lenses, bias])
+def features(model):
+    example = tiny.example(model, counterfactual="The dog is blue and the grass")
+    weights = vars(Planted.random()).values()
+    sae = Planted(*(one.to(model.adapter.embedding.device) for one in weights)).at()
+    direction = ma.Direction(sae.site, torch.arange(32.0))
+    sites = [sae.features([1, 5]), sae.error(), direction, ma.Site("post", 0, features=3)]
+    found = [
+        model.sweep(example, map(ma.ablate, sites)),
+        model.gradients(example, sae.features()),
+        model.score(example.reading(direction)),
+        ma.attribution_patching(model, example, sae.features()).scores.sum(),
+        ma.logit_lens(model, sae.features(1)).logits(1),
+        ma.profile(model, TEXTS[:3], direction).strongest[0].values.max(),
+    ]
+    return torch.cat([one.flatten().float() for one in found])
+
+
+@pytest.mark.filterwarnings("ignore:.*(fit is poor|poorly)")
+@pytest.mark.parametrize("compute", [edits, grids, heads, lenses, bias, features])
 def test_the_rest(decoder, compute):
     same(decoder, compute)
 

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from mechattr.adapters.hooks import Hook
 from mechattr.core.address import NamedPoint
-from mechattr.core.basis import Chosen
 from mechattr.core.edges import Rerouting
 from mechattr.core.intervention import Edit
 from mechattr.core.site import AllBut, Site, fit
@@ -96,7 +95,7 @@ def _step(
     assert isinstance(site, Site)
     values = _side_by_side(members) if others else [_Value(value) for value in own_values]
 
-    def changed(whole: Tensor, features: Chosen) -> Tensor | None:
+    def changed(whole: Tensor, features: Tensor | None) -> Tensor | None:
         features = None if features is None else features.to(whole.device)
         old = whole if features is None else whole[..., features]
         given = [value.like(old) for value in values]
@@ -117,7 +116,7 @@ def _step(
         heads = None if site.heads is None else site.head_indices(view.adapter.layout)
         index = _index([cells for cells, _ in members], heads)
 
-    def apply(x: Tensor, features: Chosen) -> Tensor | None:
+    def apply(x: Tensor, features: Tensor | None) -> Tensor | None:
         if site.is_raw and site.positions is not None and x.shape[1] != width:
             raise MechattrError(
                 f"{point.name} is {list(x.shape)}: its second axis is not positions."
