@@ -43,6 +43,7 @@ from .interventions.means import mean as mean
 from .interventions.patching import patch as patch
 from .interventions.routing import dynamic as dynamic
 from .interventions.routing import fixed as fixed
+from .interventions.routing import fixed_experts as fixed_experts
 from .interventions.steering import clamp as clamp
 from .interventions.steering import steer as steer
 from .lenses.decoding import BALOR as BALOR

@@ -18,11 +18,15 @@ from tokenizers import (
 )
 
 import mechattr as ma
-from mechattr.adapters.loading import hook_up
+from mechattr.adapters.converting import hook_up
 
 DECODERS = ("gpt2", "pythia", "llama", "mistral", "qwen2", "qwen3", "gemma2")
 CLASSIFIERS = ("distilbert", "bert", "roberta")
 FAMILIES = DECODERS + CLASSIFIERS
+MORE_DECODERS = tuple(
+    "opt gpt_neo gptj bloom falcon phi phi3 olmo2 gemma3 granite cohere mixtral qwen3_moe".split()
+)
+"""They pass the check and the contract, but do not run every test."""
 CORPUS = [
     "The sky is blue and the grass is green . The capital is Paris now , Paris",
     "a dull film , a good movie , good food ! one two three four five six cat dog B A",
@@ -124,11 +128,51 @@ def config(family, **changes):
         "bloom": {},
         "mixtral": {"num_local_experts": 4, **grouped},
         "opt": {"ffn_dim": 48, "word_embed_proj_dim": WIDTH},
+        "gpt_neo": {"attention_types": [[["global", "local", "global"], 1]], "window_size": 5},
+        "gptj": {"rotary_dim": 4},
+        "falcon": {},
+        "phi": mlp,
+        "phi3": {"original_max_position_embeddings": CONTEXT, **grouped},
+        "olmo2": grouped,
+        "gemma3": {
+            "head_dim": 8,
+            "query_pre_attn_scalar": 12,
+            "sliding_window": 5,
+            "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+            **grouped,
+        },
+        "granite": {
+            "embedding_multiplier": 3.0,
+            "residual_multiplier": 0.6,
+            "attention_multiplier": 0.2,
+            "logits_scaling": 2.0,
+            **grouped,
+        },
+        "cohere": {"logit_scale": 0.5, **grouped},
+        "qwen3_moe": {
+            "head_dim": 16,
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 24,
+            **grouped,
+        },
+        "qwen3_5": {
+            "head_dim": 8,
+            "layer_types": ["linear_attention", "full_attention", "full_attention"],
+            "linear_key_head_dim": 8,
+            "linear_value_head_dim": 8,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 2,
+            **grouped,
+        },
         "distilbert": {"hidden_dim": 48, **labels},
         "bert": mlp | labels,
         "roberta": mlp | labels,
     }[family]
-    kind = "gpt_neox" if family == "pythia" else family
+    kinds = {"pythia": "gpt_neox", "gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text"}
+    kind = kinds.get(family, family)
+    if family == "gpt_neo":
+        common["num_layers"] = common.pop("num_hidden_layers")
     return transformers.AutoConfig.for_model(kind, **(common | own | changes))
 
 

@@ -7,7 +7,7 @@ import itertools
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from transformer_lens.hook_points import HookPoint
 from transformers.activations import NewGELUActivation
 
 from mechattr.adapters.hooks import Hook
+from mechattr.adapters.inside import replace_attribute
 from mechattr.adapters.wiring import Wiring
 from mechattr.core.address import Layout
 from mechattr.core.edges import EdgeGraph
@@ -31,6 +32,7 @@ Cache = Any
 """The model's own kind of key-value cache."""
 
 _LIBRARIES = ("transformers.", "accelerate.", "transformer_lens.model_bridge.")
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _HOOK_TABLES = operator.itemgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
 # Not on the adapter: several may wrap one model, and a lock cannot be copied with it.
 _LOCKS: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
@@ -75,11 +77,22 @@ class Adapter:
         n_kv_heads = getattr(self.cfg, "n_key_value_heads", None) or self.cfg.n_heads
         if getattr(self.cfg, "ungroup_grouped_query_attention", False):
             n_kv_heads = self.cfg.n_heads
-        self.points = dict(hooked.hook_dict) | self._own_points()
-        cfg = self.cfg
-        widths = cfg.d_model, cfg.d_head, cfg.d_mlp or 0
-        self.layout = Layout(cfg.n_layers, cfg.n_heads, n_kv_heads, self.points, *widths)
         self.original: nn.Module = getattr(hooked, "original_model", None) or hooked
+        counts = (getattr(c, name, None) for c in (self.cfg, self.config) for name in _EXPERTS)
+        n_experts = next(filter(None, counts), 0)
+        points, withheld = dict(hooked.hook_dict) | self._own_points(), self._withheld()
+        self.points = {name: point for name, point in points.items() if name not in withheld}
+        self.layout = Layout(
+            n_layers=self.cfg.n_layers,
+            n_heads=self.cfg.n_heads,
+            n_kv_heads=n_kv_heads,
+            points=self.points,
+            d_model=self.cfg.d_model,
+            d_head=self.cfg.d_head,
+            d_mlp=self._n_neurons(),
+            n_experts=n_experts,
+            withheld=withheld,
+        )
         self.modules = list(dict.fromkeys([*hooked.modules(), *self.original.modules()]))
         self._attributes = [vars(module) for module in self.modules]
         self.slow_gelus = [
@@ -119,15 +132,18 @@ class Adapter:
             has_mlps=not getattr(cfg, "attn_only", False),
         )
 
-    def require_editable(self, name: str) -> None:
-        """Raise if an edit at this point would have no effect."""
-
     def _own_points(self) -> dict[str, nn.Module]:
         """Those that the model lacks, or means something else by."""
         return {}
 
-    def _ready_for_edit(self, name: str, undo: contextlib.ExitStack) -> None:
-        self.require_editable(name)
+    def _withheld(self) -> dict[str, str]:
+        return {}
+
+    def _n_neurons(self) -> int:
+        return self.cfg.d_mlp or 0
+
+    def _get_ready(self, hooks: Sequence[Hook], undo: contextlib.ExitStack) -> None:
+        """Whatever else these hooks need, in order to fire and to act."""
 
     @property
     def _embedder(self) -> nn.Module:
@@ -245,16 +261,15 @@ class Adapter:
                     module.training = False
                     undo.callback(setattr, module, "training", True)
             for module in self.slow_gelus:
-                _replace_forward(module, functools.partial(_fused_gelu, module), undo)
+                replace_attribute(module, "forward", functools.partial(_fused_gelu, module), undo)
             for layer in range(first_layer):
-                _replace_forward(self.hooked.blocks[layer], _hand_on, undo)
+                replace_attribute(self.hooked.blocks[layer], "forward", _hand_on, undo)
             early = [hook for hook in reversed(hooks) if hook.first]
             later = sorted((hook for hook in hooks if not hook.first), key=lambda hook: hook.last)
             for hook in (*early, *later):
                 point, fn = self.layout.point(hook.name), functools.partial(call, hook)
                 undo.enter_context(point.register_forward_hook(fn, prepend=hook.first))
-            for name in {hook.name for hook in hooks if not hook.watches}:
-                self._ready_for_edit(name, undo)
+            self._get_ready(hooks, undo)
             yield
         if silent:
             raise MechattrError(
@@ -272,15 +287,6 @@ def rows_of(x: Tensor, rows: Sequence[int]) -> Tensor:
 
 def _is_users(hook: object) -> bool:
     return not (getattr(hook, "__module__", None) or "").startswith(_LIBRARIES)
-
-
-def _replace_forward(module: nn.Module, fn: Callable[..., Any], undo: contextlib.ExitStack) -> None:
-    own = vars(module)
-    if "forward" in own:  # accelerate puts one there, to move the inputs to the module's device.
-        undo.callback(own.update, forward=own["forward"])
-    else:
-        undo.callback(own.pop, "forward", None)
-    own["forward"] = fn
 
 
 def _hand_on(x: Tensor, *_: object, **__: object) -> Tensor:

@@ -10,7 +10,10 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from mechattr.adapters.adapter import Adapter, Cache, Hooked, rows_of
+from mechattr.adapters.hooks import Hook
+from mechattr.adapters.inside import Inside, Router, Softmax, replace_attribute
 from mechattr.adapters.wiring import Block, Norm, Wiring
+from mechattr.core.site import NEURONS, hook_name, kind_of
 from mechattr.support.errors import MechattrError
 
 
@@ -18,8 +21,9 @@ class BridgeAdapter(Adapter):
     mlp_input = "mlp.hook_in"
 
     def __init__(self, hooked: Hooked) -> None:
+        self._inside = _inside(hooked) if hasattr(hooked, "blocks") else {}
         super().__init__(hooked)
-        _refuse_dropped_lora(hooked)
+        self._refuse_dropped_adapters()
 
     def forward(
         self, tokens: Int[Tensor, "batch pos"], lengths: Sequence[int], cache: Cache
@@ -59,31 +63,69 @@ class BridgeAdapter(Adapter):
                 attn_norm=norm(block, "ln1"),
                 mlp_norm=norm(block, "ln2", "ln1"),
                 post_norm=norm(block, "ln1_post"),
+                scale=getattr(block, "residual_contribution_scale", 1.0),
             )
             for block in self.hooked.blocks
         ]
-        return Wiring.of(self.edge_graph, blocks, norm(self.hooked, "ln_final"), self.hooked)
+        config = self.config
+        scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
+        return Wiring.of(self.edge_graph, blocks, norm(self.hooked, "ln_final"), self.hooked, scale)
 
-    def require_editable(self, name: str) -> None:
-        """Some bridges report attention only after the Hugging Face module has used it."""
-        if not name.endswith((".attn.hook_pattern", ".attn.hook_attn_scores")):
-            return
-        attn = self.hooked.blocks[int(name.split(".")[1])].attn
-        delegates = type(attn).forward.__qualname__ == "AttentionBridge.forward"
-        if delegates and not getattr(attn.original_component, "accepts_pattern_fn", False):
-            raise MechattrError(
-                f"An edit at {name} cannot act: this model's bridge reports attention after "
-                "using it. Edit q, k, v or z instead."
-            )
+    def embed(self, tokens: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape d_model"]:
+        return super().embed(tokens) * getattr(self.hooked.embed, "output_contribution_scale", 1)
 
     def _own_points(self) -> dict[str, nn.Module]:
+        inside = {name: one.points[kind_of(name)] for name, one in self._inside.items()}
         # The alias prefers the output of the embedding norm, where there is one.
-        return {"hook_embed": self.hooked.hook_dict["embed.hook_out"]}
+        return {"hook_embed": self.hooked.hook_dict["embed.hook_out"], **inside}
 
-    def _ready_for_edit(self, name: str, undo: contextlib.ExitStack) -> None:
-        self.require_editable(name)
-        if name.endswith("hook_resid_mid"):
-            _reach_the_skip_connection(self.points[name], undo)
+    def _withheld(self) -> dict[str, str]:
+        withheld, cfg = {}, self.cfg
+        for layer, block in enumerate(self.hooked.blocks):
+            if _has_experts(block):
+                withheld |= dict.fromkeys(
+                    (hook_name(kind, layer) for kind in NEURONS), "its MLPs are mixtures of experts"
+                )
+            weight = getattr(_part(block, "attn", "q"), "weight", None)
+            if weight is not None and weight.numel() == 2 * cfg.d_model * cfg.n_heads * cfg.d_head:
+                withheld[hook_name("q", layer)] = "its queries are mixed with a gate"
+        return withheld
+
+    def _n_neurons(self) -> int:
+        """By the weights, as the config may hold a guess."""
+        weights = (getattr(_part(b, "mlp", "out"), "weight", None) for b in self.hooked.blocks)
+        counts = (weight.numel() // self.cfg.d_model for weight in weights if weight is not None)
+        return next(counts, self.cfg.d_mlp or 0)
+
+    def _get_ready(self, hooks: Sequence[Hook], undo: contextlib.ExitStack) -> None:
+        names = {hook.name for hook in hooks}
+        for inside in {self._inside[name] for name in names & self._inside.keys()}:
+            inside.open(undo)
+        for name in names:
+            # A point that carries a multiplier fires only for hooks that TransformerLens added.
+            if name.endswith(("hook_embed", "hook_attn_out", "hook_mlp_out")):
+                replace_attribute(self.points[name], "has_hooks", _yes, undo)
+        for name in {hook.name for hook in hooks if not hook.watches}:
+            if name.endswith("hook_resid_mid"):
+                _reach_the_skip_connection(self.points[name], undo)
+
+    def _refuse_dropped_adapters(self) -> None:
+        """A bridge splits a fused projection from its base weights, and never calls it again."""
+        layers = [m for m in self.modules if "base_layer" in m._modules and not m.merged]
+        idle = {layer.get_submodule("base_layer") for layer in layers}
+        if not idle:
+            return
+        with contextlib.ExitStack() as undo, torch.no_grad(), self.running([]):
+            for base in idle:
+                undo.enter_context(base.register_forward_hook(lambda own, *_: idle.discard(own)))
+            self.forward(
+                torch.zeros(1, 1, dtype=torch.long, device=self.embedding.device), [1], None
+            )
+        if idle:
+            raise MechattrError(
+                "The bridge would ignore some of this model's LoRA or other adapters. Call "
+                "`merge_and_unload()` on the PEFT model first."
+            )
 
     @property
     def _embedder(self) -> nn.Module:
@@ -105,15 +147,36 @@ class _OnePassCache(DynamicCache):
         )
 
 
-def _refuse_dropped_lora(bridge: Hooked) -> None:
-    """A bridge splits a fused QKV projection from its base weights, and never calls it again."""
-    for block in bridge.blocks:
-        fused = getattr(getattr(block, "attn", None), "qkv", None)
-        if hasattr(fused, "lora_A") and not getattr(fused, "merged", False):
-            raise MechattrError(
-                "The bridge would ignore this model's LoRA adapter on its attention. Call "
-                "`merge_and_unload()` on the PEFT model first."
-            )
+def _part(module: nn.Module, *path: str) -> Any:
+    """The Hugging Face module at the end of a path through the bridge, or None."""
+    for name in path:
+        module = getattr(module, name, None)  # type: ignore[assignment]
+    return getattr(module, "original_component", None)
+
+
+def _has_experts(block: nn.Module) -> bool:
+    return hasattr(_part(block, "mlp"), "experts")
+
+
+def _inside(bridge: Hooked) -> dict[str, Inside]:
+    """A bridge reports a router's logits, and some models' attention, only after their use."""
+    found: dict[str, Inside] = {}
+    for layer, block in enumerate(bridge.blocks):
+        parts: list[Inside] = []
+        attention, router = _part(block, "attn"), _part(block, "mlp", "gate")
+        if (
+            attention is not None
+            and type(block.attn).forward.__qualname__ == "AttentionBridge.forward"
+        ):
+            parts += [] if getattr(attention, "accepts_pattern_fn", False) else [Softmax(attention)]
+        if _has_experts(block) and router is not None:
+            parts.append(Router(_part(block, "mlp"), router))
+        found |= {hook_name(kind, layer): part for part in parts for kind in part.points}
+    return found
+
+
+def _yes(*_: object, **__: object) -> bool:
+    return True
 
 
 def _reach_the_skip_connection(point: nn.Module, undo: contextlib.ExitStack) -> None:

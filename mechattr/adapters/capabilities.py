@@ -34,7 +34,6 @@ Probe = Callable[[Adapter], str | None]
 
 _CAUSAL_ONLY = (Capability.UNEMBEDDING, Capability.PREFIX, Capability.ONE_BACKWARD)
 _CHANGE_THE_LENGTH = (Capability.PADDING, Capability.PREFIX, Capability.ONE_BACKWARD)
-_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 # By model, since several adapters may wrap one.
 _FOUND: weakref.WeakKeyDictionary[nn.Module, dict[Capability, str | None]] = (
     weakref.WeakKeyDictionary()
@@ -63,10 +62,7 @@ def _by_config(adapter: Adapter, capability: Capability) -> str | None:
         return "a classifier norms its stream after every step, so the stream is no sum"
     if capability in _CHANGE_THE_LENGTH and _rotary_depends_on_length(adapter):
         return "its rotary embedding depends on the length of the pass"
-    has_experts = any(
-        getattr(c, name, None) for c in (adapter.cfg, adapter.config) for name in _EXPERTS
-    )
-    if capability is Capability.NEURONS and has_experts:
+    if capability is Capability.NEURONS and adapter.layout.n_experts:
         return "its MLPs are mixtures of experts"
     return None
 

@@ -17,4 +17,4 @@ class Hook:
     last: bool = False
     """Run after all the others, to see what the model goes on with."""
     watches: bool = False
-    """Never replaces, so it may sit on a point that fires too late for an edit."""
+    """Never replaces, so nothing need be written back."""

@@ -20,11 +20,16 @@ class Layout:
     d_model: int
     d_head: int
     d_mlp: int
+    n_experts: int
+    withheld: Mapping[str, str]
+    """Points that do not hold what their names say, each with the reason."""
 
     def point(self, name: str) -> nn.Module:
         if name not in self.points:
+            reason = f", as {self.withheld[name]}" if name in self.withheld else ""
             raise MechattrError(
-                f"This needs the hook point {name}, which this model does not have."
+                f"This needs the hook point {name}, which this model does not have{reason}. "
+                "InputXGradient, IntegratedGradients and Occlusion need none inside the blocks."
             )
         return self.points[name]
 

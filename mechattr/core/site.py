@@ -33,11 +33,13 @@ _NAMES = {
     "pre": "blocks.{}.mlp.hook_pre",
     "pre_linear": "blocks.{}.mlp.hook_pre_linear",
     "post": "blocks.{}.mlp.hook_post",
+    "router": "blocks.{}.mlp.hook_router",
     "mlp_out": "blocks.{}.hook_mlp_out",
     "resid_post": "blocks.{}.hook_resid_post",
 }
 _QUERY_BY_KEY = ("attn_scores", "pattern")  # [batch, head, query, key]
 _PER_HEAD = ("q", "k", "v", "z", "result")  # [batch, pos, head, d]; the rest are [batch, pos, d]
+KINDS = tuple(_NAMES)
 NEURONS = ("pre", "pre_linear", "post")
 EMBED = _NAMES["embed"]
 UNEMBED_INPUT = "unembed.hook_in"
@@ -206,13 +208,22 @@ class Site(Address):
         n_layers = 1 if self.kind == "embed" else layout.n_layers
         layers = within("layer", self.layers, n_layers, "The model has")
         names = {layer: hook_name(self.kind, layer) for layer in layers}
-        if not layout.points.keys() >= set(names.values()):
-            kinds = ", ".join(kind for kind in _NAMES if hook_name(kind, 0) in layout.points)
-            raise MechattrError(f"This model has no {self.kind!r} site. It has: {kinds}.")
+        if lacking := [layer for layer, name in names.items() if name not in layout.points]:
+            raise self._absent(layout, lacking[0])
         self.head_indices(layout)
         if self.features is not None or self.basis is not None:
             self._among(self.width(layout))
         return names
+
+    def _absent(self, layout: Layout, layer: int) -> MechattrError:
+        having = [n for n in range(layout.n_layers) if hook_name(self.kind, n) in layout.points]
+        where = f" in layer {layer}, only in layers {having}" if having else ""
+        reason = layout.withheld.get(hook_name(self.kind, layer))
+        kinds = ", ".join(kind for kind in _NAMES if hook_name(kind, layer) in layout.points)
+        return MechattrError(
+            f"This model has no {self.kind!r} site{where}{f', as {reason}' if reason else ''}. "
+            f"{f'Layer {layer}' if having else 'It'} has: {kinds}."
+        )
 
     def narrowed(self, **axes: Indices | str) -> Self:
         """A copy with other layers, heads, positions or features."""
@@ -267,6 +278,8 @@ class Site(Address):
             return self.basis.size(heads * plain.width(layout))
         if self.kind in NEURONS:
             return layout.d_mlp
+        if self.kind == "router":
+            return layout.n_experts
         return layout.d_head if self.kind in ("q", "k", "v", "z") else layout.d_model
 
     def feature_indices(self, layout: Layout) -> list[int]:

@@ -114,10 +114,12 @@ class Rescale(TorchFunctionMode):
 
     def elementwise(self, fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Δy / Δx, or the derivative where x has not moved."""
-        now, then = x.detach().double(), self.baseline_of(x).double()
+        # Apple's GPUs have no float64.
+        dtype, least = (torch.float32, 1e-3) if x.is_mps else (torch.float64, 1e-6)
+        now, then = x.detach().to(dtype), self.baseline_of(x).to(dtype)
         middle = ((now + then) / 2).requires_grad_()
         (derivative,) = torch.autograd.grad(fn(middle.clone()).sum(), middle)
-        moved = (now - then).abs() > 1e-6 * middle.abs()
+        moved = (now - then).abs() > least * middle.abs()
         slope = torch.where(moved, (fn(now.clone()) - fn(then.clone())) / (now - then), derivative)
         return as_if(fn(x.detach().clone()), x * slope.to(x.dtype))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from mechattr.core.example import Example
 from mechattr.core.intervention import Intervention
-from mechattr.core.site import Site
+from mechattr.core.site import Site, hook_name
 from mechattr.interventions.patching import patch
 from mechattr.runtime import budget
 from mechattr.runtime.model import Model
@@ -25,10 +25,20 @@ def fixed(model: Model, example: Example) -> Intervention:
     pass the memory budget, the clean queries and keys are kept instead, which give the same.
     """
     adapter, patterns = model.adapter, Site("pattern")
-    for name in patterns.names(adapter.layout).values():
-        adapter.require_editable(name)
+    patterns.names(adapter.layout)
     cfg = adapter.cfg
     size = cfg.n_layers * cfg.n_heads * len(example.tokens) ** 2 * adapter.embedding.itemsize
     sites = [patterns] if size <= budget.memory(model) else [Site("q"), Site("k")]
+    return _held(model, example, sites)
+
+
+def fixed_experts(model: Model, example: Example) -> Intervention:
+    """As `fixed`, and every router keeps its logits, so each token its experts and their weights."""
+    layout = model.adapter.layout
+    layers = [n for n in range(layout.n_layers) if hook_name("router", n) in layout.points]
+    return fixed(model, example) + _held(model, example, [Site("router", layers or None)])
+
+
+def _held(model: Model, example: Example, sites: list[Site]) -> Intervention:
     edits = patch(sites, model.record(example, sites)).edits
     return Intervention(tuple(dataclasses.replace(edit, of_tokens=True) for edit in edits))

@@ -57,7 +57,6 @@ class View:
             if isinstance(edit.site, Site):
                 self.require_neurons(edit.site)
             for name in edit.site.names(self.adapter.layout).values():
-                self.adapter.require_editable(name)
                 if edit.require is not None:
                     edit.require(name)
 

@@ -166,14 +166,13 @@ def _tokenize(adapter: Adapter, text: str, add_special: bool) -> tuple[list[int]
     tokenizer = _tokenizer(adapter)
     if any("\ud800" <= character <= "\udfff" for character in text):
         raise MechattrError("The text holds bytes that are not valid UTF-8. Save it as UTF-8.")
-    # TransformerLens makes a decoder's tokenizer always add BOS; its config says whether to.
+    # TransformerLens may make a decoder's tokenizer add BOS; its config says whether to.
     wrap = add_special and adapter.is_classifier
     found = tokenizer(text, add_special_tokens=wrap, return_offsets_mapping=True, verbose=False)
     ids, offsets = list(found["input_ids"]), list(found["offset_mapping"])
-    bos = tokenizer.bos_token_id
-    wants_bos = add_special and not wrap and adapter.cfg.default_prepend_bos and bos is not None
-    if wants_bos and ids[:1] != [bos]:
-        ids, offsets = [bos, *ids], [(0, 0), *offsets]
+    markers = _markers(adapter) if add_special and not wrap else []
+    if ids[: len(markers)] != markers:
+        ids, offsets = [*markers, *ids], [(0, 0)] * len(markers) + offsets
     # Give the white space that a tokenizer skips to the next token, so that offsets tile the text.
     tiled, cursor = [], 0
     last = max((end for _, end in offsets), default=0)
@@ -182,6 +181,13 @@ def _tokenize(adapter: Adapter, text: str, add_special: bool) -> tuple[list[int]
         tiled.append((min(start, cursor), end) if end else (cursor, cursor))
         cursor = max(cursor, end)
     return ids, tiled
+
+
+def _markers(adapter: Adapter) -> list[int]:
+    """What a decoder's text begins with: BOS, or whatever else its tokenizer puts first."""
+    bos = adapter.tokenizer.bos_token_id
+    usual = [bos] if adapter.cfg.default_prepend_bos and bos is not None else []
+    return list(getattr(adapter.cfg, "markers", None) or usual)
 
 
 def _decode(
@@ -233,6 +239,7 @@ def special_ids(adapter: Adapter) -> set[int]:
     added = {id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
     # [UNK] stands for something that the user wrote.
     marks = (added | set(tokenizer.all_special_ids)) - {tokenizer.unk_token_id}
+    marks |= set(getattr(adapter.cfg, "markers", ()))
     return (marks | {tokenizer.bos_token_id, tokenizer.eos_token_id}) - {None}
 
 

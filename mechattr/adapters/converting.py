@@ -1,0 +1,180 @@
+"""From a Hugging Face model to a hooked one that is checked to be the same."""
+
+import contextlib
+import copy
+import tempfile
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformer_lens
+import transformers
+from torch import Tensor
+
+from mechattr.adapters.encoder import FAMILIES, HookedClassifier
+from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import widen
+
+HAS_HOOKED_TRANSFORMER = "HookedTransformer" in transformer_lens.__all__
+_UPGRADE = "Upgrade TransformerLens to 4.x."
+_LENGTH = 12
+
+
+def hook_up(weights: Any, tokenizer: Any) -> Any:
+    """The hooked form of a Hugging Face model, which it may take over."""
+    name, rows = type(weights).__name__, weights.get_input_embeddings().num_embeddings
+    if tokenizer.vocab_size > rows:
+        raise MechattrError(
+            f"The tokenizer has {tokenizer.vocab_size} tokens, but this {name} has embeddings for "
+            f"{rows}. Use the model's own tokenizer."
+        )
+    ids = _trial_ids(weights, rows)
+    with torch.no_grad():
+        expected = widen(weights.eval()(ids).logits)
+    if weights.config.model_type in FAMILIES:
+        hooked = HookedClassifier(weights, tokenizer)
+    else:
+        if _differ(expected[0, :-1], expected[1, :-1], weights.dtype):
+            raise MechattrError(
+                f"This {name} lets a token see later ones, so it is no causal decoder. Choose one."
+            )
+        hooked = _decoder(text_tower(weights), tokenizer)
+    with _blamed_on_transformer_lens(name), torch.no_grad():
+        found = hooked.eval()(ids)
+    if _differ(found, expected, weights.dtype):
+        remedy = _UPGRADE if HAS_HOOKED_TRANSFORMER else "If it has adapters, merge them first."
+        raise MechattrError(f"TransformerLens changes the logits of this {name}. {remedy}")
+    return hooked
+
+
+def text_tower(weights: Any) -> Any:
+    """A multimodal model's language model. Given the whole, TransformerLens installs torchvision."""
+    text = weights.config.get_text_config()
+    if text is weights.config:
+        return weights
+    try:
+        with torch.device("meta"):
+            tower = transformers.AutoModelForCausalLM.from_config(copy.copy(text))
+        setattr(tower, tower.base_model_prefix, weights.get_decoder())
+        tower.set_output_embeddings(weights.get_output_embeddings())
+    except (ValueError, AttributeError) as error:
+        raise MechattrError(
+            f"The language model cannot be taken out of this {type(weights).__name__}. Choose a "
+            "model for text alone."
+        ) from error
+    tower.config.architectures, tower.name_or_path = [type(tower).__name__], weights.name_or_path
+    tower.generation_config = weights.generation_config
+    return tower
+
+
+def _trial_ids(weights: Any, rows: int) -> Tensor:
+    """Two rows that differ in their last id alone."""
+    context = getattr(weights.config.get_text_config(), "max_position_embeddings", None) or _LENGTH
+    ids = ((5 + 7919 * torch.arange(max(2, min(_LENGTH, context - 2)))) % rows).repeat(2, 1)
+    ids[1, -1] = (ids[1, -1] + 1) % rows
+    return ids.to(weights.get_input_embeddings().weight.device)
+
+
+def _differ(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Logits may share a large shift, which rounds coarsely and says nothing."""
+    spread = (expected - expected.mean(dim=-1, keepdim=True)).norm()
+    rounding = 32 * torch.finfo(dtype).eps * expected.norm()
+    return bool((found.to(expected) - expected).norm() > 1e-3 * spread + rounding)
+
+
+@contextlib.contextmanager
+def _blamed_on_transformer_lens(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (MechattrError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # An unknown architecture may fail in any way.
+        reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+        remedy = _UPGRADE if HAS_HOOKED_TRANSFORMER else "Choose another, or upgrade it."
+        raise MechattrError(f"TransformerLens cannot run a {name} ({reason}). {remedy}") from error
+
+
+def _decoder(weights: Any, tokenizer: Any) -> Any:
+    marked, bare = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (True, False))
+    prefix = marked[: marked.index(bare[0])]
+    # TransformerLens would load it again, by its name alone and so from another revision.
+    settings, tokenizer.init_kwargs = (
+        tokenizer.init_kwargs,
+        {"name_or_path": ""} | tokenizer.init_kwargs | {"add_bos_token": True},
+    )
+    try:
+        with _blamed_on_transformer_lens(type(weights).__name__):
+            hooked = (_hooked_transformer if HAS_HOOKED_TRANSFORMER else _bridge)(
+                weights, tokenizer
+            )
+    finally:
+        tokenizer.init_kwargs = settings
+    hooked.cfg.default_prepend_bos = prefix[:1] == [tokenizer.bos_token_id]
+    hooked.cfg.markers = () if prefix == [tokenizer.bos_token_id] else tuple(prefix)
+    return hooked
+
+
+def _bridge(weights: Any, tokenizer: Any) -> Any:
+    from transformer_lens.model_bridge import TransformerBridge
+
+    name = weights.name_or_path or "model"
+    bridge = TransformerBridge.boot_transformers(name, hf_model=weights, tokenizer=tokenizer)
+    rope = getattr(weights.config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
+        trained = rope.get("original_max_position_embeddings") or bridge.cfg.n_ctx
+        bridge.cfg.n_ctx = max(bridge.cfg.n_ctx, int(trained * rope["factor"]))
+    return bridge
+
+
+def _hooked_transformer(weights: Any, tokenizer: Any) -> Any:
+    """TransformerLens 3.9 takes only names on its own list, so convert by architecture instead."""
+    from transformer_lens import loading_from_pretrained as loading
+
+    config = weights.config
+    # A few tokens would not show that it drops these.
+    if scaling := {"dynamic", "longrope", "yarn"} & set(
+        repr(getattr(config, "rope_parameters", "")).split("'")
+    ):
+        raise MechattrError(
+            f"TransformerLens 3.9 has no {scaling.pop()} rotary scaling. {_UPGRADE}"
+        )
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        described = type(config).from_dict(config.to_dict())
+        described.architectures = [type(weights).__name__]
+        described.n_ctx = config.max_position_embeddings
+        if config.model_type == "gemma2":  # Known there by name only; it is Mistral and `_gemma2`.
+            described.architectures, described.hidden_act = ["MistralForCausalLM"], "gelu"
+        described.save_pretrained(folder)
+        cfg = loading.get_pretrained_model_config(
+            folder, device=weights.device, dtype=weights.dtype
+        )
+        changes = {"n_ctx": config.max_position_embeddings, "tokenizer_name": None}
+        changes |= _windows(config) | (_gemma2(config) if config.model_type == "gemma2" else {})
+        cfg = type(cfg).from_dict(cfg.to_dict() | changes)
+        hooked = transformer_lens.HookedTransformer(cfg, tokenizer)
+        state = loading.get_pretrained_state_dict(folder, cfg, weights, dtype=weights.dtype)
+    hooked.load_state_dict(state, strict=False)
+    hooked.generation_config = weights.generation_config
+    return hooked
+
+
+def _windows(config: Any) -> dict[str, Any]:
+    if not (size := getattr(config, "sliding_window", None)):
+        return {}
+    kinds = getattr(config, "layer_types", None) or ["sliding"] * config.num_hidden_layers
+    types = ["local" if "sliding" in kind else "global" for kind in kinds]
+    return {"use_local_attn": True, "window_size": size, "attn_types": types}
+
+
+def _gemma2(config: Any) -> dict[str, Any]:
+    return {
+        "original_architecture": "Gemma2ForCausalLM",
+        "act_fn": config.hidden_activation,
+        "attn_scale": config.query_pre_attn_scalar**0.5,
+        "attn_scores_soft_cap": config.attn_logit_softcapping,
+        "output_logits_soft_cap": config.final_logit_softcapping,
+        "use_normalization_before_and_after": True,
+        "final_rms": True,
+    }
