@@ -1,5 +1,6 @@
 from . import bias as bias
 from . import viz as viz
+from .checking.check import check as check
 from .circuits.backups import circuit_game as circuit_game
 from .circuits.circuit import Circuit as Circuit
 from .circuits.direct import direct_effects as direct_effects

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 import tempfile
 from pathlib import Path
 
@@ -26,7 +27,9 @@ FAMILIES = DECODERS + CLASSIFIERS
 MORE_DECODERS = tuple(
     "opt gpt_neo gptj bloom falcon phi phi3 olmo2 gemma3 granite cohere mixtral qwen3_moe".split()
 )
-"""They pass the check and the contract, but do not run every test."""
+"""They pass the check and the contract, but run every test only with ALL_FAMILIES=1."""
+if os.environ.get("ALL_FAMILIES"):
+    DECODERS, FAMILIES = DECODERS + MORE_DECODERS, FAMILIES + MORE_DECODERS
 CORPUS = [
     "The sky is blue and the grass is green . The capital is Paris now , Paris",
     "a dull film , a good movie , good food ! one two three four five six cat dog B A",
@@ -176,9 +179,10 @@ def config(family, **changes):
     return transformers.AutoConfig.for_model(kind, **(common | own | changes))
 
 
-def plain(family, dtype=torch.float32, **changes):
+def plain(family, dtype=torch.float32, classifies=False, **changes):
     """A Hugging Face model. Biases and norm weights are random too, so they can hide no bug."""
-    auto = "AutoModelForSequenceClassification" if family in CLASSIFIERS else "AutoModelForCausalLM"
+    classifies = classifies or family in CLASSIFIERS
+    auto = "AutoModelForSequenceClassification" if classifies else "AutoModelForCausalLM"
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model = getattr(transformers, auto).from_config(

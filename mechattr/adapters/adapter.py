@@ -24,6 +24,7 @@ from mechattr.adapters.wiring import Wiring
 from mechattr.core.address import Layout
 from mechattr.core.edges import EdgeGraph
 from mechattr.core.example import Example
+from mechattr.core.readouts import Head
 from mechattr.support.errors import MechattrError
 
 Hooked = Any
@@ -58,6 +59,8 @@ class Usage:
 
 class Adapter:
     is_classifier = False
+    is_causal = True
+    head: Head = "softmax"
     mlp_input = "ln2.hook_normalized"
     """The point in a block after which only the MLP runs."""
 
@@ -65,6 +68,7 @@ class Adapter:
         self.hooked, self.cfg = hooked, hooked.cfg
         self._usage_by_thread = collections.defaultdict[int, Usage](Usage)
         self.warned_of_plain_logit = False
+        self.chat_options: dict[str, Any] = {}
         self.vetted = weakref.WeakKeyDictionary[object, set[int]]()
         """Each dictionary whose fit was measured, with the features that misfire at position 0."""
         if not self.is_classifier and (
@@ -95,15 +99,22 @@ class Adapter:
         )
         self.modules = list(dict.fromkeys([*hooked.modules(), *self.original.modules()]))
         self._attributes = [vars(module) for module in self.modules]
-        self.slow_gelus = [
-            m for m in self.modules if type(m) is NewGELUActivation and "forward" not in vars(m)
-        ]
+        gelus = (m for m in self.modules if type(m).__name__ in ("NewGELUActivation", "BloomGelu"))
+        self.slow_gelus = [module for module in gelus if "forward" not in vars(module)]
 
     def forward(
         self, tokens: Int[Tensor, "batch pos"], lengths: Sequence[int], cache: Cache
     ) -> Float[Tensor, "_batch read vocab"]:
         """Padding is on the right, where a causal model cannot see it and no position moves."""
         raise NotImplementedError
+
+    def class_position(self, ids: Sequence[int]) -> int:
+        """The position whose state a classifier's head reads."""
+        return 0
+
+    def segments(self, ids: Sequence[int]) -> tuple[int, ...]:
+        """Which sentence each id is in, if the model is told so and there are two."""
+        return ()
 
     def new_cache(self, batch: int) -> Cache:
         raise NotImplementedError
@@ -286,7 +297,10 @@ def rows_of(x: Tensor, rows: Sequence[int]) -> Tensor:
 
 
 def _is_users(hook: object) -> bool:
-    return not (getattr(hook, "__module__", None) or "").startswith(_LIBRARIES)
+    hook = hook.func if isinstance(hook, functools.partial) else hook
+    # Where a block has no MLP module (OPT), the bridge joins its points by hooks of its own.
+    is_wiring = "_wire_symbolic_hooks" in getattr(hook, "__name__", "")
+    return not (is_wiring or (getattr(hook, "__module__", None) or "").startswith(_LIBRARIES))
 
 
 def _hand_on(x: Tensor, *_: object, **__: object) -> Tensor:
@@ -296,8 +310,8 @@ def _hand_on(x: Tensor, *_: object, **__: object) -> Tensor:
 def _fused_gelu(module: nn.Module, x: Tensor) -> Tensor:
     """GPT-2 computes GELU in eight tensor operations, which take a sixth of its time.
 
-    Gradient rules act on those operations, so under them they stay.
+    Gradient rules act on those operations, so under them they stay. Bloom hides them from the rules.
     """
-    if torch.overrides.has_torch_function((x,)):
+    if torch.overrides.has_torch_function((x,)) and type(module) is NewGELUActivation:
         return type(module).forward(module, x)
     return nn.functional.gelu(x, approximate="tanh")

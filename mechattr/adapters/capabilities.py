@@ -59,6 +59,8 @@ def _by_config(adapter: Adapter, capability: Capability) -> str | None:
     if adapter.is_classifier and capability in _CAUSAL_ONLY:
         return "a classifier reads the whole text at once"
     if adapter.is_classifier and capability is Capability.EDGES:
+        if adapter.is_causal:
+            return "circuits are found for a language model's logits"
         return "a classifier norms its stream after every step, so the stream is no sum"
     if capability in _CHANGE_THE_LENGTH and _rotary_depends_on_length(adapter):
         return "its rotary embedding depends on the length of the pass"

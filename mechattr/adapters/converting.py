@@ -12,7 +12,7 @@ import transformer_lens
 import transformers
 from torch import Tensor
 
-from mechattr.adapters.encoder import FAMILIES, HookedClassifier
+from mechattr.adapters.encoder import FAMILIES, HookedClassifier, classes_of
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
 
@@ -29,57 +29,95 @@ def hook_up(weights: Any, tokenizer: Any) -> Any:
             f"The tokenizer has {tokenizer.vocab_size} tokens, but this {name} has embeddings for "
             f"{rows}. Use the model's own tokenizer."
         )
-    ids = _trial_ids(weights, rows)
+    ids = _trial_ids(weights, tokenizer, rows)
     with torch.no_grad():
-        expected = widen(weights.eval()(ids).logits)
-    if weights.config.model_type in FAMILIES:
+        expected = widen(torch.cat([weights.eval()(row[None]).logits for row in ids]))
+    is_encoder, is_classifier = weights.config.model_type in FAMILIES, expected.ndim == 2
+    if is_encoder:
         hooked = HookedClassifier(weights, tokenizer)
+    elif is_classifier:
+        hooked = _scoring_decoder(weights, tokenizer)
     else:
-        if _differ(expected[0, :-1], expected[1, :-1], weights.dtype):
-            raise MechattrError(
-                f"This {name} lets a token see later ones, so it is no causal decoder. Choose one."
-            )
-        hooked = _decoder(text_tower(weights), tokenizer)
+        hooked = _decoder(_text_tower(weights), tokenizer)
     with _blamed_on_transformer_lens(name), torch.no_grad():
-        found = hooked.eval()(ids)
-    if _differ(found, expected, weights.dtype):
+        found = widen(hooked.eval()(ids))
+    is_last_read = is_classifier and not is_encoder
+    if _differ(found[:, -1] if is_last_read else found, expected, weights.dtype):
         remedy = _UPGRADE if HAS_HOOKED_TRANSFORMER else "If it has adapters, merge them first."
         raise MechattrError(f"TransformerLens changes the logits of this {name}. {remedy}")
+    if not is_encoder and _differ(found[0, :-1], found[1, :-1], weights.dtype):
+        raise MechattrError(
+            f"This {name} lets a token see later ones, so it is no causal decoder. Choose one."
+        )
     return hooked
 
 
-def text_tower(weights: Any) -> Any:
-    """A multimodal model's language model. Given the whole, TransformerLens installs torchvision."""
+def _text_tower(weights: Any) -> Any:
+    """Given a whole multimodal model, TransformerLens would install torchvision."""
     text = weights.config.get_text_config()
     if text is weights.config:
         return weights
-    try:
-        with torch.device("meta"):
-            tower = transformers.AutoModelForCausalLM.from_config(copy.copy(text))
-        setattr(tower, tower.base_model_prefix, weights.get_decoder())
-        tower.set_output_embeddings(weights.get_output_embeddings())
-    except (ValueError, AttributeError) as error:
-        raise MechattrError(
-            f"The language model cannot be taken out of this {type(weights).__name__}. Choose a "
-            "model for text alone."
-        ) from error
-    tower.config.architectures, tower.name_or_path = [type(tower).__name__], weights.name_or_path
+    tower = _language_model(weights, text, weights.get_decoder(), weights.get_output_embeddings())
     tower.generation_config = weights.generation_config
     return tower
 
 
-def _trial_ids(weights: Any, rows: int) -> Tensor:
-    """Two rows that differ in their last id alone."""
-    context = getattr(weights.config.get_text_config(), "max_position_embeddings", None) or _LENGTH
-    ids = ((5 + 7919 * torch.arange(max(2, min(_LENGTH, context - 2)))) % rows).repeat(2, 1)
-    ids[1, -1] = (ids[1, -1] + 1) % rows
-    return ids.to(weights.get_input_embeddings().weight.device)
+def _scoring_decoder(weights: Any, tokenizer: Any) -> Any:
+    """A language model whose unembedding is the classifier's head."""
+    config, head = weights.config, getattr(weights, "score", None)
+    if HAS_HOOKED_TRANSFORMER or not isinstance(head, torch.nn.Linear):
+        raise MechattrError(
+            f"A {type(weights).__name__} needs TransformerLens 4, and a decoder with one linear "
+            "head. Upgrade it, or choose another classifier."
+        )
+    text = copy.copy(config.get_text_config())
+    text.num_labels, text.problem_type = config.num_labels, config.problem_type
+    # Only the language model's logits are capped or scaled.
+    for name, plain in {
+        "final_logit_softcapping": None,
+        "logit_scale": 1,
+        "logits_scaling": 1,
+    }.items():
+        if hasattr(text, name):
+            setattr(text, name, plain and float(plain))
+    padding, base = text.pad_token_id, weights.base_model
+    hooked = _decoder(
+        _language_model(weights, text, getattr(base, "language_model", base), head), tokenizer
+    )
+    hooked.cfg.classes, hooked.cfg.padding = classes_of(config), padding
+    return hooked
+
+
+def _language_model(weights: Any, config: Any, decoder: Any, head: Any) -> Any:
+    try:
+        with torch.device("meta"):
+            made = transformers.AutoModelForCausalLM.from_config(copy.copy(config))
+        setattr(made, made.base_model_prefix, decoder)
+        made.set_output_embeddings(head)
+    except (ValueError, AttributeError) as error:
+        raise MechattrError(
+            f"No causal decoder can be taken out of this {type(weights).__name__}. Choose another."
+        ) from error
+    made.config.architectures, made.name_or_path = [type(made).__name__], weights.name_or_path
+    return made
+
+
+def _trial_ids(weights: Any, tokenizer: Any, rows: int) -> Tensor:
+    """Two rows of ordinary tokens that differ in their last alone."""
+    config = weights.config.get_text_config()
+    length = max(2, min(_LENGTH, (getattr(config, "max_position_embeddings", None) or 99) - 2))
+    special = {*tokenizer.all_special_ids, getattr(config, "pad_token_id", None)}
+    spread = ((5 + 7919 * step) % min(rows, tokenizer.vocab_size) for step in range(8 * _LENGTH))
+    *shared, one, other = [id_ for id_ in spread if id_ not in special][: length + 1]
+    return torch.tensor([[*shared, one], [*shared, other]]).to(
+        weights.get_input_embeddings().weight.device
+    )
 
 
 def _differ(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     """Logits may share a large shift, which rounds coarsely and says nothing."""
     spread = (expected - expected.mean(dim=-1, keepdim=True)).norm()
-    rounding = 32 * torch.finfo(dtype).eps * expected.norm()
+    rounding = 32 * torch.finfo(dtype).eps * (1 + expected.norm())
     return bool((found.to(expected) - expected).norm() > 1e-3 * spread + rounding)
 
 

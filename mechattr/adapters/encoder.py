@@ -39,6 +39,11 @@ _DISTILBERT = {
 FAMILIES = {"distilbert": _DISTILBERT, "bert": _BERT, "roberta": _BERT, "xlm-roberta": _BERT}
 
 
+def classes_of(config: Any) -> tuple[str, ...]:
+    names = tuple(str(config.id2label[index]) for index in range(config.num_labels))
+    return ("score",) if names == ("LABEL_0",) else names
+
+
 def _with_points(module: nn.Module, names: str) -> Any:
     for name in names.split():
         module.add_module(f"hook_{name}", HookPoint())
@@ -105,7 +110,7 @@ class HookedClassifier(HookedRootModule):
             n_ctx=config.max_position_embeddings - reserved,
             attention_dir="bidirectional",
             original_architecture=type(model).__name__,
-            classes=tuple(str(config.id2label[index]) for index in range(config.num_labels)),
+            classes=classes_of(config),
         )
         self.setup()
         self.eval()
@@ -114,6 +119,12 @@ class HookedClassifier(HookedRootModule):
     def embed(self) -> nn.Module:
         return self.original_model.get_input_embeddings()
 
+    def segments(self, tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
+        """1 after the first separator, as the tokenizer marks a pair's second sentence."""
+        separator = getattr(self.tokenizer, "sep_token_id", None)
+        is_separator = tokens == (-1 if separator is None else separator)
+        return (is_separator.cumsum(dim=1) > is_separator).long()
+
     def forward(
         self,
         tokens: Int[Tensor, "batch pos"],
@@ -121,7 +132,9 @@ class HookedClassifier(HookedRootModule):
     ) -> Float[Tensor, "batch label"]:
         model = self.original_model
         embeddings = self.hook_embed(self.embed(tokens))
-        x = model.base_model.embeddings(input_ids=None, inputs_embeds=embeddings)
+        has_types = getattr(model.config, "type_vocab_size", 1) > 1 and self.family == "bert"
+        types = {"token_type_ids": self.segments(tokens)} if has_types else {}
+        x = model.base_model.embeddings(input_ids=None, inputs_embeds=embeddings, **types)
         real = None if attention_mask is None else attention_mask.bool()
         for block in self.blocks:
             x = block(x, real)

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 
 from mechattr.adapters.adapter import Adapter, Hooked
 from mechattr.adapters.bridge import BridgeAdapter
-from mechattr.adapters.classifier import ClassifierAdapter
+from mechattr.adapters.classifier import ClassifierAdapter, ScoringDecoderAdapter
 from mechattr.adapters.converting import HAS_HOOKED_TRANSFORMER, hook_up
 from mechattr.adapters.encoder import FAMILIES
 from mechattr.adapters.hooked import HookedAdapter
@@ -28,7 +28,7 @@ def adapt(hooked: Hooked) -> Adapter:
     if "HookedClassifier" in kinds:
         return ClassifierAdapter(hooked)
     if "TransformerBridge" in kinds:
-        return BridgeAdapter(hooked)
+        return (ScoringDecoderAdapter if hasattr(hooked.cfg, "classes") else BridgeAdapter)(hooked)
     if "HookedTransformer" in kinds:
         return HookedAdapter(hooked)
     raise MechattrError(
@@ -126,16 +126,20 @@ def _device(device: str | torch.device | None) -> torch.device:
 
 def _loader(name: str, config: Any) -> Any:
     architecture = (config.architectures or [config.model_type])[0]
-    is_classifier = architecture.endswith("ForSequenceClassification")
-    if is_classifier and config.model_type in FAMILIES and config.num_labels > 1:
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if config.is_encoder_decoder:
+        reason = "Encoder-decoders are not supported. "
+    elif not architecture.endswith("ForSequenceClassification"):
+        if not is_encoder:
+            return transformers.AutoModelForCausalLM
+        reason = ""
+    elif is_encoder and config.model_type not in FAMILIES:
+        reason = f"There are no hook points for {config.model_type} encoders. "
+    else:
         return transformers.AutoModelForSequenceClassification
-    is_encoder = config.model_type in FAMILIES or architecture.endswith("ForMaskedLM")
-    if not (config.is_encoder_decoder or is_encoder or is_classifier):
-        return transformers.AutoModelForCausalLM
-    kind = ", an encoder-decoder, and those are not supported" * config.is_encoder_decoder
     raise MechattrError(
-        f"{name} is a {architecture}{kind}. Choose a causal language model, or a DistilBERT, BERT "
-        "or RoBERTa sequence classifier with at least two classes."
+        f"{name} is a {architecture}. {reason}Choose a causal language model, or a sequence "
+        "classifier on one or on DistilBERT, BERT or RoBERTa."
     )
 
 
@@ -157,7 +161,10 @@ def _advice(name: str, error: Exception) -> str:
             "trust_remote_code=True, or --trust-remote-code."
         )
     if isinstance(error, ImportError):
-        return "It needs a package that is missing, as quantised models do. Install it, or use the unquantised model."
+        return (
+            "It needs a package that is missing, as quantised models do. Install that, or load the "
+            "unquantised model."
+        )
     if Path(name, "adapter_config.json").exists():
         return (
             "It is a PEFT adapter, and no whole model. Load it with peft, call "

@@ -46,7 +46,7 @@ def circuit_game(
             return kept.masked_fill(~is_present[variants][:, graph.ends[:, 0]], 0)
 
         waiting = (totals(e, each_circuit(model, graph, e, edges, len(masks))) for e in listed)
-        return torch.stack(list(results(model, waiting))).double().mean(dim=0)
+        return torch.stack(list(results(model, waiting))).cpu().double().mean(dim=0)
 
     names = (graph.sources[player].removeprefix("a").replace("h", "") for player in players)
     return Game(values, list(names))

@@ -1,6 +1,7 @@
 """The arguments that the commands which run a model have in common."""
 
 import argparse
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,24 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     add("--device-map", metavar="MAP", help="such as auto: split the model over the GPUs")
     add("--dtype", default="float32", help="default: %(default)s")
     add("--trust-remote-code", action="store_true", help="run the code that comes with the model")
+    add(
+        "--chat-option",
+        action="append",
+        default=[],
+        type=_chat_option,
+        metavar="NAME=VALUE",
+        help="for the chat template, as in enable_thinking=false",
+    )
+
+
+def _chat_option(text: str) -> tuple[str, Any]:
+    name, is_set, value = text.partition("=")
+    if not is_set:
+        raise argparse.ArgumentTypeError(f"write NAME=VALUE, not {text!r}")
+    try:
+        return name, json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return name, value
 
 
 def add_answer(parser: argparse.ArgumentParser, max_tokens: int, readout: str = "log_odds") -> None:
@@ -143,10 +162,12 @@ def check_outputs(paths: Sequence[Path], *suffixes: str) -> None:
 
 
 def load_model(options: argparse.Namespace) -> Any:
-    return ma.load(
-        options.model,
-        device=options.device,
-        device_map=options.device_map,
-        dtype=options.dtype,
-        trust_remote_code=options.trust_remote_code,
-    )
+    return ma.load(options.model, **loading_options(options))
+
+
+def loading_options(options: argparse.Namespace) -> dict[str, Any]:
+    given = {
+        name: getattr(options, name)
+        for name in ("device", "device_map", "dtype", "trust_remote_code")
+    }
+    return given | {"chat_options": dict(options.chat_option)}

@@ -22,7 +22,7 @@ METRICS = """soft-nc soft-ns pi-soft-nc pi-soft-ns deletion insertion comprehens
     input-stability cost coverage rise mas top-k-drop lds specificity""".split()
 READOUTS = ("log_odds", "logit", "log_prob", "probability", "kl")
 _PRESETS = ("recommended", "published", "small", "inseq", "cage")
-_FUNCTIONS = ("words", "sentences", "fixed", "dynamic", "hellinger", "masked-lm")
+_FUNCTIONS = ("words", "sentences", "fixed", "fixed-experts", "dynamic", "hellinger", "masked-lm")
 
 
 def _key(name: str) -> str:

@@ -22,7 +22,7 @@ def run(argv: Sequence[str]) -> None:
 
     model = arguments.load_model(options)
     example = prompt.example(model, options, defaults.readout(options))
-    terminal.answer(example, float(model.log_probs(example).sum()))
+    terminal.answer(model, example)
     attributions = {name: _attribution(model, example, name, methods[name]) for name in methods}
     shown = {n: a.by(getattr(ma, options.by)) if options.by else a for n, a in attributions.items()}
     for attribution in shown.values():

@@ -28,7 +28,7 @@ def run(argv: Sequence[str]) -> None:
         raise MechattrError("Stability and cost judge a method. Use them in mechattr explain.")
     model = arguments.load_model(options)
     example = prompt.example(model, options, defaults.readout(options))
-    terminal.answer(example, float(model.log_probs(example).sum()))
+    terminal.answer(model, example)
     (method,) = methods.values()
     units = None if options.by == "tokens" else getattr(ma, options.by)
     graph = ma.cage(model, example, method, units=units, mode=options.mode)

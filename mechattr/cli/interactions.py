@@ -34,7 +34,7 @@ def run(argv: Sequence[str]) -> None:
     model = arguments.load_model(options)
     usual = "logit" if model.adapter.is_classifier else "log_prob"
     example = prompt.example(model, options, options.readout or usual)
-    terminal.answer(example, float(model.log_probs(example).sum()))
+    terminal.answer(model, example)
     units = None if options.by == "tokens" else getattr(ma, options.by)
     baseline = options.baseline and catalog.value(options.baseline)
     game = ma.token_game(model, example, units, baseline=baseline)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
-from mechattr.cli import circuit, explain, graph, interactions, patchscope, report, run
+from mechattr.cli import check, circuit, explain, graph, interactions, patchscope, report, run
 from mechattr.support.errors import MechattrError, MechattrWarning
 
 _COMMANDS: dict[str, Any] = {
@@ -20,6 +20,7 @@ _COMMANDS: dict[str, Any] = {
     "circuit": circuit,
     "run": run,
     "report": report,
+    "check": check,
 }
 
 

@@ -21,6 +21,7 @@ def parser(command: str, summary: str, saved: str, *defaults: Any) -> argparse.A
 def add_target(parser: argparse.ArgumentParser, written: str) -> None:
     add = parser.add_argument
     add("--target", help="the text or class to explain (default: the model's own answer)")
+    add("--pair", metavar="TEXT", help="a classifier's second sentence")
     add("--foil", help="explain the target as against this text or class")
     add("--out", action="append", default=[], type=Path, metavar="FILE", help=written)
 
@@ -37,10 +38,9 @@ def check(options: argparse.Namespace, *suffixes: str) -> None:
 
 def example(model: Any, options: argparse.Namespace, readout: Any) -> Any:
     prompt = [{"role": "user", "content": options.input}] if options.chat else options.input
-    if options.target is not None or model.adapter.is_classifier:
-        return model.example(
-            prompt, options.target, foil=options.foil, readout=readout, gold=options.gold
-        )
+    if options.target is not None or options.pair is not None or model.adapter.is_classifier:
+        given = {"foil": options.foil, "gold": options.gold, "pair": options.pair}
+        return model.example(prompt, options.target, readout=readout, **given)
     start = model.example(prompt, gold=options.gold) if options.gold else prompt
     return model.generate(
         start,

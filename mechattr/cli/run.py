@@ -22,6 +22,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", metavar="DIR", help="the run folder")
     add("--text-column", metavar="C", help="default: text, prompt, sentence or review")
     add("--template", help="a prompt over the columns: 'Review: {text:explain} Sentiment:'")
+    add("--pair", metavar="TEMPLATE", help="a classifier's second sentence, as in '{hypothesis}'")
     add("--target", metavar="TEMPLATE", help="as in ' {answer}' (default: the model's own answer)")
     add("--foil", metavar="TEMPLATE", help="explain the target as against this")
     add("--gold-column", metavar="C", help="the human rationale")
@@ -59,6 +60,7 @@ def run(argv: Sequence[str]) -> None:
         temperature=options.temperature,
         readout=readout,
         seed=options.seed or 0,
+        pair=options.pair,
     )
     results = ma.run(
         lambda: arguments.load_model(options),

@@ -17,6 +17,7 @@ from mechattr.explanations.explanation import Explanation
 from mechattr.graphs.graph import Graph
 from mechattr.interactions.spectrum import Spectrum
 from mechattr.lenses.readings import Readings
+from mechattr.runtime.model import Model
 from mechattr.viz.page import NEGATIVE, POSITIVE
 from mechattr.viz.readable import fit_of, headings, node_name, one_line, readable
 
@@ -30,8 +31,12 @@ def inert(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
 
 
-def answer(example: Example, log_prob: float) -> None:
-    print(f"Answer: {example.output!r} (log-probability {log_prob:.2f})")
+def answer(model: Model, example: Example) -> None:
+    if example.head == "value":
+        figure = f"value {model.score(example.without_foil().reading('logit')):.2f}"
+    else:
+        figure = f"log-probability {model.log_probs(example).sum():.2f}"
+    print(f"Answer: {example.output!r} ({figure})")
 
 
 def coloured(attribution: Attribution, special: bool) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mechattr.core import readouts
 from mechattr.core.address import Address
-from mechattr.core.readouts import DEFAULT_READOUT, Readout
+from mechattr.core.readouts import DEFAULT_READOUT, Head, Readout
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
 
@@ -29,7 +29,7 @@ class Example:
     """A prompt and its explained targets. `Model.example` and `Model.generate` build them.
 
     For a decoder `tokens` is the prompt followed by the target, and each target token is read at
-    the position before it. A classification has one target, the class, read at position 0.
+    the position before it. A classification has one target, the class, read at `read_at`.
     """
 
     tokens: Int[Tensor, "pos"]
@@ -61,9 +61,12 @@ class Example:
     """Another prompt, the source for patching. `model.score` asks it this example's question."""
     id: str | None = None
     segments: tuple[int, ...] = ()
-    """From a file: which sentence of a pair each token is in. Such an example cannot be run."""
+    """Which sentence of a pair each token is in, for a model that is told so."""
     whole_foil: tuple[int, ...] = ()
     """The paired `foils` again, if each is read after the foil's own earlier tokens."""
+    head: Head = "softmax"
+    read_at: int = 0
+    """The position that a classifier's head reads: an encoder's first, or a decoder's last."""
 
     def __post_init__(self) -> None:
         readouts.check_readout(self.readout)
@@ -85,6 +88,7 @@ class Example:
             and (not self.target_set or self.target_set[:1] == self.targets)
             and (not self.foil_set or self.foil_set[:1] == self.foils[:1])
             and len(self.segments) in (0, length)
+            and 0 <= self.read_at < length
         ):
             raise MechattrError("The example's tokens, offsets, spans and targets do not agree.")
         if self.readout_site is not None:
@@ -124,7 +128,7 @@ class Example:
     def predicting_positions(self) -> Int[Tensor, "target"]:
         """The position whose output predicts each target."""
         if self.is_classification:
-            return torch.zeros(1, dtype=torch.long)
+            return torch.tensor([self.read_at])
         return torch.arange(self.n_prompt - 1, len(self.tokens) - 1)
 
     @property
@@ -173,10 +177,11 @@ class Example:
         """A file can hold an example that can be shown, but not run again."""
         if isinstance(self.readout, readouts.StoredReadout):
             raise self.readout.refusal()
-        if self.segments or self.whole_foil != self.foils[: len(self.whole_foil)]:
+        is_decoders_pair = self.segments and not self.is_classification
+        if is_decoders_pair or self.whole_foil != self.foils[: len(self.whole_foil)]:
             raise MechattrError(
-                "This example is a sentence pair, or its foil is not paired with its target. "
-                "This release can show it but not run it: upgrade mechattr."
+                "This example is a decoder's sentence pair, or its foil is not paired with its "
+                "target. This release can show it but not run it: upgrade mechattr."
             )
 
     def read(
@@ -209,11 +214,11 @@ class Example:
                     "give only noise. Use readout='log_odds', or a method that changes the input: "
                     "Occlusion, SHAP, IntegratedGradients, DeepLIFT or activation_patching."
                 )
-            return readouts.negative_kl(logits, clean[targets])
-        own = readouts.of_tokens(logits, self.target_sets[targets], self.readout)
+            return readouts.negative_kl(logits, clean[targets], self.head)
+        own = readouts.of_tokens(logits, self.target_sets[targets], self.readout, self.head)
         if max(self.foils[targets]) == NO_FOIL:
             return own
-        rival = readouts.of_tokens(logits, self.foil_sets[targets], self.readout)
+        rival = readouts.of_tokens(logits, self.foil_sets[targets], self.readout, self.head)
         paired = torch.tensor(self.foils[targets], device=own.device) != NO_FOIL
         return torch.where(paired, own - rival, own)
 
@@ -221,11 +226,16 @@ class Example:
         self, logits: Float[Tensor, "*batch target vocab"], targets: slice = slice(None)
     ) -> Float[Tensor, "*batch target"]:
         """Of each target, whatever the readout and the foil."""
-        return readouts.of_tokens(widen(logits), self.target_sets[targets], "log_prob")
+        return readouts.of_tokens(widen(logits), self.target_sets[targets], "log_prob", self.head)
 
     def reading(self, readout: Readout | None) -> "Example":
         """The same example with another readout, if one is given."""
         return self if readout is None else replace(self, readout=readout)
+
+    def reading_log_prob(self) -> "Example":
+        """For the methods defined on it. Other readouts, and a plain number, ask something else."""
+        is_defined = readouts.reads_tokens(self.readout) and self.head != "value"
+        return self.reading("log_prob") if is_defined else self
 
     def without_target(self) -> "Example":
         n = self.n_prompt
@@ -242,6 +252,8 @@ class Example:
             counterfactual=self.counterfactual,
             id=self.id,
             segments=self.segments,
+            head=self.head,
+            read_at=self.read_at,
         )
 
     def require_counterfactual(self) -> "Example":
@@ -271,6 +283,8 @@ class Example:
             "special": torch.cat([other.special, self.special[n:]]),
             "spans": {**spans, **other.spans},
             "gold": other.gold,
+            "segments": other.segments,
+            "read_at": other.read_at,
             "counterfactual": replace(self.whole.without_target(), counterfactual=None),
         }
         return Example(**_fields(self) | changes)

@@ -18,6 +18,10 @@ NamedReadout = Literal[TokenReadout, "kl"]
 Readout = NamedReadout | Callable[..., Any] | pydantic.InstanceOf[Address]
 
 
+Head = Literal["softmax", "sigmoid", "value"]
+"""What the outputs are: rival logits, a logit for each of several labels, or plain numbers."""
+
+
 class UnnamedReadout(str):
     """Equal to "logit", but it shows that the user chose no readout, and so may need a warning."""
 
@@ -92,15 +96,28 @@ def reads_tokens(readout: Readout) -> bool:
     return isinstance(readout, str) and readout != "kl"
 
 
-def log_prob_unless_special(readout: Readout) -> Readout:
-    """For the methods defined on the log-probability. Other readouts ask something else."""
-    return "log_prob" if reads_tokens(readout) else readout
+def as_rivals(logits: Float[Tensor, "*batch"], head: Head) -> Float[Tensor, "*batch 2"]:
+    """Outputs that stand alone, each as the logits of its label and of that label's absence."""
+    if head == "value":
+        raise MechattrError(
+            "This model's output is a plain number, and has no probability. Use readout='logit', "
+            "with a method or metric that follows the readout."
+        )
+    return torch.stack([logits, torch.zeros_like(logits)], dim=-1)
 
 
 def of_tokens(
-    logits: Float[Tensor, "*batch target vocab"], sets: Sequence[Sequence[int]], readout: Readout
+    logits: Float[Tensor, "*batch target vocab"],
+    sets: Sequence[Sequence[int]],
+    readout: Readout,
+    head: Head = "softmax",
 ) -> Float[Tensor, "*batch target"]:
     """The readout of one set of ids for each target. Most sets hold a single id."""
+    if head != "softmax":
+        own = of_tokens(logits, sets, "logit")
+        if readout in ("logit", "log_odds"):
+            return own
+        return of_tokens(as_rivals(own, head), [[0]] * len(sets), readout)
     values = logits if readout in ("logit", "log_odds") else logits.log_softmax(-1)
     if all(len(ids) == 1 for ids in sets):
         own = values[..., list(range(len(sets))), [ids[0] for ids in sets]]
@@ -125,11 +142,16 @@ def membership(
 
 
 def negative_kl(
-    logits: Float[Tensor, "*batch target vocab"], clean: Float[Tensor, "target vocab"]
+    logits: Float[Tensor, "*batch target vocab"],
+    clean: Float[Tensor, "target vocab"],
+    head: Head = "softmax",
 ) -> Float[Tensor, "*batch target"]:
     """-KL(clean ‖ this run). Like every readout, it falls when the prediction is damaged."""
+    if head != "softmax":
+        logits, clean = as_rivals(logits, head), as_rivals(clean, head)
     log_p = clean.to(logits).log_softmax(-1)
-    return (log_p.exp() * (logits.log_softmax(-1) - log_p)).sum(-1)
+    each = (log_p.exp() * (logits.log_softmax(-1) - log_p)).sum(-1)
+    return each if head == "softmax" else each.sum(-1)
 
 
 def of_function(

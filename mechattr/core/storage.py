@@ -11,7 +11,7 @@ import pydantic
 import torch
 
 from mechattr.core.example import Example, Span
-from mechattr.core.readouts import NamedReadout, Readout, StoredReadout, readout_name
+from mechattr.core.readouts import Head, NamedReadout, Readout, StoredReadout, readout_name
 from mechattr.core.site import Site
 from mechattr.core.site_storage import StoredSite, site_content
 from mechattr.core.units import Units
@@ -79,6 +79,13 @@ class _Example(pydantic.BaseModel):
     whole_foil: tuple[_Id, ...]
     segments: tuple[_Id, ...]
     cut_off: bool
+    head: Head = "softmax"
+    read_at: int = 0
+
+    @pydantic.model_serializer(mode="wrap")
+    def _without_usual_head(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        usual = {"head": "softmax", "read_at": 0}
+        return {k: v for k, v in dump(self).items() if k not in usual or v != usual[k]}
 
     @pydantic.model_validator(mode="before")
     @classmethod

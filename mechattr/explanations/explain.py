@@ -27,6 +27,7 @@ def explain(
     method: Method | None = None,
     metrics: Sequence[Any] | None = None,
     seed: int = 0,
+    pair: str | None = None,
 ) -> Explanation:
     """Explain the model's answer, or `target`, and say how far to trust the explanation.
 
@@ -34,6 +35,7 @@ def explain(
     it names. The defaults are the readout "log_odds", `GradELLM.recommended()`, and `PiSoftNC` and
     `PiSoftNS` in their small presets. With a foil, the metrics judge the contrast. `metrics=[]`
     skips the scoring and the verdict. `seed` is for the default metrics and the controls.
+    `pair` is a classifier's second sentence.
 
     With a site as the `readout`, such as a neuron or a feature, it explains that activation at the
     prompt's last token, or where the site says. The default method is then `Occlusion()`.
@@ -42,6 +44,9 @@ def explain(
     if metrics is None:
         metrics = defaults.metrics(seed)
     _check_metrics(metrics)
+    if pair is not None:
+        prompt = model.example(prompt, target, foil=foil, pair=pair)
+        target = foil = None
     example = _example(model, prompt, target, foil, max_tokens, readout)
     method = defaults.method(example) if method is None else method
     attribution = attribute_one(method, model, example)

@@ -80,7 +80,8 @@ def scored(
         # They would repeat those of the explanation itself, or be about answers nobody asked for.
         warnings.simplefilter("ignore", MechattrWarning)
         controls = [control(scorer, metric, attribution, seed) for metric in scorers]
-        if reads_tokens(example.readout):
+        is_only_answer = model.adapter.is_classifier and len(model.adapter.cfg.classes) == 1
+        if reads_tokens(example.readout) and not is_only_answer:
             check = checks[0] if checks else Specificity(seed=seed)
             judged.append(specificity := check.of(model, method, attribution))
     verdict = judge(attribution, scores, controls, specificity)

@@ -27,7 +27,7 @@ def by_model(
     model: Model, choice: Choice | None, *, classifier: _Named, decoder: _Named
 ) -> Choice | _Named:
     """`choice`, or if that is None the default for this kind of model."""
-    default = classifier if model.adapter.is_classifier else decoder
+    default = decoder if model.adapter.is_causal else classifier
     return default if choice is None else choice
 
 
@@ -60,7 +60,7 @@ def embeddings_of_each(
 def _vector(model: Model, baseline: Any) -> Tensor | float:
     adapter = model.adapter
     if baseline == "neutral":
-        baseline = "mask" if adapter.is_classifier else NEUTRAL
+        baseline = NEUTRAL if adapter.is_causal else "mask"
     if baseline == "zero":
         return 0.0
     if baseline == "mean":

@@ -81,7 +81,7 @@ class FeatureGame(Game):
     def _values(self, masks: Bool[Tensor, "batch player"]) -> Float[Tensor, "batch"]:
         edits = tuple(_only_where(edit, ~masks[:, players]) for players, edit in self._ablations)
         waiting = (totals(example, Intervention(edits)) for example in self.examples)
-        return torch.stack(list(results(self.model, waiting))).double().mean(dim=0)
+        return torch.stack(list(results(self.model, waiting))).cpu().double().mean(dim=0)
 
 
 def _only_where(edit: Edit, absent: Bool[Tensor, "variant feature"]) -> Edit:

@@ -13,7 +13,7 @@ from torch import Tensor
 from mechattr.core.example import Example
 from mechattr.core.indices import Indices
 from mechattr.core.intervention import Edit, Intervention, Place, multiply
-from mechattr.core.readouts import membership
+from mechattr.core.readouts import as_rivals, membership
 from mechattr.core.site import Site
 from mechattr.games.game import Game, as_masks
 from mechattr.games.index import resolve
@@ -113,13 +113,15 @@ class HeadGame(Game):
             return margins if self.value == "margin" else margins.then(lambda margin: margin > 0)
 
         found = results(self.model, map(of, self.examples))
-        return torch.stack(list(found)).double().mean(dim=0)
+        return torch.stack(list(found)).cpu().double().mean(dim=0)
 
 
 def _margin(
     example: Example, logits: Float[Tensor, "batch target vocab"]
 ) -> Float[Tensor, "batch"]:
     """The least, over the targets, of the best own logit less the best other."""
+    if example.head != "softmax":
+        return as_rivals(widen(logits[:, 0, example.targets[0]]), example.head)[:, 0]
     logits, is_own = widen(logits), membership(example.target_sets, logits)
     own = logits.masked_fill(~is_own, -math.inf).amax(dim=-1)
     others = logits.masked_fill(is_own, -math.inf).amax(dim=-1)

@@ -33,7 +33,7 @@ def fixed(model: Model, example: Example) -> Intervention:
 
 
 def fixed_experts(model: Model, example: Example) -> Intervention:
-    """As `fixed`, and every router keeps its logits, so each token its experts and their weights."""
+    """As `fixed`, and each router keeps its logits: tokens keep their experts and weights."""
     layout = model.adapter.layout
     layers = [n for n in range(layout.n_layers) if hook_name("router", n) in layout.points]
     return fixed(model, example) + _held(model, example, [Site("router", layers or None)])

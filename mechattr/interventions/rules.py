@@ -150,4 +150,4 @@ def lrp_rules(adapter: Adapter, conservative: bool, mlps: bool = True) -> Rules:
     hooks = _scaled_gradients(adapter, shares)
     if mlps and not getattr(adapter.cfg, "attn_only", False):
         hooks += [hook for layer in range(adapter.cfg.n_layers) for hook in mlp(layer)]
-    return Rules(hooks, ConstantNorms(head_activation=adapter.is_classifier))
+    return Rules(hooks, ConstantNorms(head_activation=not adapter.is_causal))

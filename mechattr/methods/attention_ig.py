@@ -8,7 +8,6 @@ import torch
 
 from mechattr.core.attribution import Attribution, on_all_positions
 from mechattr.core.example import Example
-from mechattr.core.readouts import log_prob_unless_special
 from mechattr.core.site import Site
 from mechattr.games import baselines
 from mechattr.games.baselines import Baseline
@@ -36,7 +35,7 @@ class AttentionXIG(Settings):
     def __call__(self, model: Model, example: Example) -> Attribution:
         baseline = baselines.by_model(model, self.baseline, classifier="pad", decoder="eos")
         ig = dataclasses.replace(IntegratedGradients.cage(), steps=self.steps, baseline=baseline)
-        result = ig.attribute(model, example.reading(log_prob_unless_special(example.readout)))
+        result = ig.attribute(model, example.reading_log_prob())
         rows = example.visible
         if self.queries == "predicting":
             rows = torch.nn.functional.one_hot(example.read_positions, len(example.tokens))

@@ -138,7 +138,7 @@ def to_patch(model: Model, example: Example, restore: bool) -> Example:
     clean = clean_logits(model, example)
 
     def kl_from_the_example(rows: Tensor) -> Tensor:
-        return negative_kl(rows.unflatten(0, (-1, len(clean))), clean).flatten()
+        return negative_kl(rows.unflatten(0, (-1, len(clean))), clean, example.head).flatten()
 
     return dataclasses.replace(swapped, readout=kl_from_the_example)
 

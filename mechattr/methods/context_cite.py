@@ -14,13 +14,12 @@ from torch import Tensor
 
 from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
-from mechattr.core.readouts import log_prob_unless_special, reads_tokens
+from mechattr.core.readouts import reads_tokens
 from mechattr.core.units import Grouping, Units, group, output_units, sentences
 from mechattr.games.baselines import Removal
 from mechattr.games.likelihood import likelihood, source_units
 from mechattr.games.method import Players
 from mechattr.runtime.attributing import method
-from mechattr.runtime.checks import unheeded
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
 from mechattr.support.limits import require_few_masks
@@ -52,7 +51,7 @@ class ContextCite(Settings):
         require_few_masks(self.ablations, len(example.tokens), "ablations")
         rng = stream("context-cite", self.seed)
         masks = torch.rand(self.ablations, int(playing.sum()), generator=rng) < 0.5
-        asked = example.without_foil().reading(log_prob_unless_special(example.readout))
+        asked = example.without_foil().reading_log_prob()
         samples = {
             "sources": playing.nonzero()[:, 0].tolist(),
             "masks": masks.int().tolist(),
@@ -60,7 +59,7 @@ class ContextCite(Settings):
         }
         result = self._fitted(example, units, output_units(example, units), samples)
         if example.has_foil:
-            result.flags += unheeded(example)
+            result.flags += ("it ignores the foil, which Occlusion would explain",)
         return result
 
     def refit(self, attribution: Attribution, rows: Grouping) -> Attribution:
@@ -84,7 +83,8 @@ class ContextCite(Settings):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", ConvergenceWarning)
             for row, (first, stop) in zip(scores, rows.runs, strict=True):
-                span, as_odds = log_probs[:, first:stop], reads_tokens(example.readout)
+                as_odds = reads_tokens(example.readout) and example.head != "value"
+                span = log_probs[:, first:stop]
                 row[samples["sources"]] = weights(masks, span, self.alpha, as_odds).float()
         flags = []
         if any(warning.category is ConvergenceWarning for warning in caught):

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example, Span
-from mechattr.core.readouts import log_prob_unless_special
 from mechattr.core.units import group, sentences
 from mechattr.games import baselines
 from mechattr.games.baselines import Baseline
@@ -53,7 +52,7 @@ class Perturbation(Settings):
 
     @method
     def __call__(self, model: Model, example: Example) -> Attribution:
-        example = example.reading(log_prob_unless_special(example.readout))
+        example = example.reading_log_prob()
         units = group(example, self.units)
         baseline = baselines.by_model(model, self.baseline, classifier="mask", decoder="eos")
         playing = units.any(~example.special & example.visible[-1])
@@ -84,8 +83,8 @@ class CLP(Perturbation):
         return cls(length_weighted=True, measure="published")
 
     def doubts(self, example: Example) -> tuple[str, ...]:
-        is_asked = example.readout == "kl" and self.measure == "kl"
-        return () if is_asked else unheeded(example)
+        flags = unheeded(example)
+        return () if example.readout == "kl" and self.measure == "kl" else flags
 
     def drops(self, model: Model, game: TokenGame) -> Float[Tensor, "player target"]:
         clean = widen(clean_logits(model, game.example)).log_softmax(dim=-1)

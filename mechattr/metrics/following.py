@@ -8,7 +8,7 @@ from mechattr.support.errors import MechattrError, QuestionWarning, warn
 
 Follow = Literal["prediction", "readout"] | None
 """None is "prediction", with a warning if that leaves out a foil, KL or a function. A site's
-activation is always followed."""
+activation, and a regression's value, are always followed."""
 
 
 def follows_readout(follow: Follow, example: Example) -> bool:
@@ -16,7 +16,7 @@ def follows_readout(follow: Follow, example: Example) -> bool:
         raise MechattrError(
             f"This explains {example.readout_site}, and not the prediction. Leave out `follow`."
         )
-    return follow == "readout" or example.readout_site is not None
+    return follow == "readout" or example.readout_site is not None or example.head == "value"
 
 
 def unfollowed(follow: Follow, example: Example) -> tuple[str, ...]:

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from mechattr.core.example import Example
 from mechattr.core.intervention import Intervention
+from mechattr.core.readouts import as_rivals
 from mechattr.interventions.embeddings import replace_embeddings
-from mechattr.metrics.distances import probability_drop
+from mechattr.metrics.distances import hellinger, probability_drop
 from mechattr.metrics.following import target_alone
 from mechattr.metrics.reference import Reference
 from mechattr.runtime.sweeps import Pending, Sweep, contrast, pending, readout_of
@@ -62,6 +63,11 @@ class PredictionShift:
         if self.distance is probability_drop and self.example.target_set:
             whole_set = target_alone(self.example, "probability")
             return (whole_set.read(clean[None]) - whole_set.read(logits))[:, 0].relu()
+        if self.example.head != "softmax" and self.distance in (probability_drop, hellinger):
+            label, head = self.example.targets[step], self.example.head
+            return self.distance(
+                as_rivals(clean[label], head), as_rivals(logits[:, 0, label], head), 0
+            )
         return self.distance(clean, logits[:, 0], self.example.targets[step])
 
 

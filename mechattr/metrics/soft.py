@@ -161,8 +161,8 @@ class SoftMetric(Settings):
 
     def _distance(self, example: Example) -> Callable[..., Tensor] | None:
         """None where the readout is followed."""
-        if example.readout_site is not None and self.distance is not None:
-            raise MechattrError("A site's activation is no prediction. Leave out `distance`.")
+        if self.distance is not None and follows_readout(None, example):
+            raise MechattrError("This explains a plain number. Leave out `distance`.")
         if follows_readout(self.follow, example):
             return None
         return self.distance or (probability_drop if example.is_classification else hellinger)

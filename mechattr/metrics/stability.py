@@ -61,7 +61,7 @@ class BaselineStability(Settings):
                 f"{describe(method)} has no `baseline` to vary. IntegratedGradients, DeepLIFT, "
                 "Occlusion and the SHAP methods do."
             )
-        usual = ("pad", "mask", "zero") if example.is_classification else ("mean", "eos", "zero")
+        usual = ("mean", "eos", "zero") if model.adapter.is_causal else ("pad", "mask", "zero")
         variants = [with_settings(method, baseline=b) for b in self.baselines or usual]
         runs = [variant(model, example) for variant in variants]
         return _agreement(self, method, itertools.combinations(runs, 2), [])

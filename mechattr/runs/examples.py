@@ -52,7 +52,8 @@ def _prompt(model: Model, task: Task, request: Request) -> Example:
         typed_at = prompt.offsets[int(prompt.user_text.nonzero()[0])][0]
         shift = prompt.text.find(text.strip(), typed_at) - (len(text) - len(text.lstrip()))
     else:
-        prompt = prompts.encode(model.adapter, text)
+        whole = text if request.pair is None else prompts.Pair(text, request.pair)
+        prompt = prompts.encode(model.adapter, whole)
     length = len(prompt.text)
 
     def moved(piece: str | Span) -> str | Span:
@@ -62,6 +63,7 @@ def _prompt(model: Model, task: Task, request: Request) -> Example:
 
     if request.explained:
         explained = annotations.with_gold(prompt, [*map(moved, request.explained)]).gold
+        explained += tuple(range(*prompt.spans.get("second", (0, 0))))
         template = ~torch.isin(torch.arange(prompt.n_prompt), torch.tensor(explained))
         prompt = dataclasses.replace(prompt, special=prompt.special | template)
     gold = [*map(moved, request.gold)] if is_chat else request.gold

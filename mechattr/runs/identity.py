@@ -22,6 +22,8 @@ class Identity:
     @classmethod
     def of(cls, model: Model) -> "Identity":
         about = {**model.adapter.about, "edits": len(model.intervention.edits)}
+        if model.adapter.chat_options:
+            about["chat_options"] = model.adapter.chat_options
         return cls(about, _probe(model), {name: metadata.version(name) for name in _LIBRARIES})
 
     def matches(self, header: Header) -> bool:

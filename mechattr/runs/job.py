@@ -37,7 +37,9 @@ def digest(request: Request | Example) -> str:
         content = storage.without_additions(storage.example_content(request))
     else:
         content = {key: value for key, value in vars(request).items() if key != "repeat"}
-    asked = {key: value for key, value in content.items() if key != "label" or value is not None}
+    asked = {
+        k: value for k, value in content.items() if k not in ("label", "pair") or value is not None
+    }
     text = json.dumps(asked, sort_keys=True, default=repr)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 

@@ -27,6 +27,7 @@ from mechattr.support.errors import MechattrError, unknown
 from mechattr.support.files import PathLike
 from mechattr.support.progress import progress
 from mechattr.support.settings import describe
+from mechattr.text.chats import TODAY
 
 Source = PathLike | Iterable[Any]
 """A file, `hf:NAME:SPLIT`, a data frame, or rows."""
@@ -180,6 +181,12 @@ def _header(stored: Header | None, job: Job, models: list[Identity], out: PathLi
     first = models[0]
     header = stored or Header(task=_task_content(job.task), model=first.about, probe=first.probe)
     header.version = VERSION  # The rows that follow are written in it.
+    then, now = (about.get("chat_options", {}) for about in (header.model, first.about))
+    # A folder from an earlier release stored no date.
+    if then != now and (then or now != {"today": TODAY}):
+        raise MechattrError(
+            f"{out} was run with the chat options {then}, not {now}. Give those, or a new folder."
+        )
     if not first.matches(header):
         raise MechattrError(
             f"{out} was run with another model, precision or edits: {header.model['name']} in "

@@ -34,6 +34,7 @@ class Request:
     label: str | None = None
     repeat: int = 0
     """How many earlier rows have this prompt, so that each is sampled afresh."""
+    pair: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +46,7 @@ class Task(Settings):
     never perturbed. `target` and `foil` are templates too; with no target, the model's own answer
     is explained. `gold_column` holds a rationale: a list of pieces of the explained text.
     `label` is a template for the right answer, and `reply` the words that a chat's answer begins
-    with.
+    with. `pair` is a template for a classifier's second sentence.
     """
 
     text_column: str | None = None
@@ -60,6 +61,7 @@ class Task(Settings):
     temperature: Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)] = 0.0
     readout: Readout = DEFAULT_READOUT
     seed: int = 0
+    pair: str | None = None
 
     def __post_init__(self) -> None:
         is_unnamed = isinstance(self.readout, UnnamedReadout)
@@ -72,6 +74,8 @@ class Task(Settings):
             raise MechattrError("The template names no column. Write one in braces: {text}.")
         if self.label and self.target:
             raise MechattrError("A label judges the model's own answer. Give it or a target.")
+        if self.pair is not None and (self.chat or not columns_of(self.pair)):
+            raise MechattrError("A pair is no chat, and names its column in braces: {hypothesis}.")
         if self.reply and not self.chat:
             raise MechattrError("Only a chat has a reply. Set chat, or end the template with it.")
         _ = self.columns  # Reads every template, to refuse a bad one now.
@@ -79,7 +83,7 @@ class Task(Settings):
     @property
     def columns(self) -> list[str]:
         named = [column_key(name) for name in (self.text_column, self.gold_column) if name]
-        templates = (self.template, self.target, self.foil, self.label)
+        templates = (self.template, self.target, self.foil, self.label, self.pair)
         return named + [column for text in templates for column in columns_of(text)]
 
     @property
@@ -116,10 +120,10 @@ class Task(Settings):
             )
         else:
             prompt = row.tolist() if hasattr(row, "tolist") else row
-        templates = (self.target, self.foil, self.label)
-        target, foil, label = (text and filled(text, cells)[0] for text in templates)
+        templates = (self.target, self.foil, self.label, self.pair)
+        target, foil, label, pair = (text and filled(text, cells)[0] for text in templates)
         gold = _gold(cells, self.gold_column, explained[0][0] if explained else 0)
-        return Request(prompt, explained, target, foil, gold, row_id(row), label)
+        return Request(prompt, explained, target, foil, gold, row_id(row), label, pair=pair)
 
 
 def row_id(row: object) -> str | None:

@@ -14,7 +14,7 @@ from mechattr.text.targets import Answer
 def predicted_classes(
     view: View, prompts: Sequence[Example], foils: Sequence[Answer | None]
 ) -> list[Example]:
-    sweeps = (pending(Sweep(prompt, read=whole_logits, at=[0])) for prompt in prompts)
+    sweeps = (pending(Sweep(prompt, read=whole_logits, at=[prompt.read_at])) for prompt in prompts)
     found = zip(prompts, together(sweeps).result(view), foils, strict=True)
     return [
         targets.with_class(view.adapter, prompt, int(logits.argmax()), foil)

@@ -48,7 +48,7 @@ class Cells:
             positions=self.positions,
             order=self.order,
             keys=batch.stop,
-            is_causal=not view.adapter.is_classifier,
+            is_causal=view.adapter.is_causal,
             has_deletions=isinstance(self.part.example, Shortened),
             source=source,
         )

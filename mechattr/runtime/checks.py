@@ -66,6 +66,7 @@ def require_own(model: View, example: Example) -> None:
         (example.targets and example.is_classification != adapter.is_classifier)
         or int(example.tokens.max()) >= adapter.cfg.d_vocab
         or max(read, default=0) >= outputs
+        or (example.targets and example.head != adapter.head)
         or not is_spelled_alike(adapter, example)
     ):
         raise MechattrError("This example was made by another model. Make it with this one.")
@@ -130,6 +131,11 @@ def unheeded(example: Example) -> tuple[str, ...]:
         raise MechattrError(
             f"This method measures the prediction, so it cannot explain {example.readout_site}. "
             "Use Occlusion, Perturbation or a gradient method."
+        )
+    if example.head != "softmax":
+        raise MechattrError(
+            "This method compares distributions over rival answers, and this model's outputs each "
+            "stand alone. Use Occlusion, Perturbation or a gradient method."
         )
     question = question_beyond_target(example)
     return (f"it ignores {question}, which Occlusion would explain",) if question else ()

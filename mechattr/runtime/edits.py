@@ -53,7 +53,7 @@ def hooks(
             alike = collections.defaultdict(list)
             for cells in group:
                 values = _values(view, batch, cells, name, layer, sources)
-                values = [(value if keep_graph else value.detach()).to(device) for value in values]
+                values = [_on(device, value if keep_graph else value.detach()) for value in values]
                 alike[tuple((v.shape[2:], v.dtype) for v in values)].append((cells, values))
             steps = [_step(view, batch, point, members) for members in alike.values()]
             if site.basis is None:
@@ -66,6 +66,11 @@ def hooks(
                 recodings[key] = Recoding(layout)
                 yield Hook(name, recodings[key], first=edit.comes_first)
             recodings[key].add(site, steps)
+
+
+def _on(device: torch.device, value: Tensor) -> Tensor:
+    has_no_room = device.type == "mps" and value.dtype == torch.float64
+    return (value.float() if has_no_room else value).to(device)
 
 
 def _change_whole(edit: Edit, point: NamedPoint, x: Tensor) -> Tensor | None:

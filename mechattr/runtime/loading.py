@@ -20,12 +20,14 @@ def load(
     trust_remote_code: bool = False,
     batch_size: int | None = None,
     memory: int | None = None,
+    chat_options: Mapping[str, Any] | None = None,
 ) -> Model:
-    """Open a causal language model, or a DistilBERT, BERT or RoBERTa sequence classifier.
+    """Open a causal language model, or a sequence classifier on one or on a BERT-style encoder.
 
     Weights are unprocessed and come from safetensors only. BOS is added where the model's own
     tokenizer adds it. `device` defaults to CUDA where there is one. A `device_map` such as "auto"
-    splits the model over several GPUs instead, as in `transformers`.
+    splits the model over several GPUs instead, as in `transformers`. Of a multimodal model only
+    the text tower is kept. The hooked model is refused unless it gives the plain one's logits.
     """
     hooked = load_hooked(name, device, device_map, dtype, revision, trust_remote_code)
-    return Model(hooked, batch_size=batch_size, memory=memory)
+    return Model(hooked, batch_size=batch_size, memory=memory, chat_options=chat_options)

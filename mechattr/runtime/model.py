@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self, overload
+from typing import Any, Self, cast, overload
 
 import torch
 from jaxtyping import Float
@@ -23,7 +23,7 @@ from mechattr.runtime.view import View
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import finite
 from mechattr.text import annotations, prompts, targets
-from mechattr.text.chats import is_chat
+from mechattr.text.chats import is_chat, template_options
 from mechattr.text.prompts import Prompt
 from mechattr.text.targets import Answer
 
@@ -48,15 +48,24 @@ class Model(View):
 
     Batches are sized to `memory` bytes of activations (default: 512 MiB on a CPU, half of what is
     free on a GPU), or fixed at `batch_size` sequences. Neither changes a result beyond rounding.
+
+    `chat_options` go to the chat template, as `{"enable_thinking": False}` does for Qwen3. One that
+    asks for the date gets the option "today", by default 2024-07-26.
     """
 
     def __init__(
-        self, hooked: Hooked, *, batch_size: int | None = None, memory: int | None = None
+        self,
+        hooked: Hooked,
+        *,
+        batch_size: int | None = None,
+        memory: int | None = None,
+        chat_options: Mapping[str, Any] | None = None,
     ) -> None:
         for name, value in {"batch_size": batch_size, "memory": memory}.items():
             if value is not None and value < 1:
                 raise MechattrError(f"{name} must be at least 1, not {value}.")
         super().__init__(adapt(hooked), PROBES, batch_size, memory)
+        self.adapter.chat_options = template_options(self.adapter.tokenizer, chat_options)
 
     def __repr__(self) -> str:
         cfg, edits = self.hooked.cfg, len(self.intervention.edits)
@@ -92,6 +101,7 @@ class Model(View):
         gold: str | range | Sequence[Piece] = (),
         counterfactual: Prompt | None = None,
         id: str | None = None,
+        pair: str | None = None,
     ) -> Example:
         """A prompt (text, ids or chat messages) with a target, by default the model's prediction.
 
@@ -100,8 +110,15 @@ class Model(View):
         "probability", "kl", a function from [row, vocab] logits to [row], or a site, whose
         activations are summed. Each of `spans` and `gold` is a piece of the prompt, its (start,
         end) characters, or a `range` of positions.
+
+        A classifier takes a second sentence as `pair`; the two are the spans "first" and "second".
+        Its `counterfactual` is then another first sentence, or an example of another pair.
         """
         adapter = self.adapter
+        if pair is not None:
+            prompt = prompts.Pair(cast(str, prompt), pair)
+            if isinstance(counterfactual, str):
+                counterfactual = prompts.Pair(counterfactual, pair)
         example = annotations.with_gold(self._encode(prompt, spans, readout), gold)
         annotations.warn_of_characters(prompt, [gold] if isinstance(gold, str | range) else gold)
         if id is not None:

@@ -49,9 +49,9 @@ def _logits(view: View, batch: Batch, *hooks: Hook) -> Tensor:
 
 
 def _last(example: Example, adapter: Adapter) -> Part:
-    """All its tokens, read at the last, or in a classifier at the first."""
+    """All its tokens, read at the last, or in an encoder at the first."""
     length = len(example.tokens)
-    return Part(example, length, [0 if adapter.is_classifier else length - 1])
+    return Part(example, length, [length - 1 if adapter.is_causal else 0])
 
 
 def _padding(plain: View, fast: View, example: Example) -> tuple[Tensor, Tensor]:

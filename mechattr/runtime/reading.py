@@ -61,7 +61,11 @@ def logits(
     """At every position of `ids`. Sites are looked up in the example."""
     part = Part(example, ids.shape[1], None, variants=range(len(ids)))
     with torch.no_grad():
-        return finite(passes.run(view, Batch([part], ids=ids)))
+        found = finite(passes.run(view, Batch([part], ids=ids)))
+    if not view.adapter.is_classifier:
+        return found
+    positions = [view.adapter.class_position(row) for row in ids.tolist()]
+    return found[range(len(ids)), positions, None]
 
 
 def positions_with_values(view: View, example: Example, site: Site) -> Int[Tensor, "pos"]:

@@ -21,7 +21,7 @@ def with_spans(example: Example, spans: Mapping[str, Piece] | None) -> Example:
 
 def warn_of_characters(prompt: prompts.Prompt, pieces: Iterable[Piece]) -> None:
     """Someone who gives ids has never seen the text that (start, end) would count in."""
-    is_ids = not isinstance(prompt, str | Example) and not is_chat(prompt)
+    is_ids = not isinstance(prompt, str | Example | prompts.Pair) and not is_chat(prompt)
     if is_ids and any(not isinstance(piece, str | range) for piece in pieces):
         warn(
             "The prompt is ids, but (start, end) counts characters of their decoded text. For "

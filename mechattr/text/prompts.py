@@ -13,23 +13,36 @@ import torch
 from mechattr.adapters.adapter import Adapter
 from mechattr.core.example import NO_FOIL, Example, Span
 from mechattr.core.indices import is_mask
-from mechattr.support.errors import MechattrError
-from mechattr.text.chats import Chat, is_chat, render_chat
+from mechattr.support.errors import MechattrError, QuestionWarning, warn
+from mechattr.text.chats import Chat, is_chat, markers_in, render_chat
 
 _PLAIN_WORD = re.compile(r"\s*[A-Za-z]+")  # Which no tokenizer normalises beyond its case.
 _WORDS_COMPARED = 8
 _ROOM_IN_A_PIECE = 8
 
 Ids = int | Sequence[int] | torch.Tensor
-Prompt = str | Ids | Chat | Example
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    """Two sentences, for a classifier."""
+
+    first: str
+    second: str
+
+
+Prompt = str | Ids | Chat | Example | Pair
 
 
 def encode(adapter: Adapter, prompt: Prompt) -> Example:
     """A prompt as an example that has no target yet."""
     if isinstance(prompt, Example):
         return prompt.without_target()
+    if isinstance(prompt, Pair):
+        return _pair(adapter, prompt)
     if is_chat(prompt):
-        text, typed = render_chat(_tokenizer(adapter), prompt)
+        options, is_judged = adapter.chat_options, adapter.is_classifier
+        text, typed = render_chat(_tokenizer(adapter), prompt, options, is_judged)
         ids, offsets = _tokenize(adapter, text, add_special=False)
         template = [not any(max(a, c) < min(b, d) for c, d in typed) for a, b in offsets]
         return _prompt(adapter, ids, text, offsets, template)
@@ -37,11 +50,51 @@ def encode(adapter: Adapter, prompt: Prompt) -> Example:
         if not prompt:
             raise MechattrError("The prompt is empty. Give some text to explain.")
         ids, offsets = _tokenize(adapter, prompt, add_special=True)
-        return _prompt(adapter, ids, prompt, offsets, [False] * len(ids))
+        marks = markers_in(adapter.tokenizer, prompt, adapter.chat_options)
+        template = [any(c <= a < b <= d for c, d in marks) for a, b in offsets]
+        example = _prompt(adapter, ids, prompt, offsets, template)
+        if example.segments:
+            warn(
+                f"The text holds {adapter.tokenizer.sep_token}, so it is read as a pair of "
+                "sentences. Give the second as `pair` instead.",
+                QuestionWarning,
+            )
+        return example
     ids = as_ids(adapter, prompt, "prompt")
     adapter.check_fits(len(ids), "The prompt")
     text, offsets = _decode(adapter, [], ids, "")
     return _prompt(adapter, ids, text, offsets, [False] * len(ids))
+
+
+def _pair(adapter: Adapter, pair: Pair) -> Example:
+    """Its text is the two sentences with a space between, and each is a span."""
+    if not adapter.is_classifier:
+        raise MechattrError("Only a classifier takes a pair. Join the two texts into one prompt.")
+    sentences = pair.first, pair.second
+    if not all(isinstance(one, str) and one.strip() for one in sentences):
+        raise MechattrError(f"A pair is two texts, neither of them empty, and not {sentences!r}.")
+    own = [_tokenize(adapter, one, add_special=False) for one in sentences]
+    if any(getattr(adapter.tokenizer, "sep_token_id", None) in ids for ids, _ in own):
+        raise MechattrError(
+            f"A sentence of the pair holds {adapter.tokenizer.sep_token}. Remove it."
+        )
+    found = adapter.tokenizer(*sentences, verbose=False)
+    owners, shift = found.sequence_ids(), len(pair.first) + 1
+    # The space goes to the second sentence's first token.
+    second = [(a + shift - (a == 0), b + shift) for a, b in own[1][1]]
+    remaining, offsets, cursor = (iter(own[0][1]), iter(second)), [], 0
+    for owner in owners:
+        offsets.append((cursor, cursor) if owner is None else next(remaining[owner]))
+        cursor = offsets[-1][1]
+    example = _prompt(
+        adapter, found["input_ids"], " ".join(sentences), offsets, [False] * len(owners)
+    )
+    spans = {
+        name: (owners.index(number), owners.index(number) + owners.count(number))
+        for number, name in enumerate(("first", "second"))
+        if number in owners
+    }
+    return dataclasses.replace(example, spans=spans)
 
 
 def in_pieces(adapter: Adapter, prompt: Prompt) -> list[Example]:
@@ -271,4 +324,7 @@ def _prompt(
         offsets=tuple(offsets),
         labels=tuple(_labels(adapter, ids, text, offsets)),
         special=special,
+        segments=adapter.segments(ids),
+        head=adapter.head,
+        read_at=adapter.class_position(ids),
     )

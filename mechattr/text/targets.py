@@ -117,6 +117,8 @@ def _classes(adapter: Adapter, given: Answer) -> tuple[tuple[int, ...], str]:
     if not isinstance(given, AnyOf):
         index = _class_index(classes, given)
         return (index,), classes[index]
+    if adapter.head != "softmax":
+        raise MechattrError("This model's outputs are not rivals, so they do not add. Choose one.")
     indices = _distinct([_class_index(classes, label) for label in given.members], len(classes))
     return indices, _set_label([classes[index] for index in indices], len(indices))
 

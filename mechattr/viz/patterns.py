@@ -59,7 +59,7 @@ def attention(model: Model, example: Example | str, heads: Sites) -> View:
             1, units.owners[:fed], by_token
         )
         rows = units.owners[own].tolist()
-        if not model.adapter.is_classifier:
+        if model.adapter.is_causal:
             weights[torch.arange(len(units)) > units.owners[own][:, None]] = torch.nan
         cells = go.Heatmap(
             z=weights.numpy(),

@@ -1,0 +1,106 @@
+"""`ma.check`, which `mechattr check` calls too."""
+
+import functools
+import os
+from typing import Any
+
+import torch
+
+from mechattr.adapters.capabilities import Capability
+from mechattr.adapters.loading import load_plain
+from mechattr.checking.report import Check, DiffersError, require_same, tried
+from mechattr.checking.twins import SITES, Twins
+from mechattr.core.intervention import NO_EDITS, Reach
+from mechattr.interventions.routing import fixed
+from mechattr.methods.attention import Rollout
+from mechattr.methods.deeplift import DeepLIFT
+from mechattr.methods.gim import GIM
+from mechattr.methods.grad_ellm import GradELLM
+from mechattr.methods.lrp import AttnLRP
+from mechattr.runtime.attributing import Method
+from mechattr.runtime.checks import require_model
+from mechattr.runtime.loading import load
+from mechattr.runtime.model import Model
+from mechattr.support.errors import MechattrError
+from mechattr.support.progress import progress
+
+_METHODS: dict[str, Method] = {
+    "Grad-ELLM": GradELLM.recommended(),
+    "AttnLRP": AttnLRP(),
+    "GIM": GIM(),
+    "Rollout": Rollout(),
+}
+
+
+def check(model: Model | str | os.PathLike[str], plain: Any = None, **options: Any) -> Check:
+    """Compare a model with plain `transformers`, and say what works, what is refused and why.
+
+    `model` is a name for `ma.load`, which takes the `options`, or a model that has been loaded. Its
+    edits are left out. A second copy is loaded to compare with, unless you give it as `plain`, in
+    eval mode and with eager attention. The texts are a dozen tokens long.
+    """
+    if isinstance(model, str | os.PathLike):
+        model = load(model, **options)
+    require_model(model)
+    adapter, tokenizer = model.adapter, model.adapter.tokenizer
+    if plain is None:
+        if (name := getattr(adapter.cfg, "source", None)) is None:
+            raise MechattrError(
+                "This model did not come from ma.load. Give another copy of its Hugging Face model "
+                "as `plain`."
+            )
+        place, is_trusted = adapter.embedding.device, options.get("trust_remote_code", False)
+        device_map = options.get("device_map")
+        plain, tokenizer = load_plain(
+            name,
+            None if device_map else place,
+            device_map,
+            adapter.embedding.dtype,
+            adapter.cfg.revision,
+            is_trusted,
+        )
+    elif plain is adapter.original and adapter.is_causal:
+        raise MechattrError("TransformerLens has taken `plain` over. Load another copy of it.")
+    with torch.no_grad():
+        attempts = _attempts(Twins(model.with_edits(NO_EDITS), plain, tokenizer))
+        lines = tuple(tried(*attempt) for attempt in progress("checks", attempts))
+    return Check(adapter.about["name"] or type(plain).__name__, lines)
+
+
+def _attempts(twins: Twins) -> list[tuple[str, str, Any]]:
+    model, partial = twins.model, functools.partial
+    whole = {"tokens": twins.tokens, "logits": twins.logits, "gradients": twins.gradients}
+    is_classifier = model.adapter.is_classifier
+    whole |= {"sentence pairs": twins.pair} if is_classifier else {"generation": twins.generation}
+    whole["the sum of the stream"] = twins.stream
+    shortcuts = [one for one in Capability if one not in (Capability.NEURONS, Capability.EDGES)]
+    tools = {name: partial(_as_without_shortcuts, twins, one) for name, one in _METHODS.items()}
+    tools |= {"DeepLIFT": partial(_conserves, twins), "fixed routing": partial(_holds, twins)}
+    return [
+        *(("Model", name, attempt) for name, attempt in whole.items()),
+        *(("Sites, read and edited", kind, partial(twins.site, kind)) for kind in SITES),
+        *(("Shortcuts", one.value, partial(twins.shortcut, one)) for one in shortcuts),
+        *(
+            ("Tools that need more than gradients", name, attempt)
+            for name, attempt in tools.items()
+        ),
+        ("Tools that need more than gradients", "circuits", model.wiring),
+    ]
+
+
+def _as_without_shortcuts(twins: Twins, method: Method) -> None:
+    views = twins.model, twins.model.reaching(Reach.BATCH)
+    fast, slow = (method(view, twins.example).scores for view in views)
+    require_same(fast, slow, twins.dtype, "With shortcuts it")
+
+
+def _conserves(twins: Twins) -> None:
+    gap = DeepLIFT()(twins.model, twins.example).checks["relative_gap"]
+    if gap > max(0.05, 64 * torch.finfo(twins.dtype).eps):
+        raise DiffersError(f"Its scores miss f(input) - f(baseline) by {gap:.0%}.")
+
+
+def _holds(twins: Twins) -> None:
+    model, example = twins.model, twins.example
+    held = model.under(fixed(model, example))
+    twins.same_logits(held.logits(example), model.logits(example), "The clean pass")
