@@ -6,6 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from tokenizers import (
@@ -19,7 +20,7 @@ from tokenizers import (
 )
 
 import mechattr as ma
-from mechattr.adapters.converting import hook_up
+from mechattr.adapters.converting import HAS_HOOKED_TRANSFORMER, hook_up
 
 DECODERS = ("gpt2", "pythia", "llama", "mistral", "qwen2", "qwen3", "gemma2")
 CLASSIFIERS = ("distilbert", "bert", "roberta")
@@ -209,6 +210,16 @@ def pair(family, dtype=torch.float32):
     """The plain model and ours, shared by the tests that leave them unchanged."""
     weights = plain(family, dtype)
     return weights, wrap(weights, family)
+
+
+IS_BRIDGE = not HAS_HOOKED_TRANSFORMER
+needs_bridge = pytest.mark.skipif(not IS_BRIDGE, reason="TransformerLens 3.9 refuses this model")
+
+
+def saved(weights, family, folder):
+    weights.save_pretrained(folder)
+    tokenizer_of(family).save_pretrained(folder)
+    return folder
 
 
 def model(family, dtype=torch.float32):

@@ -310,7 +310,7 @@ def _hand_on(x: Tensor, *_: object, **__: object) -> Tensor:
 def _fused_gelu(module: nn.Module, x: Tensor) -> Tensor:
     """GPT-2 computes GELU in eight tensor operations, which take a sixth of its time.
 
-    Gradient rules act on those operations, so under them they stay. Bloom hides them from the rules.
+    Gradient rules act on those operations, so under them they stay. Bloom's are hidden from them.
     """
     if torch.overrides.has_torch_function((x,)) and type(module) is NewGELUActivation:
         return type(module).forward(module, x)

@@ -72,7 +72,7 @@ class BridgeAdapter(Adapter):
         return Wiring.of(self.edge_graph, blocks, norm(self.hooked, "ln_final"), self.hooked, scale)
 
     def embed(self, tokens: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape d_model"]:
-        return super().embed(tokens) * getattr(self.hooked.embed, "output_contribution_scale", 1)
+        return super().embed(tokens) * getattr(self.hooked.embed, "_output_contribution_scale", 1)
 
     def _own_points(self) -> dict[str, nn.Module]:
         inside = {name: one.points[kind_of(name)] for name, one in self._inside.items()}
@@ -80,7 +80,7 @@ class BridgeAdapter(Adapter):
         return {"hook_embed": self.hooked.hook_dict["embed.hook_out"], **inside}
 
     def _withheld(self) -> dict[str, str]:
-        withheld, cfg = {}, self.cfg
+        withheld, cfg = dict[str, str](), self.cfg
         for layer, block in enumerate(self.hooked.blocks):
             if _has_experts(block):
                 withheld |= dict.fromkeys(

@@ -49,8 +49,8 @@ class HookedAdapter(Adapter):
             attn = block.attn
             is_grouped = self.layout.n_kv_heads != self.layout.n_heads
             keys_and_values = (attn._W_K, attn._W_V) if is_grouped else (attn.W_K, attn.W_V)
-            norms = [self._norm(block, name) for name in ("ln1", "ln2", "ln1_post")]
-            blocks.append(Block.of(attn, (attn.W_Q, *keys_and_values), *norms))
+            ln1, ln2, post = (self._norm(block, name) for name in ("ln1", "ln2", "ln1_post"))
+            blocks.append(Block.of(attn, (attn.W_Q, *keys_and_values), ln1, ln2, post))
         return Wiring.of(self.edge_graph, blocks, self._norm(self.hooked, "ln_final"), self.hooked)
 
     def _norm(self, owner: nn.Module, name: str) -> Norm:

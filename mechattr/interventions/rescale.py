@@ -63,6 +63,8 @@ class Rescale(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", "").strip("_"), kwargs or {}
         if name == "einsum" and isinstance(args[-1], list | tuple):
             args = (args[0], *args[-1])
+        if name == "baddbmm" and self.enabled:
+            return self.baddbmm(*args, **kwargs)
         live = [index for index, argument in enumerate(args) if is_live(argument)]
         if not (live and self.enabled and torch.is_grad_enabled()):
             return func(*args, **kwargs)
@@ -90,7 +92,6 @@ class Rescale(TorchFunctionMode):
             return layer_norm_by(self.normalise, args, kwargs)
         result = func(*args, **kwargs)
         scaling = len(live) == 1 and (name in _PRODUCTS or name in ("div", "truediv", "itruediv"))
-        scaling |= name == "baddbmm" and not {1, 2} <= set(live)
         output = (
             result[0]
             if name in ("topk", "sort", "max", "min") and isinstance(result, tuple)
@@ -127,6 +128,15 @@ class Rescale(TorchFunctionMode):
         """Δ(ab) = mean(b) Δa + mean(a) Δb."""
         mean_a, mean_b = ((x.detach() + self.baseline_of(x)) / 2 for x in (a, b))
         return as_if(fn(a.detach().clone(), b.detach()), fn(a.clone(), mean_b) + fn(mean_a, b))
+
+    def baddbmm(
+        self, input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1
+    ) -> Tensor:
+        """Bloom's attention scores."""
+        if is_live(batch1) and is_live(batch2) and torch.is_grad_enabled():
+            product = self.product(torch.bmm, batch1, batch2)
+            return alpha * product + beta * input if beta else alpha * product
+        return torch.baddbmm(input, batch1, batch2, beta=beta, alpha=alpha)
 
     def normalise(self, x: Tensor, eps: float) -> Tensor:
         variance = self.product(torch.mul, x, x).mean(-1, keepdim=True)

@@ -135,18 +135,15 @@ def test_load_opens_a_folder(family, tmp_path):
     close(loaded.logits(tokens), model.logits(tokens))
 
 
-@pytest.mark.skipif(not IS_BRIDGE, reason="a HookedTransformer computes OPT's attention itself")
-def test_a_pattern_edit_that_cannot_act_raises():
+def test_attention_that_a_bridge_reports_too_late_can_be_edited_all_the_same():
     model = tiny.model("opt")
     example = tiny.example(model)
-    for attempt in (
-        lambda: model.under(ma.ablate(ma.Site("pattern"))),
-        lambda: ma.PiSoftNC.small(ma.fixed)(model, ma.Random()(model, example)),
-        lambda: ma.ValueZeroing()(model, example),
-    ):
-        with pytest.raises(ma.MechattrError, match="cannot act"):
-            attempt()
-    assert ma.Attention()(model, example).scores.sum() == pytest.approx(3)
+    without = [
+        model.under(ma.ablate(ma.Site(kind, 1, 2))).score(example) for kind in ("pattern", "z")
+    ]
+    close(*without)
+    assert (without[0] - model.score(example)).abs() > 1e-3
+    close(model.read(example, "attn_scores").softmax(dim=-1), model.read(example, "pattern"))
 
 
 @pytest.mark.skipif(IS_BRIDGE, reason="4.x has no HookedTransformer")
@@ -182,7 +179,7 @@ def test_an_unmerged_adapter_is_refused_not_dropped():
     )
     adapted, tokens = peft.get_peft_model(tiny.plain("gpt2"), adapter), torch.arange(10, 15)
     expected = adapted(tokens[None]).logits[0]
-    with pytest.raises(ma.MechattrError, match="LoRA|wrongly"):
+    with pytest.raises(ma.MechattrError, match="LoRA|changes the logits|cannot run"):
         tiny.wrap(adapted.get_base_model(), "gpt2")
     assert_close(
         tiny.wrap(adapted.merge_and_unload(), "gpt2").logits(tokens), expected, atol=1e-4, rtol=1e-4
