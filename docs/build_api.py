@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import mechattr as ma
+from mechattr.checking.report import Check
 from mechattr.circuits.circuit import EdgeScores
 from mechattr.circuits.faithfulness import Faithfulness
 from mechattr.explanations.explanation import Explanation
@@ -23,6 +24,7 @@ from mechattr.support.settings import Settings, describe
 from mechattr.viz.page import View
 
 RETURNED = [
+    Check,
     EdgeScores,
     Explanation,
     Faithfulness,

@@ -30,8 +30,16 @@ def hook_up(weights: Any, tokenizer: Any) -> Any:
             f"{rows}. Use the model's own tokenizer."
         )
     ids = _trial_ids(weights, tokenizer, rows)
-    with torch.no_grad():
-        expected = widen(torch.cat([weights.eval()(row[None]).logits for row in ids]))
+    try:
+        with torch.no_grad():
+            expected = widen(torch.cat([weights.eval()(row[None]).logits for row in ids]))
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError, TypeError, IndexError) as error:
+        raise MechattrError(
+            f"In transformers itself, this {name} does not run on text in {weights.dtype} on "
+            f"{weights.device} ({error}). Try another `dtype` or `device`."
+        ) from error
     is_encoder, is_classifier = weights.config.model_type in FAMILIES, expected.ndim == 2
     if is_encoder:
         hooked = HookedClassifier(weights, tokenizer)

@@ -10,7 +10,10 @@ from mechattr.adapters.capabilities import Capability
 from mechattr.adapters.loading import load_plain
 from mechattr.checking.report import Check, DiffersError, require_same, tried
 from mechattr.checking.twins import SITES, Twins
+from mechattr.circuits.circuit import Circuit
 from mechattr.core.intervention import NO_EDITS, Reach
+from mechattr.core.site import Site
+from mechattr.interventions.patching import patch
 from mechattr.interventions.routing import fixed
 from mechattr.methods.attention import Rollout
 from mechattr.methods.deeplift import DeepLIFT
@@ -84,7 +87,7 @@ def _attempts(twins: Twins) -> list[tuple[str, str, Any]]:
             ("Tools that need more than gradients", name, attempt)
             for name, attempt in tools.items()
         ),
-        ("Tools that need more than gradients", "circuits", model.wiring),
+        ("Tools that need more than gradients", "circuits", partial(_reroutes, twins)),
     ]
 
 
@@ -98,6 +101,23 @@ def _conserves(twins: Twins) -> None:
     gap = DeepLIFT()(twins.model, twins.example).checks["relative_gap"]
     if gap > max(0.05, 64 * torch.finfo(twins.dtype).eps):
         raise DiffersError(f"Its scores miss f(input) - f(baseline) by {gap:.0%}.")
+
+
+def _reroutes(twins: Twins) -> None:
+    """Dropping every edge into a head's queries, or out of an MLP, is patching that activation."""
+    model, ids = twins.model, twins.ids.tolist()
+    whole, last = Circuit.of(model), model.adapter.cfg.n_layers - 1
+    example = model.example(ids, [5], readout="log_odds", counterfactual=[ids[0], *ids[:0:-1]])
+    edges = whole.frame()
+    for end, name, site in (
+        ("destination", f"a{last}.h0<q>", Site("q", last, 0)),
+        ("source", "m0", Site("mlp_out", 0)),
+    ):
+        dropped = whole.with_mask(torch.tensor((edges[end] != name).to_numpy()))
+        clean, found, expected = model.sweep(example, [NO_EDITS, dropped, patch(site)])
+        require_same(
+            found, expected, twins.dtype, f"Dropping the edges of {name}", expected - clean
+        )
 
 
 def _holds(twins: Twins) -> None:

@@ -94,6 +94,8 @@ class Twins:
             if not site.has_keys and found.shape[-1] != site.width(self.adapter.layout):
                 raise DiffersError(f"{name} has the shape {list(found.shape)}.")
             self._match(name)
+        if kind == "embed":  # Baselines are made from it.
+            require_same(self.model.embed(self.ids)[None], found, self.dtype, "model.embed")
         edit, editor = self._scaling(kind, layers[len(layers) // 2])
         with editor:
             expected = self.plain_logits(self.ids)

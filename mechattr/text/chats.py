@@ -17,6 +17,7 @@ Chat = Sequence[Mapping[str, str]]
 TODAY = "2024-07-26"
 """For a template that asks. It is the date that Llama 3's falls back on."""
 _OUR_OPTIONS = ("today",)
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _Ending = Literal["prompt", "open", "closed"]
 _MARK = "\ue000"  # A private-use character, which no template changes.
 
@@ -99,12 +100,16 @@ def _rendered(
 ) -> str:
     today = datetime.date.fromisoformat(options.get("today", TODAY))
     try:
+        # A template cannot be handed a function, so the date is written into it.
+        dated = _CLOCK.sub(
+            lambda call: repr(today.strftime(call[2])), tokenizer.get_chat_template()
+        )
         return tokenizer.apply_chat_template(
             list(chat),
+            chat_template=dated,
             tokenize=False,
             add_generation_prompt=ending == "prompt",
             continue_final_message=ending == "open",
-            strftime_now=today.strftime,
             **options,
         )
     except (jinja2.TemplateError, TypeError, ValueError) as error:

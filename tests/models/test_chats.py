@@ -43,7 +43,8 @@ def test_options_reach_the_template_and_the_date_is_fixed(folder):
 def test_a_run_stores_its_options_and_resumes_with_no_others(folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data.csv").write_text("text\nHi\n")
-    run = f"run data.csv --model {folder} --chat --max-tokens 1 --out r --method random --metrics".split()
+    command = f"run data.csv --model {folder} --chat --max-tokens 1 --out r --method random"
+    run = [*command.split(), "--metrics"]
     option = ["--chat-option", "enable_thinking=False"]
     assert main([*run, *option]) == main([*run, *option]) == 0
     assert ma.Run("r").attributions(0)["Random"].example.prompt.endswith("Yes")

@@ -62,7 +62,7 @@ def test_on_a_hybrid_everything_works_or_is_refused():
     lines = found.frame().set_index("name")
     assert found.passed, found
     assert lines["status"][["generation", "gradients", "z"]].tolist() == ["works"] * 3
-    assert "mixed with a gate" in lines["detail"]["Grad-ELLM"]
+    assert "mixed with a gate" in lines["detail"]["q"]
 
 
 @pytest.mark.parametrize("name", ["llama", "bert"])

@@ -113,12 +113,11 @@ def test_labels_that_stand_alone_have_sigmoids():
     q = zeroed.logits(example)[0].sigmoid()
     kl = (p * (p / q).log() + (1 - p) * ((1 - p) / (1 - q)).log()).sum()
     assert_close(zeroed.score(example.reading("kl")), -kl, **LOOSE)
-    label = int((p - q).argmax())
-    attribution = ma.Random()(model, model.example(FIRST, label))
-    assert ma.SoftNC()(model, attribution).details["d0"] == pytest.approx(
-        float((p - q)[label]), abs=1e-5
-    )
-    assert ma.Deletion()(model, attribution).curve[0] == pytest.approx(float(p[label]), abs=1e-5)
+    attribution = ma.Random()(model, example)
+    hellinger = (((p.sqrt() - q.sqrt()) ** 2 + ((1 - p).sqrt() - (1 - q).sqrt()) ** 2) / 2).sqrt()
+    d0 = ma.SoftNC(distance=ma.hellinger)(model, attribution).details["d0"]
+    assert d0 == pytest.approx(float(hellinger[2]), abs=1e-5)
+    assert ma.Deletion()(model, attribution).curve[0] == pytest.approx(float(p[2]), abs=1e-5)
     with pytest.raises(ma.MechattrError, match="not rivals"):
         model.example(FIRST, ma.any_of([0, 1]))
     with pytest.raises(ma.MechattrError, match="another model"):
@@ -162,7 +161,7 @@ def test_a_decoder_with_a_head_is_read_at_its_last_token(kind, tmp_path):
     assert found.passed, found
 
 
-@pytest.mark.filterwarnings("ignore:.*undefined here")
+@pytest.mark.filterwarnings("ignore:.*(undefined here|all scores are zero)")
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_method_and_metric_works_or_refuses(kind):
     model, refused = pair(kind)[1], set()

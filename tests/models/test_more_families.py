@@ -67,7 +67,9 @@ def test_every_method_gives_with_shortcuts_what_it_gives_without(name):
 
 def like_mistral():
     """A Mixtral whose experts all equal one Mistral's MLP."""
-    mistral, mixtral = tiny.plain("mistral"), tiny.plain("mixtral", sliding_window=5)
+    mistral = tiny.plain("mistral")
+    same = ("sliding_window", "rope_parameters", "rms_norm_eps")
+    mixtral = tiny.plain("mixtral", **{name: getattr(mistral.config, name) for name in same})
     mixtral.load_state_dict(mistral.state_dict(), strict=False)
     for own, dense in zip(mixtral.model.layers, mistral.model.layers, strict=True):
         experts, mlp = own.mlp.experts, dense.mlp

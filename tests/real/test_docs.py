@@ -25,12 +25,13 @@ COMMANDS = [
 ]
 # What the text of a page says that its examples find.
 FINDINGS = {
+    "models.md": [r"tensor\(8\.59"],
     "ioi.md": [
         r"\[9\], heads=\[9\].*\[9\], heads=\[6\].*\[10\], heads=\[7\].*\[11\], heads=\[10\]",
         r"\[8\], heads=\[10\].*\[7\], heads=\[9\].*\[8\], heads=\[6\]",
         r" 5 +5 .*\n.* 6 +9 .*\n.* 3 +0 ",
         r"\('9.9', '10.2'\) -",
-    ]
+    ],
 }
 
 pytestmark = [
@@ -59,6 +60,12 @@ def test_the_circuit_command(tmp_path, monkeypatch, capsys):
     assert main(shlex.split(command)) == 0
     assert "CPR" in capsys.readouterr().out
     assert len(ma.Circuit.load("circuit.json")) < 32_491 / 4
+
+
+def test_the_check_command(capsys):
+    (command,) = re.findall(r"^mechattr (.*)", TEXTS["families.md"], re.MULTILINE)
+    assert main(shlex.split(command)) == 0
+    assert "Nothing differs" in capsys.readouterr().out
 
 
 def test_the_run_and_its_report(tmp_path, monkeypatch, capsys):
