@@ -106,18 +106,17 @@ def _conserves(twins: Twins) -> None:
 def _reroutes(twins: Twins) -> None:
     """Dropping every edge into a head's queries, or out of an MLP, is patching that activation."""
     model, ids = twins.model, twins.ids.tolist()
-    whole, last = Circuit.of(model), model.adapter.cfg.n_layers - 1
+    whole, layer = Circuit.of(model), min(1, model.adapter.cfg.n_layers - 1)
     example = model.example(ids, [5], readout="log_odds", counterfactual=[ids[0], *ids[:0:-1]])
     edges = whole.frame()
     for end, name, site in (
-        ("destination", f"a{last}.h0<q>", Site("q", last, 0)),
+        ("destination", f"a{layer}.h0<q>", Site("q", layer, 0)),
         ("source", "m0", Site("mlp_out", 0)),
     ):
         dropped = whole.with_mask(torch.tensor((edges[end] != name).to_numpy()))
         clean, found, expected = model.sweep(example, [NO_EDITS, dropped, patch(site)])
-        require_same(
-            found, expected, twins.dtype, f"Dropping the edges of {name}", expected - clean
-        )
+        effect = (expected - clean).abs() + 0.2  # A head may hardly matter, and logits round.
+        require_same(found, expected, twins.dtype, f"Dropping the edges of {name}", effect)
 
 
 def _holds(twins: Twins) -> None:

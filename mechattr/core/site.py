@@ -218,7 +218,8 @@ class Site(Address):
     def _absent(self, layout: Layout, layer: int) -> MechattrError:
         having = [n for n in range(layout.n_layers) if hook_name(self.kind, n) in layout.points]
         where = f" in layer {layer}, only in layers {having}" if having else ""
-        reason = layout.withheld.get(hook_name(self.kind, layer))
+        reasons = (why for name, why in layout.withheld.items() if kind_of(name) == self.kind)
+        reason = next(reasons, None)
         kinds = ", ".join(kind for kind in _NAMES if hook_name(kind, layer) in layout.points)
         return MechattrError(
             f"This model has no {self.kind!r} site{where}{f', as {reason}' if reason else ''}. "

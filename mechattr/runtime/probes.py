@@ -135,7 +135,9 @@ def _neurons(adapter: Adapter) -> str | None:
 def _edges(adapter: Adapter) -> str | None:
     """Each input must follow from the weights. Differences between positions have no biases."""
     view, wiring, example = _Trial(adapter, None), adapter.wiring(), _example(adapter)
-    graph = wiring.graph
+    graph, point = wiring.graph, adapter.layout.point
+    if any(point(stage.stream) is point(name) for stage in graph.stages for name in stage.inputs):
+        return "its MLPs read the stream itself, and not through a norm"
     read = [name for stage in graph.stages for name in (stage.stream, *stage.inputs)]
     batch = passes.whole(view, [example])
     seen = passes.record(view, batch, [*graph.source_points, *read])

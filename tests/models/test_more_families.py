@@ -50,6 +50,7 @@ def test_methods_equal_their_definitions_on_plain_transformers(name):
     assert_close(scores(ends), (0.75 * moving[0] * slopes.mean(dim=0)).sum(dim=1), **LOOSE)
 
 
+@pytest.mark.filterwarnings("ignore:.*rule for MLPs was left out")
 def test_every_method_gives_with_shortcuts_what_it_gives_without(name):
     model, refused = tiny.model(name), set()
     example, slow = model.example("The sky is", " is blue"), model.reaching(Reach.SEQUENCE)
