@@ -55,7 +55,7 @@ class Twins:
             raise DiffersError(f"{TEXT!r} becomes {self.ids.tolist()}, and not {theirs}.")
 
     def logits(self) -> None:
-        self.same_logits(self.model.logits(self.ids), self.plain_logits(self.ids), "A pass")
+        self.same_logits(self.model.logits(self.ids), self._clean, "A pass")
 
     def pair(self) -> None:
         example, inputs = self.model.example(TEXT, 0, pair=_SHORTER), self.tokenizer(TEXT, _SHORTER)
@@ -99,7 +99,7 @@ class Twins:
         edit, editor = self._scaling(kind, layers[len(layers) // 2])
         with editor:
             expected = self.plain_logits(self.ids)
-        effect = expected - self.plain_logits(self.ids)
+        effect = expected - self._clean
         require_same(
             self.model.under(edit).logits(self.ids), expected, self.dtype, "An edit", effect
         )
@@ -138,6 +138,10 @@ class Twins:
                     expected.append(self.plain_score(example))
         edits = [site.edit(functools.partial(torch.mul, other=f), pointwise=True) for f in factors]
         return self.model.sweep(examples, edits).flatten(), torch.stack(expected)
+
+    @functools.cached_property
+    def _clean(self) -> Float[Tensor, "_pos vocab"]:
+        return self.plain_logits(self.ids)
 
     def _layers(self, kind: str) -> list[int]:
         """The first two that have it, as layers may alternate, and the last. Or one, to refuse."""

@@ -136,7 +136,8 @@ def _edges(adapter: Adapter) -> str | None:
     """Each input must follow from the weights. Differences between positions have no biases."""
     view, wiring, example = _Trial(adapter, None), adapter.wiring(), _example(adapter)
     graph, point = wiring.graph, adapter.layout.point
-    if any(point(stage.stream) is point(name) for stage in graph.stages for name in stage.inputs):
+    mlps = (stage for stage in graph.stages if stage.kind == "mlp")
+    if any(point(stage.stream) is point(stage.inputs[0]) for stage in mlps):
         return "its MLPs read the stream itself, and not through a norm"
     read = [name for stage in graph.stages for name in (stage.stream, *stage.inputs)]
     batch = passes.whole(view, [example])

@@ -23,6 +23,11 @@ def test_every_family_passes_as_the_manual_says(name):
     assert not tiny.IS_BRIDGE or table.row(name) in table.PAGE.read_text().splitlines()
 
 
+def test_a_refusal_cannot_hide_a_fault_in_a_plain_decoder():
+    refused = {line.name for line in table.checked("llama").lines if line.status != "works"}
+    assert refused == {"router"}
+
+
 def test_the_table_has_every_family():
     assert set(table.NAMES) == {*tiny.FAMILIES, *tiny.MORE_DECODERS}
 
