@@ -9,6 +9,7 @@ from .circuits.paths import path_patching as path_patching
 from .circuits.scoring import EAP as EAP
 from .circuits.scoring import EAPIG as EAPIG
 from .circuits.scoring import EdgePatching as EdgePatching
+from .core.all_but import all_but as all_but
 from .core.attribution import Attribution as Attribution
 from .core.example import Example as Example
 from .core.grid import Grid as Grid
@@ -16,7 +17,6 @@ from .core.intervention import Intervention as Intervention
 from .core.readouts import any_of as any_of
 from .core.score import Score as Score
 from .core.site import Site as Site
-from .core.site import all_but as all_but
 from .core.units import sentences as sentences
 from .core.units import words as words
 from .explanations.explain import explain as explain

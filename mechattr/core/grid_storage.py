@@ -12,7 +12,7 @@ from mechattr.core.site_storage import StoredSite, site_content
 from mechattr.support.errors import MechattrError
 from mechattr.support.files import PathLike
 
-FORMAT, VERSION = "mechattr.grid", 2
+FORMAT, VERSION = "mechattr.grid", 1
 T = TypeVar("T")
 _Axis = Literal["target", "layer", "head", "pos", "span", "feature", "site"]
 

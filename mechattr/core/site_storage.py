@@ -1,5 +1,6 @@
 """A site as JSON data, inside a grid or a readout."""
 
+from collections.abc import Callable
 from typing import Any
 
 import pydantic
@@ -15,7 +16,7 @@ class _Basis(pydantic.BaseModel):
 
 
 class StoredSite(pydantic.BaseModel):
-    """A grid of version 1 has neither `features` nor `basis`."""
+    """`features` and `basis` are written only where a site has them."""
 
     model_config = pydantic.ConfigDict(extra="forbid")
 
@@ -25,6 +26,11 @@ class StoredSite(pydantic.BaseModel):
     positions: list[int] | str | None
     features: list[int] | None = None
     basis: _Basis | None = None
+
+    @pydantic.model_serializer(mode="wrap")
+    def _without_absent(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        optional = ("features", "basis")
+        return {k: v for k, v in dump(self).items() if k not in optional or v is not None}
 
     def site(self) -> Site:
         site = Site(self.kind, self.layers, self.heads, self.positions, self.features)

@@ -243,8 +243,9 @@ def _example(stored: _Example) -> Example:
 
 def _readout(stored: _Readout) -> Readout:
     """An address that this release does not know is kept as it is."""
-    if stored.kind == "site" and stored.address.keys() == StoredSite.model_fields.keys():
-        return StoredSite.model_validate(stored.address).site()
+    if stored.kind == "site":
+        with contextlib.suppress(pydantic.ValidationError):
+            return StoredSite.model_validate(stored.address).site()
     return StoredReadout(**dict(stored))
 
 

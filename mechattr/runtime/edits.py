@@ -10,9 +10,10 @@ from torch import Tensor
 
 from mechattr.adapters.hooks import Hook
 from mechattr.core.address import NamedPoint
+from mechattr.core.all_but import AllBut
 from mechattr.core.edges import Rerouting
 from mechattr.core.intervention import Edit
-from mechattr.core.site import AllBut, Site, fit
+from mechattr.core.site import Site, fit
 from mechattr.runtime import rerouting
 from mechattr.runtime.batch import Batch, Sources
 from mechattr.runtime.cells import Cells

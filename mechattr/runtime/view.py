@@ -8,10 +8,11 @@ from mechattr.adapters import capabilities
 from mechattr.adapters.adapter import Adapter
 from mechattr.adapters.capabilities import Capability, Probe
 from mechattr.adapters.wiring import Wiring
+from mechattr.core.all_but import AllBut
 from mechattr.core.edges import Rerouting, has_circuit
 from mechattr.core.example import Example
 from mechattr.core.intervention import NO_EDITS, Intervention, Reach
-from mechattr.core.site import NEURONS, AllBut, Site
+from mechattr.core.site import NEURONS, Site
 from mechattr.support.errors import MechattrError
 
 

@@ -142,12 +142,14 @@ def test_a_grid_of_features_is_stored_drawn_and_framed(llama, tmp_path):
     assert figure.layout.yaxis.ticktext[0] == str(largest)
 
 
-def test_a_grid_of_version_2_opens_whole(tmp_path):
-    grid = ma.Grid.load(FIXTURES / "grid-v2.json")
+def test_the_stored_grid_of_features_opens_whole(tmp_path):
+    grid = ma.Grid.load(FIXTURES / "grid-v1-features.json")
     assert list(grid.axes) == ["layer", "feature"]
     assert grid.top(1)[0].label.startswith("resid_post1.f")
     grid.save(tmp_path / "again.json")
-    assert (tmp_path / "again.json").read_bytes() == (FIXTURES / "grid-v2.json").read_bytes()
+    assert (tmp_path / "again.json").read_bytes() == (
+        FIXTURES / "grid-v1-features.json"
+    ).read_bytes()
 
 
 def test_edits_record_which_direction_they_used(llama):
