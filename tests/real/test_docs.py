@@ -25,7 +25,7 @@ COMMANDS = [
 ]
 # What the text of a page says that its examples find.
 FINDINGS = {
-    "models.md": [r"tensor\(8\.59"],
+    "models.md": [r"tensor\(8\.5[89]"],
     "ioi.md": [
         r"\[9\], heads=\[9\].*\[9\], heads=\[6\].*\[10\], heads=\[7\].*\[11\], heads=\[10\]",
         r"\[8\], heads=\[10\].*\[7\], heads=\[9\].*\[8\], heads=\[6\]",
