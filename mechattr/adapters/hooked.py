@@ -1,5 +1,6 @@
 """TransformerLens 3's `HookedTransformer`."""
 
+import contextlib
 from collections.abc import Sequence
 
 import torch
@@ -8,8 +9,9 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from mechattr.adapters.adapter import Adapter, Cache, rows_of
+from mechattr.adapters.hooks import Hook
 from mechattr.adapters.wiring import Block, Norm, Wiring
-from mechattr.core.site import after_w_o, mlp_input
+from mechattr.core.site import EMBED, after_w_o, mlp_input
 from mechattr.support.numerics import widen
 
 
@@ -36,12 +38,24 @@ class HookedAdapter(Adapter):
         return [x for entry in cache.entries for x in (entry.past_keys, entry.past_values)]
 
     def _own_points(self) -> dict[str, nn.Module]:
-        points = {}
+        points: dict[str, nn.Module] = {}
+        if self.cfg.post_embedding_ln:  # Its own `hook_embed` comes after that norm.
+            points[EMBED] = nn.Identity()
         for layer, block in enumerate(self.hooked.blocks):
             points[after_w_o(layer)] = block.attn
             if hasattr(block, "ln2"):
                 points[mlp_input(layer)] = block.ln2
         return points
+
+    def embed(self, tokens: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape d_model"]:
+        if self.cfg.post_embedding_ln:
+            return self.embedding[tokens.to(self.embedding.device)]
+        return super().embed(tokens)
+
+    def _get_ready(self, hooks: Sequence[Hook], undo: contextlib.ExitStack) -> None:
+        if self.cfg.post_embedding_ln:
+            point, norm = self.points[EMBED], self.hooked.embed.ln
+            undo.enter_context(norm.register_forward_pre_hook(lambda _, x: point(x[0])))
 
     def wiring(self) -> Wiring:
         blocks = []
