@@ -254,6 +254,7 @@ def test_every_view_holds_a_long_text_with_markup_and_other_scripts(open_page):
         "graph": ma.viz.graph(ma.Graph(attribution.by(ma.sentences))),
         "arcs": ma.viz.arcs(spectrum),
         "heads": ma.viz.heads(heads),
+        "feature": ma.viz.feature(ma.profile(model, [example], ma.Site("post", 0, features=1))),
         "fits": ma.viz.fits({sentence: [(10, 0.5), (100, 0.9)]}),
         "lens": ma.viz.lens(ma.logit_lens(model, example)),
         "readings": ma.viz.readings(sweep, answer="<b>"),
