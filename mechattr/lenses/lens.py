@@ -38,8 +38,8 @@ def logit_lens(
 
     `example` may be any prompt. `mapping=ma.AffineMap.fit(model, texts)` gives the affine lens.
 
-    It may also be a [d_model] vector, or one neuron, direction or feature. Those are changes to a
-    state, so their logits are those of what they write, less those of a vector of zeros.
+    It may also be a [d_model] vector, read as a state, or one neuron, direction or feature.
+    That is a change to a state, so its logits are those of what it writes, less those of zeros.
     """
     chosen = layers_of(model, layers)
     if not 1 <= k <= model.hooked.cfg.d_vocab:
