@@ -12,7 +12,7 @@ from mechattr.core.example import NO_FOIL, Example
 from mechattr.core.grid import Grid
 from mechattr.core.intervention import overwrite
 from mechattr.core.readouts import readout_name
-from mechattr.core.site import Site, hook_name, one_site
+from mechattr.core.site import IN_THE_STREAM, Site, hook_name, one_site
 from mechattr.methods.cells import checked, mean_grid
 from mechattr.runtime import budget
 from mechattr.runtime.gradients import sequences_of
@@ -22,7 +22,7 @@ from mechattr.runtime.reading import record
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
 
-_IN_THE_STREAM = ("z", "attn_out", "mlp_out", "embed", "resid_pre", "resid_mid", "resid_post")
+_IN_THE_STREAM = ("z", *IN_THE_STREAM)
 _METHOD = "direct effect"
 
 

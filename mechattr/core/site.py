@@ -40,6 +40,8 @@ _NAMES = {
 _QUERY_BY_KEY = ("attn_scores", "pattern")  # [batch, head, query, key]
 _PER_HEAD = ("q", "k", "v", "z", "result")  # [batch, pos, head, d]; the rest are [batch, pos, d]
 KINDS = tuple(_NAMES)
+IN_THE_STREAM = ("attn_out", "mlp_out", "embed", "resid_pre", "resid_mid", "resid_post")
+"""The residual stream, and what is added to it as it is."""
 NEURONS = ("pre", "pre_linear", "post")
 EMBED = _NAMES["embed"]
 UNEMBED_INPUT = "unembed.hook_in"

@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from mechattr.core.site import Site, kind_of
+from mechattr.core.site import IN_THE_STREAM, Site, kind_of
 from mechattr.features.weights import Scaling, Weights
 from mechattr.support.errors import MechattrError
 from mechattr.support.files import PathLike
@@ -26,7 +26,6 @@ _CONFIG = "cfg.json"
 _SAELENS, _SPARSIFY = "sae_weights.safetensors", "sae.safetensors"
 _GEMMA_SCOPE = ("params.npz", "params.safetensors")
 _WEIGHTS = (_SAELENS, _SPARSIFY, *_GEMMA_SCOPE)
-_IN_THE_STREAM = ("embed", "resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out")
 _NO_TRANSCODERS = "it is a transcoder, which reads one site and writes another"
 
 
@@ -91,7 +90,7 @@ def expects_centring(settings: Settings, site: Site) -> bool:
     options = settings.get("model_from_pretrained_kwargs")
     is_early = options is None and settings.get("model_name") in ("gpt2", "gpt2-small")
     is_centred = is_early or (options or {}).get("center_writing_weights", False)
-    return bool(is_centred) and site.kind in _IN_THE_STREAM
+    return bool(is_centred) and site.kind in IN_THE_STREAM
 
 
 def _fetched(repository: PathLike, folder: str | None, revision: str | None) -> Path:

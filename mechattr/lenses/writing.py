@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.site import NEURONS, Site, one_site
+from mechattr.core.site import IN_THE_STREAM, NEURONS, Site, one_site
 from mechattr.runtime.checks import check_site
 from mechattr.runtime.model import Model
 from mechattr.runtime.reading import record, unembed
@@ -14,7 +14,6 @@ from mechattr.text import prompts
 
 _THROUGH = {"z": "attn_out", "post": "mlp_out"}
 """The kinds that reach the stream through one linear map, and where that ends."""
-_IN_THE_STREAM = ("embed", "resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out")
 _CARRIER = prompts.bare([0])
 
 
@@ -32,7 +31,7 @@ def one_feature(model: Model, site: Site) -> Site:
 
 def writes_to_the_stream(site: Site) -> bool:
     is_neuron = site.kind in NEURONS and site.basis is None
-    return is_neuron or site.kind in (*_THROUGH, *_IN_THE_STREAM)
+    return is_neuron or site.kind in (*_THROUGH, *IN_THE_STREAM)
 
 
 def layer_after(model: Model, site: Site) -> int:
