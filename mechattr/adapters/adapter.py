@@ -236,6 +236,18 @@ class Adapter:
             tables = itertools.chain.from_iterable(map(_HOOK_TABLES, self._attributes))
             return any(_is_users(hook) for table in filter(None, tables) for hook in table.values())
 
+    def user_hooks(self) -> list[tuple[str, Any]]:
+        """Each, with the name of the module that it is on."""
+        names = {module: name for name, module in self.hooked.named_modules()}
+        with self.lock:
+            return [
+                (names.get(module, type(module).__name__), hook)
+                for module in self.modules
+                for table in _HOOK_TABLES(vars(module))
+                for hook in table.values()
+                if _is_users(hook)
+            ]
+
     def activation_cache(self, activations: dict[str, Tensor]) -> Any:
         return transformer_lens.ActivationCache(activations, self.hooked)
 

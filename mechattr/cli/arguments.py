@@ -81,6 +81,11 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_encoding(parser: argparse.ArgumentParser) -> None:
+    about = "of a text file, such as cp1252 or utf-16 (default: %(default)s)"
+    parser.add_argument("--encoding", default="utf-8", metavar="NAME", help=about)
+
+
 def _chat_option(text: str) -> tuple[str, Any]:
     name, is_set, value = text.partition("=")
     if not is_set:

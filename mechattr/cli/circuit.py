@@ -18,6 +18,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("mechattr circuit", description=SUMMARY, allow_abbrev=False)
     add = parser.add_argument
     add("input", metavar="PAIRS", help="any file that `mechattr run` reads, or hf:NAME:SPLIT")
+    arguments.add_encoding(parser)
     add("--text-column", metavar="C", help="default: text, prompt, sentence or review")
     add("--template", help="a prompt over the columns, in place of one column")
     add(
@@ -75,7 +76,7 @@ def run(argv: Sequence[str]) -> None:
 
     task = ma.Task(text_column=options.text_column, template=options.template)
     columns = pairs.Columns(task, options.counterfactual, options.target, options.foil)
-    rows = columns.rows(options.input, options.limit)
+    rows = columns.rows(options.input, options.limit, options.encoding)
     _require_enough(len(rows))
     model = arguments.load_model(options)
     every = ma.Circuit.of(model)

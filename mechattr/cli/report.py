@@ -44,6 +44,9 @@ def show(results: Any) -> None:
         terminal.lines(lines, heading)
         if conclusion:
             print(terminal.inert(conclusion), end="\n\n")
+    if len(correct := results.frame().groupby("row")["correct"].first().dropna()):
+        hint = "" if correct.any() else " Check that the labels are spelled as the model answers."
+        print(f"{correct.sum()} of {len(correct)} answers are right.{hint}")
     failures = results.failures()
     for reason, rows in list(failures.groupby("reason", sort=False)["row"])[:5]:
         print(

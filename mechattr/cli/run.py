@@ -1,6 +1,8 @@
 """`mechattr run`: methods by metrics over a data set."""
 
 import argparse
+import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,10 +18,12 @@ def _parser() -> argparse.ArgumentParser:
         "run",
         SUMMARY,
         "DATA",
-        "a .csv, .tsv, .json, .jsonl, .parquet or .txt file, or hf:NAME:SPLIT",
+        "a .csv, .tsv, .txt, .json, .jsonl, .parquet or .xlsx file, or hf:NAME:SPLIT",
     )
     add = parser.add_argument
     add("--out", metavar="DIR", help="the run folder")
+    add("--dry-run", action="store_true", help="show the first row and its cost; store nothing")
+    arguments.add_encoding(parser)
     add("--text-column", metavar="C", help="default: text, prompt, sentence or review")
     add("--template", help="a prompt over the columns: 'Review: {text:explain} Sentiment:'")
     add("--pair", metavar="TEMPLATE", help="a classifier's second sentence, as in '{hypothesis}'")
@@ -36,10 +40,12 @@ def _parser() -> argparse.ArgumentParser:
 
 def run(argv: Sequence[str]) -> None:
     options, methods, metrics = arguments.parse(_parser(), argv, _check)
+    from mechattr.runs.course import FailedRunWarning
     from mechattr.runs.folder import Folder
 
+    warnings.simplefilter("error", FailedRunWarning)
     readout = defaults.readout(options)
-    if stored := Folder(options.out).header():
+    if stored := Folder(options.out).claim():
         # A folder resumes with the settings that it has, which may be the classes' defaults.
         _, class_methods, class_metrics = arguments.parse(
             _parser(), ["--class-defaults", *argv], _check
@@ -72,8 +78,11 @@ def run(argv: Sequence[str]) -> None:
         limit=options.limit,
         workers=options.workers,
         ray_address=options.ray_address,
+        encoding=options.encoding,
+        dry_run=options.dry_run,
     )
-    report.show(results)
+    if not options.dry_run:
+        report.show(results)
 
 
 def _as_stored(
@@ -98,6 +107,8 @@ def _stored_readout(task: Mapping[str, Any]) -> Any:
 
 
 def _check(options: argparse.Namespace) -> None:
+    if options.dry_run and not options.out:
+        options.out = os.devnull
     if not (options.input and options.out):
         raise MechattrError(
             "Give the data and a folder, as in: mechattr run data.csv --out results"

@@ -17,6 +17,8 @@ from mechattr.support.files import PathLike
 from mechattr.support.numerics import widen
 from mechattr.support.seeds import stream
 
+_ZEROED = "scores on tokens that come after their target were set to 0"
+
 
 class Attribution:
     """`scores[row, column]`: how much a unit of the input counted for a target.
@@ -49,7 +51,8 @@ class Attribution:
             scores, len(self.rows), len(self.columns)
         )
         if self.scores[~self.visible].any():
-            warn("Scores on tokens that come after their target were set to 0.")
+            warn(f"This attribution's {_ZEROED}.")
+            self.flags = tuple(dict.fromkeys([*self.flags, _ZEROED]))
             self.scores = self.scores * self.visible
 
     def __repr__(self) -> str:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from mechattr.support.errors import warn
 
+UNDEFINED = "is undefined here"
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Score:
@@ -34,7 +36,7 @@ class Score:
 
     def __post_init__(self) -> None:
         if math.isnan(self.value):
-            warn(f"{self.metric} is undefined here: {'; '.join(self.flags)}.")
+            warn(f"{self.metric} {UNDEFINED}: {'; '.join(self.flags)}.")
 
     def __float__(self) -> float:
         return self.value

@@ -31,6 +31,10 @@ class FunctionCoder(Coder):
         self._encode, self._decode = encode, decode
         self._sizes: dict[int, int] = {}
 
+    @property
+    def functions(self) -> tuple[Function, Function]:
+        return self._encode, self._decode
+
     def size(self, width: int) -> int:
         if width not in self._sizes:
             self._sizes[width] = self._tried(width)

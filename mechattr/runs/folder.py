@@ -1,76 +1,23 @@
-"""The run folder: `run.json`, and a file for each row. `docs/formats.md` describes both.
+"""The run folder: `run.json`, and a file for each row.
 
 Every file is replaced whole, so a run that is killed leaves only finished rows behind.
 """
 
 import contextlib
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Literal
 
 import filelock
 import pydantic
 
+from mechattr.runs.records import VERSION, Explanation, Header, Record
 from mechattr.support.errors import MechattrError, warn
 from mechattr.support.files import DRAFTS, PathLike, write_text
 
-VERSION = 2
 _LOCK = ".lock"
-
-
-class Header(pydantic.BaseModel):
-    format: Literal["mechattr.run"] = "mechattr.run"
-    version: int = VERSION
-    task: dict[str, pydantic.JsonValue]
-    model: dict[str, pydantic.JsonValue]
-    probe: list[float]
-    methods: list[str] = []
-    metrics: list[str] = []
-    libraries: list[dict[str, str]] = []
-
-
-class Result(pydantic.BaseModel):
-    """One metric of one method, or of its shuffled control. `value` is null if it is undefined."""
-
-    metric: str
-    shuffled: bool
-    error: str | None = None
-    value: float | None = None
-    higher_is_better: bool | None = None
-    steps: dict[int, float] = {}
-    undefined: int = 0
-    grid: list[float] | None = None
-    curve: list[float] | None = None
-    details: dict[str, pydantic.JsonValue] = {}
-    flags: list[str] = []
-
-
-class Explanation(pydantic.BaseModel):
-    error: str | None = None
-    attribution: dict[str, pydantic.JsonValue] | None = None
-    seconds: float | None = None
-    results: list[Result] = []
-
-    def take(self, attribution: dict[str, pydantic.JsonValue], seconds: float) -> None:
-        self.attribution, self.seconds, self.error = attribution, seconds, None
-
-    def put(self, result: Result) -> None:
-        """In the place of any earlier result of its metric."""
-        by_key = {(one.metric, one.shuffled): one for one in (*self.results, result)}
-        self.results = [by_key[key] for key in sorted(by_key)]
-
-
-class Record(pydantic.BaseModel):
-    row: int
-    digest: str | None = None
-    id: str | None = None
-    label: str | None = None
-    error: str | None = None
-    example: dict[str, pydantic.JsonValue] | None = None
-    methods: dict[str, Explanation] = {}
-    warnings: list[tuple[type[Warning], str]] = pydantic.Field(default=[], exclude=True)
-    """Raised while the row was computed, perhaps in a worker. They are passed on, not stored."""
+_LONGEST_GAP = 100_000
 
 
 class Folder:
@@ -83,11 +30,7 @@ class Folder:
         lock = filelock.FileLock(self.path / _LOCK, timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            strangers = [file for file in self.path.iterdir() if not file.name.startswith(".")]
-            if strangers and not (self.path / "run.json").exists():
-                raise MechattrError(
-                    f"{self.path} holds other files and no run. Choose a new folder."
-                )
+            self.require_no_strangers()
             lock.acquire()
         except filelock.Timeout:
             raise MechattrError(
@@ -101,6 +44,23 @@ class Folder:
             yield
         finally:
             lock.release()
+
+    def require_no_strangers(self) -> None:
+        if any(self.path.glob("[!.]*")) and not (self.path / "run.json").exists():
+            raise MechattrError(f"{self.path} holds other files and no run. Choose a new folder.")
+
+    def claim(self) -> Header | None:
+        """The header, unless nothing has succeeded here: then any run may have the folder."""
+        header = self.header()
+        return header if header and self.holds(lambda _, found: bool(found.attribution)) else None
+
+    def holds(self, is_wanted: Callable[[str, Explanation], bool]) -> bool:
+        """Whether any row has such a method. A damaged one may."""
+        records = map(self._read, self.numbers())
+        return any(
+            not record or any(itertools.starmap(is_wanted, record.methods.items()))
+            for record in records
+        )
 
     def header(self) -> Header | None:
         file = self.path / "run.json"
@@ -123,24 +83,60 @@ class Folder:
         write_text(self.path / "run.json", header.model_dump_json(indent=1) + "\n")
 
     def record(self, row: int) -> Record | None:
-        try:
-            return Record.model_validate_json(self._file(row).read_bytes())
-        except FileNotFoundError:
-            return None
-        except pydantic.ValidationError:
+        record = self._read(row)
+        if not record and self._file(row).exists():
             warn(f"{self._file(row)} is damaged. Running again computes that row afresh.")
-            return None
+        return record
+
+    def numbers(self) -> list[int]:
+        """Of the rows that have a file, in order."""
+        names = (file.stem for file in self.path.glob("rows/*.json"))
+        numbers = sorted(int(n) for n in names if n.isdecimal() and n == f"{int(n):06}")
+        for before, number in itertools.pairwise([-1, *numbers]):
+            is_apart = number - before > 1
+            if number - before > _LONGEST_GAP or (is_apart and self._is_foreign(number)):
+                raise MechattrError(f"{self._file(number)} is no row of this run. Move it away.")
+        return numbers
 
     def records(self) -> Iterator[Record]:
         """Every row up to the last that is stored. One that is lost counts as failed."""
-        names = (file.stem for file in self.path.glob("rows/*.json"))
-        for row in range(1 + max((int(name) for name in names if name.isdecimal()), default=-1)):
+        for row in range(1 + max(self.numbers(), default=-1)):
             yield self.record(row) or Record(row=row, error="Its file is damaged or missing.")
 
     def write(self, record: Record) -> None:
         with contextlib.suppress(OSError):  # The write that follows says what is wrong.
             (self.path / "rows").mkdir(exist_ok=True)
         write_text(self._file(record.row), record.model_dump_json() + "\n")
+
+    def clear(self) -> None:
+        for row in self.numbers():
+            self._file(row).unlink()
+
+    def set_aside(self, first: int) -> None:
+        """Take the rows from `first` on out of the results, and keep their files."""
+        self.misread.mkdir(exist_ok=True)
+        for row in self.numbers()[::-1]:
+            if row >= first:
+                self._file(row).rename(self.misread / self._file(row).name)
+
+    @property
+    def misread(self) -> Path:
+        return self.path / "misread"
+
+    def _read(self, row: int) -> Record | None:
+        try:
+            record = Record.model_validate_json(self._file(row).read_bytes())
+        except (FileNotFoundError, pydantic.ValidationError):
+            return None
+        except OSError as error:
+            raise MechattrError(f"Cannot read {self._file(row)}: {error.strerror}.") from None
+        return record if record.row == row else None
+
+    def _is_foreign(self, row: int) -> bool:
+        """As against a row's own file that is torn."""
+        start = self._file(row).read_bytes()[:32] if self._file(row).is_file() else b"?"
+        own = b'{"row":%d,' % row
+        return not self._read(row) and start[: len(own)] != own[: len(start)]
 
     def _file(self, row: int) -> Path:
         return self.path / "rows" / f"{row:06}.json"

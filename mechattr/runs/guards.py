@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
-from mechattr.runs.folder import Explanation, Record, Result
-from mechattr.support.errors import MechattrError, MechattrWarning, QuestionWarning
+from mechattr.core.score import UNDEFINED
+from mechattr.runs.records import Explanation, Record, Result
+from mechattr.support.errors import MechattrError, MechattrWarning, printable
 from mechattr.support.seeds import stream
 from mechattr.support.settings import has_setting
 
@@ -35,13 +36,25 @@ def _with_seed(thing: Any, key: object) -> Any:
 
 
 @contextlib.contextmanager
-def collecting_warnings(record: Record) -> Iterator[None]:
-    """Doubts about a result are stored as its flags, so only the other warnings are kept."""
+def collecting_warnings(*records: Record) -> Iterator[None]:
+    """They are kept for the first record, but for the doubts that are stored as flags."""
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("ignore", MechattrWarning)
-        warnings.simplefilter("always", QuestionWarning)
+        warnings.simplefilter("always", MechattrWarning)
         yield
-    record.warnings += [(warning.category, str(warning.message)) for warning in caught]
+    stored = {flag for record in records for flag in _flags(record)} if caught else set()
+    for warning in caught:
+        message = str(warning.message)
+        if warning.category is not MechattrWarning or not any(flag in message for flag in stored):
+            records[0].warnings.append((warning.category, message))
+
+
+def _flags(record: Record) -> Iterator[str]:
+    for explanation in record.methods.values():
+        yield from cast(list[str], (explanation.attribution or {}).get("flags", []))
+        for result in explanation.results:
+            yield from result.flags
+            if result.value is None:
+                yield UNDEFINED
 
 
 @contextlib.contextmanager
@@ -50,7 +63,7 @@ def recording(entry: Record | Explanation | Result) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        entry.error = (
+        entry.error = printable(
             str(error) if isinstance(error, MechattrError) else f"{type(error).__name__}: {error}"
         )
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from mechattr.runs.folder import Header
+from mechattr.runs.fingerprints import Fingerprint, fingerprint, of_tensors, of_tokenizer
+from mechattr.runs.records import Header
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
 
@@ -16,17 +17,33 @@ _LIBRARIES = ("mechattr", "torch", "transformer-lens", "transformers")
 @dataclass(frozen=True)
 class Identity:
     about: dict[str, Any]
+    contents: Fingerprint
+    edits: Fingerprint
     probe: list[float]
     libraries: dict[str, str]
+    classes: tuple[str, ...]
 
     @classmethod
     def of(cls, model: Model) -> "Identity":
-        about = {**model.adapter.about, "edits": len(model.intervention.edits)}
-        if model.adapter.chat_options:
-            about["chat_options"] = model.adapter.chat_options
-        return cls(about, _probe(model), {name: metadata.version(name) for name in _LIBRARIES})
+        adapter = model.adapter
+        about = {**adapter.about, "edits": len(model.intervention.edits)}
+        if adapter.chat_options:
+            about["chat_options"] = adapter.chat_options
+        digests = {
+            "weights": [of_tensors(adapter.weights)],
+            "tokenizer": [of_tokenizer(adapter.tokenizer)],
+        }
+        return cls(
+            about,
+            Fingerprint(parts=digests),
+            fingerprint(edits_of(model)),  # Before the probe, which a hook may keep count of.
+            _probe(model),
+            {name: metadata.version(name) for name in _LIBRARIES},
+            tuple(adapter.cfg.classes) if adapter.is_classifier else (),
+        )
 
-    def matches(self, header: Header) -> bool:
+    def answers_like(self, header: Header) -> bool:
+        """This can tell two models apart, as by their configs, and cannot show them to be one."""
         then, now = torch.tensor(header.probe), torch.tensor(self.probe)
         rounding = max(1e-4, 4 * torch.finfo(getattr(torch, self.about["dtype"])).eps)
         return (
@@ -36,13 +53,25 @@ class Identity:
         )
 
 
+def edits_of(model: Model) -> dict[str, Any]:
+    """By part, with the hooks that were added to `model.hooked`."""
+    parts: dict[str, Any] = {}
+    for number, edit in enumerate(model.intervention.edits):
+        parts[f"kind or site of edit {number}"] = edit.kind, edit.site
+        parts[f"values of edit {number}"] = edit
+    for number, (place, hook) in enumerate(model.adapter.user_hooks()):
+        parts[f"place of hook {number}"] = place
+        parts[f"hook {number}"] = hook
+    return parts
+
+
 def _probe(model: Model) -> list[float]:
-    """A sample of the logits on fixed ids. An edit has no other fingerprint."""
+    """A sample of the logits on fixed ids."""
     cfg = model.hooked.cfg
     ids = torch.arange(min(32, cfg.n_ctx)) * 7919 % cfg.d_vocab
     try:
         logits = model.logits(ids)
     except (MechattrError, IndexError, RuntimeError):
-        # Edits that need a span or a counterfactual cannot run on bare ids; they are only counted.
+        # Edits that need a span or a counterfactual cannot run on bare ids.
         logits = Model(model.hooked).logits(ids)
     return logits[:, :: max(1, logits.shape[1] // 4)].flatten().float().tolist()

@@ -1,14 +1,13 @@
 """The work on rows: whatever their records lack."""
 
 import functools
-import hashlib
 import itertools
 import json
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from mechattr.core import storage
 from mechattr.core.attribution import Attribution
@@ -17,9 +16,9 @@ from mechattr.core.readouts import Readout
 from mechattr.core.score import Score
 from mechattr.metrics.evaluate import Metric, Scorer, judges_a_method, shares_batches
 from mechattr.runs.examples import examples_of
-from mechattr.runs.folder import Explanation, Record, Result
 from mechattr.runs.guards import attempted, collecting_warnings, recording, seeded
 from mechattr.runs.identity import Identity
+from mechattr.runs.records import Explanation, Record, Result, readable
 from mechattr.runs.task import Request, Task
 from mechattr.runtime.attributing import Method, attribute_as, stands_for_call
 from mechattr.runtime.checks import require_model
@@ -31,20 +30,15 @@ Row = tuple[Record, Example]
 _MOST_ROWS = 256
 
 
-def digest(request: Request | Example) -> str:
-    """A row that asks for nothing newer has the digest that it had in version 1."""
-    if isinstance(request, Example):
-        content = storage.without_additions(storage.example_content(request))
-    else:
-        content = {key: value for key, value in vars(request).items() if key != "repeat"}
-    asked = {
-        k: value for k, value in content.items() if k not in ("label", "pair") or value is not None
-    }
-    text = json.dumps(asked, sort_keys=True, default=repr)
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+class Trial(NamedTuple):
+    """A row that was done alone, and the passes that it took."""
+
+    record: Record
+    forward: int
+    backward: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
     build: Callable[[], Any]
     task: Task
@@ -53,6 +47,7 @@ class Job:
     controls: frozenset[str]
     reads_ahead: bool = False
     """Whether rows may be taken before the earlier ones are stored. A live stream might stall."""
+    rows_at_once: int = 1
 
     @functools.cached_property
     def model(self) -> Model:
@@ -67,27 +62,44 @@ class Job:
         done = all(one and one.attribution and not self._missing(one) for one in found)
         return bool(record.error) or not done
 
-    def complete_all(self, works: Iterable[Work]) -> Iterator[Record]:
-        """In order. Rows are taken some batches' worth at a time, judged by the last ones."""
-        waiting, size, usage = iter(works), 1, self.model.adapter.usage
-        enough = tokens_in_window(self.model)
-        while chunk := list(itertools.islice(waiting, size)):
-            before = usage.tokens
-            with collecting_warnings(chunk[0][0]):
-                self._share_batches(chunk)
-            for work in chunk:
-                yield self.complete(*work)
-            if self.reads_ahead:
-                fitting = enough * len(chunk) // max(1, usage.tokens - before)
-                size = max(1, min(fitting, _MOST_ROWS))
-
-    def complete(self, record: Record, request: Request | Example) -> Record:
-        """Fill in the record, trying again what failed before."""
-        record.error, scorer = None, Scorer(self.model)
+    def ask(self, record: Record, request: Request | Example) -> Record:
+        """Fill in the example alone."""
+        record.error = None
         with collecting_warnings(record), recording(record):
             if not record.example:
                 (made,) = examples_of(self.model, self.task, [request])
                 record.example = storage.example_content(made)
+        return record
+
+    def trial(self, record: Record, request: Request | Example) -> Trial:
+        usage = self.model.adapter.usage
+        forward, backward = usage.forward, usage.backward
+        (record,) = self.complete_batch([(record, request)])
+        return Trial(record, usage.forward - forward, usage.backward - backward)
+
+    def complete_all(self, works: Iterable[Work]) -> Iterator[Record]:
+        waiting = iter(works)
+        while batch := list(itertools.islice(waiting, self.rows_at_once)):
+            yield from self.complete_batch(batch)
+
+    def complete_batch(self, works: Sequence[Work]) -> Iterator[Record]:
+        """In order. It also sizes the next batch, by the work that this one took."""
+        usage = self.model.adapter.usage
+        before = usage.tokens
+        with collecting_warnings(*(record for record, _ in works)):
+            self._share_batches(works)
+        for work in works:
+            yield self._complete(*work)
+        if self.reads_ahead:
+            fitting = tokens_in_window(self.model) * len(works) // max(1, usage.tokens - before)
+            self.rows_at_once = max(1, min(fitting, _MOST_ROWS))
+
+    def _complete(self, record: Record, request: Request | Example) -> Record:
+        """Fill in the record, trying again what failed before."""
+        if self.ask(record, request).error:
+            return record
+        scorer = Scorer(self.model)
+        with collecting_warnings(record), recording(record):
             example = self._example(record, request)
             for name in self.methods:
                 with recording(record.methods.setdefault(name, Explanation())):
@@ -214,7 +226,7 @@ def _with_score(result: Result, score: Score | float) -> Result:
     if not isinstance(score, Score):
         score = Score(metric="", method="", value=float(score), higher_is_better=None)
     same = ("higher_is_better", "steps", "undefined", "details", "flags")
-    return Result(
+    found = Result(
         metric=result.metric,
         shuffled=result.shuffled,
         value=score.value if math.isfinite(score.value) else None,
@@ -222,3 +234,4 @@ def _with_score(result: Result, score: Score | float) -> Result:
         curve=None if score.curve is None else score.curve.tolist(),
         **{name: getattr(score, name) for name in same},
     )
+    return readable(json.loads(found.model_dump_json()))

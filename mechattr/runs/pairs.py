@@ -4,14 +4,17 @@ import dataclasses
 import itertools
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from mechattr.core.example import Example
-from mechattr.core.readouts import Readout, any_of
-from mechattr.runs import readers
-from mechattr.runs.task import Task, column_key, columns_of, filled
+from mechattr.core.readouts import Readout
+from mechattr.rows.cells import Cells
+from mechattr.rows.columns import Wanted
+from mechattr.rows.sources import rows_of
+from mechattr.runs.task import Task
+from mechattr.runs.templates import answer_from, columns_of, filled, sole_column
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
 from mechattr.text import annotations
@@ -28,19 +31,12 @@ class Columns:
     target: str | None
     foil: str | None
 
-    def rows(self, source: str, limit: int | None) -> list[dict[str, Any]]:
+    def rows(self, source: str, limit: int | None, encoding: str) -> list[dict[str, Any]]:
         """The arguments of `model.example` for each row. It needs no model."""
-        answers = [*columns_of(self.target), *columns_of(self.foil)]
-        needed = [*columns_of(self.counterfactual), *answers]
-
-        def is_header(names: Iterable[str]) -> bool:
-            return self.task.is_header(names) and set(names).issuperset(needed)
-
-        wanted = " and ".join([self.task.wanted, *map(repr, dict.fromkeys(needed))])
-        spaced = {
-            name for name in ("target", "foil") if getattr(self, name) in (None, f"{{{name}}}")
-        }
-        found, rows = [], readers.read(source, is_header, wanted, spaced)
+        templates = (self.counterfactual, self.target, self.foil)
+        own = self.task.needs
+        needed = (*own.names, *(name for template in templates for name in columns_of(template)))
+        found, rows = [], rows_of(source, Wanted(needed, own.usual_text), encoding)
         for number, row in enumerate(itertools.islice(rows, limit)):
             try:
                 found.append(self._arguments(row))
@@ -48,25 +44,26 @@ class Columns:
                 raise MechattrError(f"Row {number} of {source}: {error}") from error
         return found
 
-    def _arguments(self, row: Any) -> dict[str, Any]:
-        request = self.task.request(row)
-        if not isinstance(row, Mapping):
+    def _arguments(self, cells: Any) -> dict[str, Any]:
+        request = self.task.request(cells)
+        if not isinstance(cells, Cells):
             raise MechattrError("A pair needs columns: a prompt and its counterfactual.")
-        cells = {column_key(name): value for name, value in row.items()}
         arguments = {"prompt": request.prompt, "id": request.id}
-        arguments["counterfactual"] = filled(self.counterfactual, cells)[0]
+        column = sole_column(self.counterfactual)
+        other = cells.prompt(column) if column else filled(self.counterfactual, cells)[0]
+        arguments["counterfactual"] = other
         for name, template in {"target": self.target, "foil": self.foil}.items():
             if template is not None:
-                arguments[name] = filled(template, cells)[0]
-            elif isinstance(cells.get(name), list):
-                arguments[name] = any_of(cells[name])
+                arguments[name] = answer_from(template, cells)
             elif name in cells:
-                arguments[name] = filled(f"{{{name}}}", cells)[0]
+                arguments[name] = cells.answer(name)
                 _require_apart(request.prompt, arguments[name], name)
         return arguments
 
 
-def _require_apart(prompt: str, answer: str, name: str) -> None:
+def _require_apart(prompt: object, answer: object, name: str) -> None:
+    if not (isinstance(prompt, str) and isinstance(answer, str)):
+        return
     if re.fullmatch(r"[A-Za-z,.:;?!][A-Za-z]", prompt[-1:] + answer[:1]):
         raise MechattrError(
             f"The {name} {answer!r} would follow {prompt[-20:]!r} with no space. Give --{name} "

@@ -12,7 +12,7 @@ from mechattr.core.attribution import Attribution
 from mechattr.core.score import Score
 from mechattr.core.units import text_of
 from mechattr.runs.comparison import weights_of
-from mechattr.runs.folder import Header
+from mechattr.runs.records import Header
 from mechattr.runs.summary import as_text
 from mechattr.viz.figures import cost_against_score
 from mechattr.viz.page import View
@@ -32,11 +32,13 @@ def page(
     pooled: bool,
 ) -> View:
     title = f"Run on {header.model['name']}"
+    if header.data:
+        title += f", with {header.data[-1].source}"
     settings = ", ".join(
         f"{key}={value!r}" for key, value in header.task.items() if value is not None
     )
     correct = frame.groupby("row")["correct"].first().dropna()
-    notes = ""
+    notes = _about_data(header, max(frame["row"].tolist(), default=-1) + 1)
     if len(correct):
         notes += f" {correct.sum()} of {len(correct)} answers are right."
     if zeroed:
@@ -74,6 +76,16 @@ def page(
         )
         view += View("", (f"<details><summary>{label}</summary>{texts}</details>",))
     return view
+
+
+def _about_data(header: Header, stored: int) -> str:
+    if not header.data:
+        return " The data were not recorded."
+    named = [f"{one.source} ({one.rows:,} rows)" if one.rows else one.source for one in header.data]
+    text = f" Data: {', and then '.join(named)}."
+    if (latest := header.data[-1].rows) and stored > latest:
+        text += f" The results also hold {stored - latest:,} more rows, from an earlier run."
+    return escape(text)
 
 
 def _alike(attributions: Sequence[Attribution]) -> Iterator[list[Attribution]]:

@@ -10,8 +10,10 @@ import regex
 
 from mechattr.core import storage
 from mechattr.core.attribution import Attribution
+from mechattr.rows.labels import as_label
 from mechattr.runs import comparison, report, summary
-from mechattr.runs.folder import Folder, Record, Result
+from mechattr.runs.folder import Folder
+from mechattr.runs.records import Record, Result
 from mechattr.support.errors import MechattrError, unknown
 from mechattr.support.files import PathLike, write_text
 from mechattr.viz.page import View
@@ -67,17 +69,8 @@ class Run:
 
     def failures(self) -> pd.DataFrame:
         """Why each row, method or metric failed. A blank method or metric stands for all."""
-        lines = []
-        for record in self._folder.records():
-            errors = [("", "", record.error)]
-            for name, found in record.methods.items():
-                errors += [
-                    (name, "", found.error),
-                    *((name, r.metric, r.error) for r in found.results),
-                ]
-            lines += [
-                (record.row, record.id, *error) for error in dict.fromkeys(errors) if error[2]
-            ]
+        records = self._folder.records()
+        lines = [(record.row, record.id, *one) for record in records for one in record.reasons()]
         return pd.DataFrame(lines, columns=["row", "id", "method", "metric", "reason"])
 
     def summary(self) -> pd.DataFrame:
@@ -134,8 +127,10 @@ def _is_correct(record: Record) -> bool | None:
     if record.label is None or not record.example:
         return None
     example = storage.example_from(record.example)
+    if record.label_class is not None:
+        return record.label_class == example.targets[0]
     answer, label = (
-        regex.findall(r"-?\d+(?:[.,]\d+)*|\w+", text.casefold())
+        [*map(as_label, regex.findall(r"-?\d+(?:[.,]\d+)*|\w+", text.casefold()))]
         for text in (example.output, record.label)
     )
     if example.is_classification:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mechattr.runs.comparison import conclusion, paired, standings, weights_of
-from mechattr.runs.folder import Header
+from mechattr.runs.records import Header
 from mechattr.support.intervals import interval
 from mechattr.viz.readable import arrow
 

@@ -1,24 +1,24 @@
 """How a row of a data set becomes a prompt."""
 
+import hashlib
 import json
-import string
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import pydantic
 
-from mechattr.core.readouts import DEFAULT_READOUT, Readout, UnnamedReadout
-from mechattr.support.errors import MechattrError, unknown
+from mechattr.core import storage
+from mechattr.core.example import Example, Span
+from mechattr.core.readouts import DEFAULT_READOUT, AnyOf, Readout, UnnamedReadout
+from mechattr.rows.cells import Cells
+from mechattr.rows.columns import Wanted, column_key, usual_column
+from mechattr.rows.labels import as_label
+from mechattr.rows.rationales import rationale
+from mechattr.runs.templates import Slot, answer_from, columns_of, filled, text_from
+from mechattr.support.errors import MechattrError
 from mechattr.support.settings import Count, Settings
-
-_TEXT_COLUMNS = ("text", "prompt", "sentence", "review")
-_EXPLAIN = "explain"
-
-
-def column_key(name: object) -> str:
-    """Columns match whatever their letter case and spacing."""
-    return "_".join(str(name).casefold().split())
+from mechattr.text.chats import is_chat
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,28 @@ class Request:
     """All that one row asks for, as plain data."""
 
     prompt: Any
-    explained: tuple[tuple[int, int], ...] = ()
-    target: str | None = None
-    foil: str | None = None
+    explained: tuple[Span, ...] = ()
+    target: str | AnyOf | None = None
+    foil: str | AnyOf | None = None
     gold: tuple[Any, ...] = ()
     id: str | None = None
     label: str | None = None
     repeat: int = 0
     """How many earlier rows have this prompt, so that each is sampled afresh."""
     pair: str | None = None
+
+
+def digest(request: Request | Example) -> str:
+    """A row that asks for nothing newer has the digest that it had in version 1."""
+    if isinstance(request, Example):
+        content = storage.without_additions(storage.example_content(request))
+    else:
+        content = {key: value for key, value in vars(request).items() if key != "repeat"}
+    asked = {
+        k: value for k, value in content.items() if k not in ("label", "pair") or value is not None
+    }
+    text = json.dumps(asked, sort_keys=True, default=repr)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,9 +57,9 @@ class Task(Settings):
     The prompt is `text_column`, or a `template` over the columns, such as "Review: {text:explain}
     Sentiment:". If a column is marked `:explain`, the rest is treated like a chat template and
     never perturbed. `target` and `foil` are templates too; with no target, the model's own answer
-    is explained. `gold_column` holds a rationale: a list of pieces of the explained text.
-    `label` is a template for the right answer, and `reply` the words that a chat's answer begins
-    with. `pair` is a template for a classifier's second sentence.
+    is explained. `gold_column` holds a rationale: pieces of the explained text, their characters,
+    or a 0 or 1 for each word. `label` is a template for the right answer, and `reply` the words
+    that a chat's answer begins with. `pair` is a template for a classifier's second sentence.
     """
 
     text_column: str | None = None
@@ -87,114 +100,62 @@ class Task(Settings):
         return named + [column for text in templates for column in columns_of(text)]
 
     @property
+    def needs(self) -> Wanted:
+        return Wanted(tuple(self.columns), usual_text=not (self.text_column or self.template))
+
+    @property
     def wanted(self) -> str:
-        usual = (
-            []
-            if self.text_column or self.template
-            else [f"one of {', '.join(_TEXT_COLUMNS)} (or name the text column)"]
-        )
-        return " and ".join([*usual, *map(repr, dict.fromkeys(self.columns))])
+        return str(self.needs)
 
     def is_header(self, columns: Iterable[str]) -> bool:
-        names = set(columns)
-        has_text = self.text_column or self.template or names.intersection(_TEXT_COLUMNS)
-        return bool(has_text) and names.issuperset(self.columns)
+        return self.needs.is_header(columns)
 
     def request(self, row: Any) -> Request:
         if isinstance(row, MechattrError):
             raise row
         if isinstance(row, str):
-            row = {self.text_column or "text": row}
-        cells: dict[str, Any] = {}
-        explained: tuple[tuple[int, int], ...] = ()
-        if isinstance(row, Mapping):
-            cells = {column_key(name): value for name, value in row.items()}
-            if self.template:
-                prompt, explained = filled(self.template, cells)
-            else:
-                prompt = _cell(cells, self.text_column or _usual_column(cells))
-        elif self.reply or set(self.columns) - {column_key(self.text_column)}:
+            row = Cells({self.text_column or "text": row}, exact=True)
+        cells = Cells(row) if isinstance(row, Mapping) else row
+        slots: list[Slot] = []
+        if not isinstance(cells, Cells):
+            prompt, cells = self._bare(row), Cells({})
+        elif self.template:
+            prompt, slots = filled(self.template, cells)
+        else:
+            column = self.text_column or usual_column(cells.names)
+            prompt = self._with_reply(cells.prompt(column))
+            slots = [Slot(column, (0, len(prompt)), False)] * isinstance(prompt, str)
+        return Request(
+            prompt,
+            explained=tuple(slot.characters for slot in slots if slot.is_explained),
+            target=self.target and answer_from(self.target, cells),
+            foil=self.foil and answer_from(self.foil, cells),
+            gold=self._gold(cells, slots),
+            id=cells.id,
+            label=self.label and as_label(text_from(self.label, cells)),
+            pair=self.pair and filled(self.pair, cells)[0],
+        )
+
+    def _bare(self, row: Any) -> Any:
+        if self.reply or set(self.columns) - {column_key(self.text_column)}:
             raise MechattrError(
                 "A row of ids or messages has no columns and takes no reply. Give a dict of "
                 "columns, or an example from model.example."
             )
-        else:
-            prompt = row.tolist() if hasattr(row, "tolist") else row
-        templates = (self.target, self.foil, self.label, self.pair)
-        target, foil, label, pair = (text and filled(text, cells)[0] for text in templates)
-        gold = _gold(cells, self.gold_column, explained[0][0] if explained else 0)
-        return Request(prompt, explained, target, foil, gold, row_id(row), label, pair=pair)
+        return row.tolist() if hasattr(row, "tolist") else row
 
+    def _with_reply(self, prompt: Any) -> Any:
+        """Text gets its reply when it is made a chat."""
+        if not self.reply or isinstance(prompt, str):
+            return prompt
+        if not is_chat(prompt) or prompt[-1]["role"] == "assistant":
+            raise MechattrError("A reply follows a user's message, and this row ends in none.")
+        return [*prompt, {"role": "assistant", "content": self.reply}]
 
-def row_id(row: object) -> str | None:
-    cells = row.items() if isinstance(row, Mapping) else ()
-    return next(
-        (str(cell) for name, cell in cells if column_key(name) == "id" and cell is not None), None
-    )
-
-
-def _parts(template: str) -> list[tuple[str, str | None, str | None, str | None]]:
-    try:
-        parts = list(string.Formatter().parse(template))
-        if all(
-            name is None or (name and mark in ("", _EXPLAIN) and not c)
-            for _, name, mark, c in parts
-        ):
-            return parts
-    except ValueError:
-        pass
-    raise MechattrError(
-        f"Cannot read the template {template!r}. Write {{column}} or {{column:{_EXPLAIN}}}, and "
-        "double any other brace."
-    )
-
-
-def columns_of(template: str | None) -> list[str]:
-    return [column_key(name) for _, name, _, _ in _parts(template or "") if name]
-
-
-def _usual_column(cells: Mapping[str, Any]) -> str:
-    found = [name for name in _TEXT_COLUMNS if name in cells]
-    if len(found) != 1:
-        raise MechattrError(
-            f"Which column is the text? Name one of {', '.join(cells)} as the text column."
-        )
-    return found[0]
-
-
-def _cell(cells: Mapping[str, Any], name: str) -> str:
-    if column_key(name) not in cells:
-        raise unknown("column", name, cells)
-    value = cells[column_key(name)]
-    if value is None or value != value or value == "":  # A data frame's empty cell is NaN.
-        raise MechattrError(f"The column {name!r} is empty.")
-    if isinstance(value, list | dict | bytes):
-        raise MechattrError(f"The column {name!r} holds a {type(value).__name__}, not text.")
-    return str(value)
-
-
-def filled(template: str, cells: Mapping[str, Any]) -> tuple[str, tuple[tuple[int, int], ...]]:
-    text, explained = "", []
-    for literal, name, mark, _ in _parts(template):
-        start = len(text + literal)
-        text += literal + (_cell(cells, name) if name else "")
-        if mark == _EXPLAIN:
-            explained.append((start, len(text)))
-    return text, tuple(explained)
-
-
-def _gold(cells: Mapping[str, Any], name: str | None, shift: int) -> tuple[Any, ...]:
-    """A list, or its JSON, of substrings or [start, end] pairs; one of those alone will do."""
-    if name is None:
-        return ()
-    value = cells.get(column_key(name))
-    try:
-        if not isinstance(value, list | tuple):
-            text = _cell(cells, name)
-            value = json.loads(text) if text.startswith("[") else [text]
-        pieces = [value] if value and isinstance(value[0], int) else value
-        return tuple(p if isinstance(p, str) else (p[0] + shift, p[1] + shift) for p in pieces)
-    except (ValueError, TypeError, LookupError):
-        raise MechattrError(
-            f"The column {name!r} must list pieces of the text or [start, end] pairs."
-        ) from None
+    def _gold(self, cells: Cells, slots: list[Slot]) -> tuple[Any, ...]:
+        if self.gold_column is None:
+            return ()
+        counted_in = [slot for slot in slots if slot.is_explained or len(slots) == 1]
+        if not counted_in:
+            return rationale(cells, self.gold_column, None)
+        return rationale(cells, self.gold_column, counted_in[0].column, counted_in[0].characters[0])

@@ -1,21 +1,25 @@
 """A job on Ray. Workers hold the models; only the caller reads the data and writes the folder."""
 
+import collections
 import contextlib
+import itertools
 import math
-import os
+import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 
-from mechattr.runs.folder import Record
+from mechattr.core.example import Example
+from mechattr.runs import cluster
 from mechattr.runs.identity import Identity
-from mechattr.runs.job import Job, Work
+from mechattr.runs.job import Job, Trial, Work
+from mechattr.runs.records import Record
+from mechattr.runs.task import Request
 from mechattr.support.errors import MechattrError
 
 _ATTEMPTS = 3
-_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 
 
 class _Worker:
@@ -28,19 +32,34 @@ class _Worker:
     def identities(self) -> list[Identity]:
         return self.job.identities()
 
-    def complete(self, work: Work) -> Record:
-        return self.job.complete(*work)
+    def ask(self, work: Work) -> Record:
+        return self.job.ask(*work)
+
+    def trial(self, work: Work) -> Trial:
+        return self.job.trial(*work)
+
+    def complete(self, works: list[Work]) -> tuple[list[Record], int]:
+        return list(self.job.complete_batch(works)), self.job.rows_at_once
 
 
 class Workers:
-    """Stands in for a `Job`, with one row in flight on each worker."""
+    """Stands in for a `Job`, with one batch of rows in flight on each worker."""
 
-    def __init__(self, ray: Any, actors: list[Any]) -> None:
-        self.ray, self.actors = ray, actors
+    def __init__(self, ray: Any, actors: list[Any], total: int | None) -> None:
+        self.ray, self.actors, self.total = ray, actors, total
+        self._losses = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError)
 
     def identities(self) -> list[Identity]:
+        found = [actor.identities.remote() for actor in self.actors]
+        patience = {"num_returns": len(found), "timeout": cluster.SECONDS_BETWEEN_NOTICES}
         try:
-            found = [actor.identities.remote() for actor in self.actors]
+            while late := self.ray.wait(found, **patience)[1]:
+                for ready in set(found) - set(late):
+                    self._result(ready)  # One that failed is reason enough to stop.
+                cluster.say(
+                    f"Waiting for {len(late)} of {len(found)} workers to get their CPUs and GPUs, "
+                    "and to load the model."
+                )
             return [identity for one in found for identity in self._result(one)]
         except self.ray.exceptions.RayActorError as error:
             raise MechattrError(
@@ -48,26 +67,48 @@ class Workers:
                 f"import your methods and metrics. ({str(error).strip().splitlines()[-1]})"
             ) from error
 
-    def complete_all(self, works: Iterable[Work]) -> Iterator[Record]:
-        idle, busy = list(self.actors), dict[Any, tuple[Any, Record]]()
+    def ask(self, record: Record, request: Request | Example) -> Record:
+        try:
+            return self._result(self.actors[0].ask.remote((record, request)))
+        except self._losses:
+            return _lost(record)
 
-        def next_done() -> Record:
+    def trial(self, record: Record, request: Request | Example) -> Trial:
+        try:
+            return self._result(self.actors[0].trial.remote((record, request)))
+        except self._losses:
+            return Trial(_lost(record), 0, 0)
+
+    def complete_all(self, works: Iterable[Work]) -> Iterator[Record]:
+        waiting, suspects = iter(works), collections.deque[Work]()
+        idle, busy, size = list(self.actors), dict[Any, tuple[Any, list[Work]]](), 1
+        while True:
+            while idle:
+                batch = [suspects.popleft()] if suspects else self._next_batch(waiting, size)
+                if not batch:
+                    break
+                actor = idle.pop()
+                busy[actor.complete.remote(batch)] = actor, batch
+            if not busy:
+                return
             (done,), _ = self.ray.wait(list(busy))
-            actor, record = busy.pop(done)
+            actor, batch = busy.pop(done)
             idle.append(actor)
             try:
-                return self._result(done)
-            except (self.ray.exceptions.RayActorError, self.ray.exceptions.OutOfMemoryError):
-                record.error = f"Its worker was lost {_ATTEMPTS} times. It may need more memory."
-                return record
+                records, size = self._result(done)
+            except self._losses:
+                # One row may be to blame, so each is tried alone.
+                records = [_lost(batch[0][0])] if len(batch) == 1 else []
+                suspects.extend(() if records else batch)
+            yield from records
 
-        for work in works:
-            actor = idle.pop()
-            busy[actor.complete.remote(work)] = actor, work[0]
-            if not idle:
-                yield next_done()
-        while busy:
-            yield next_done()
+    def _next_batch(self, waiting: Iterator[Work], size: int) -> list[Work]:
+        """Smaller towards the end, so that the workers finish together."""
+        if (first := next(waiting, None)) is None:
+            return []
+        if self.total:
+            size = min(size, math.ceil((self.total - first[0].row) / len(self.actors)))
+        return [first, *itertools.islice(waiting, max(0, size - 1))]
 
     def _result(self, pending: Any) -> Any:
         try:
@@ -76,83 +117,42 @@ class Workers:
             raise error.cause from None
 
 
-@contextlib.contextmanager
-def on_ray(job: Job, count: int | None, address: str | None) -> Iterator[Workers]:
-    """`count` workers on the cluster at `address`, on the caller's own, or on a new local one."""
-    try:
-        import ray
-    except ImportError:
-        raise MechattrError("Workers need Ray. Install it: pip install 'mechattr[ray]'") from None
-    with contextlib.ExitStack() as undo:
-        if not ray.is_initialized():
-            undo.callback(ray.shutdown)
-            if address:
-                _connect(ray, address)
-            else:
-                _start_local(ray, max(count or 1, torch.get_num_threads()))
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        count, cpus, gpus = shares(nodes, count)
-        worker = ray.remote(
-            num_cpus=cpus, num_gpus=gpus, max_restarts=-1, max_task_retries=_ATTEMPTS - 1
-        )(_Worker)
-        actors = []
-        for _ in range(count):
-            try:
-                actors.append(worker.remote(job, cpus))
-            except TypeError as error:
-                raise MechattrError(
-                    "The model's function, the methods and the metrics go to the workers, and one "
-                    "cannot be sent. Build what it holds inside the function."
-                ) from error
-            undo.callback(ray.kill, actors[-1])
-        yield Workers(ray, actors)
+def _lost(record: Record) -> Record:
+    record.error = f"Its worker was lost {_ATTEMPTS} times. It may need more memory."
+    return record
 
 
-def shares(nodes: list[dict[str, float]], count: int | None) -> tuple[int, int, float]:
-    """The number of workers, by default one for each GPU or node, and each one's CPUs and GPUs."""
-    usable = [node for node in nodes if node.get("CPU")]
-    usable = [node for node in usable if node.get("GPU")] or usable
-    cpus, gpus = ([int(node.get(kind, 0)) for node in usable] for kind in ("CPU", "GPU"))
-    count = count or sum(gpus) or len(usable)
+@dataclass(frozen=True)
+class Cluster:
+    count: int | None
+    address: str | None
 
-    def whole(amounts: list[int]) -> int:
-        """The most that each can have, as no worker spans two nodes."""
-        sizes = range(1, max(amounts, default=0) + 1)
-        return max((s for s in sizes if sum(a // s for a in amounts) >= count), default=0)
+    @property
+    def is_running(self) -> bool:
+        ray = sys.modules.get("ray")
+        return bool(self.address or (ray and ray.is_initialized()))
 
-    if not whole(cpus):
-        raise MechattrError(f"The cluster has {sum(cpus)} CPUs for {count} workers. Ask for fewer.")
-    if not any(gpus):
-        return count, whole(cpus), 0
-    share = whole(gpus) or 1 / math.ceil(count / sum(gpus))
-    # Each takes few enough CPUs that its node's GPUs can all be used.
-    return count, max(1, min(int(c * share / g) for c, g in zip(cpus, gpus, strict=True))), share
-
-
-def _connect(ray: Any, address: str) -> None:
-    try:
-        ray.init(address, log_to_driver=False, logging_level="error")
-    except (ConnectionError, ValueError) as error:
-        raise MechattrError(
-            f"Cannot reach Ray at {address}. Check it with `ray status`. ({error})"
-        ) from error
-
-
-def _start_local(ray: Any, cpus: int) -> None:
-    """A cluster on the loopback address that calls no other.
-
-    Ray's API server, which workers do not need, asks cloud metadata addresses where it is running
-    even with usage statistics off, and no setting leaves it out.
-    """
-    with (
-        mock.patch.dict(os.environ, _LOOPBACK_ONLY),
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        mock.patch("ray._private.node.Node.start_api_server"),
-    ):
-        ray.init(
-            "local",
-            num_cpus=cpus,
-            object_store_memory=2**28,  # Only rows pass through it.
-            log_to_driver=False,
-            logging_level="error",
-        )
+    @contextlib.contextmanager
+    def workers(self, job: Job, total: int | None) -> Iterator[Workers]:
+        with (
+            cluster.connected(self.address, self.count or 1) as ray,
+            contextlib.ExitStack() as undo,
+        ):
+            nodes = cluster.all_nodes(ray)
+            count, cpus, gpus = cluster.free_shares(
+                nodes, lambda: cluster.free_nodes(ray), self.count
+            )
+            worker = ray.remote(
+                num_cpus=cpus, num_gpus=gpus, max_restarts=-1, max_task_retries=_ATTEMPTS - 1
+            )(_Worker)
+            actors = []
+            for _ in range(count):
+                try:
+                    actors.append(worker.remote(job, cpus))
+                except TypeError as error:
+                    raise MechattrError(
+                        "The model's function, the methods and the metrics go to the workers, and "
+                        "one cannot be sent. Build what it holds inside the function."
+                    ) from error
+                undo.callback(ray.kill, actors[-1])
+            yield Workers(ray, actors, total)

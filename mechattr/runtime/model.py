@@ -15,6 +15,7 @@ from mechattr.core.example import Counterfactual, Example, Piece
 from mechattr.core.intervention import Edits, Intervention, as_intervention
 from mechattr.core.readouts import Readout
 from mechattr.core.site import Site, Sites, as_sites
+from mechattr.rows.arguments import arguments_of, each_row
 from mechattr.runtime import answers, budget, checks, generation, gradients, reading, scoring
 from mechattr.runtime.probes import PROBES
 from mechattr.runtime.shortcuts import Shortcuts, report
@@ -135,16 +136,20 @@ class Model(View):
         targets.warn_of_split_space(adapter, example, generated=False)
         return example
 
-    def examples(self, rows: Iterable[Prompt | Mapping[str, Any]]) -> list[Example]:
-        """An example for each row: a prompt, or a dict of the arguments of `example`."""
+    def examples(self, rows: Any, *, encoding: str = "utf-8") -> list[Example]:
+        """An example for each row: a prompt, or a dict of the arguments of `example`.
+
+        `rows` may also be any file or table that `ma.run` takes. Its column of text is the prompt,
+        and those named after arguments of `example` are given as them.
+        """
         made = []
-        for number, row in enumerate([rows] if isinstance(rows, str) else rows):
-            arguments = row if isinstance(row, Mapping) else {"prompt": row}
+        for number, row in enumerate(each_row(rows, encoding)):
             try:
-                inspect.signature(self.example).bind(**arguments)
-            except TypeError as error:
-                raise MechattrError(f"Row {number} does not fit model.example: {error}.") from None
-            try:
+                arguments = arguments_of(row)
+                try:
+                    inspect.signature(self.example).bind(**arguments)
+                except TypeError as error:
+                    raise MechattrError(f"It does not fit model.example: {error}.") from None
                 made.append(self.example(**arguments))
             except MechattrError as error:
                 raise MechattrError(f"Row {number}: {error}") from error

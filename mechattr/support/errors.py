@@ -27,3 +27,8 @@ def unknown(what: str, name: object, known: Iterable[str]) -> MechattrError:
     close = difflib.get_close_matches(str(name), names, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     return MechattrError(f"Unknown {what} {name!r}.{hint} Available: {', '.join(names) or 'none'}.")
+
+
+def printable(text: str) -> str:
+    """With half of a character, which no file or terminal can hold, written as its escape."""
+    return text.encode(errors="backslashreplace").decode()

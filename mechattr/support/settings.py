@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from typing import Annotated, Any, cast, get_type_hints
 
 import pydantic
@@ -10,6 +11,8 @@ from mechattr.support.errors import MechattrError
 
 Count = Annotated[int, pydantic.Field(ge=1)]
 Share = Annotated[float, pydantic.Field(gt=0, le=1)]
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_FUNCTION = re.compile(r"<function (?:\S*\.)?(\S+) at 0x[0-9a-fA-F]+>")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,10 +53,23 @@ def describe(thing: Any) -> str:
     if not dataclasses.is_dataclass(thing):
         if hasattr(thing, "__name__"):
             return thing.__name__
-        return type(thing).__name__ if callable(thing) else repr(thing)
+        return type(thing).__name__ if callable(thing) else _lasting_repr(thing)
     changed = ", ".join(
         f"{field.name}={describe(getattr(thing, field.name))}"
         for field in dataclasses.fields(thing)
-        if field.repr and getattr(thing, field.name) != field.default
+        if field.repr and _differs(getattr(thing, field.name), field.default)
     )
     return f"{type(thing).__name__}({changed})" if changed else type(thing).__name__
+
+
+def _differs(value: Any, default: Any) -> bool:
+    return value is not default and (bool(getattr(value, "ndim", 0)) or bool(value != default))
+
+
+def _lasting_repr(thing: object) -> str:
+    """The same in every process: with no address, and a set in order."""
+    if isinstance(thing, str):
+        return repr(thing)
+    if isinstance(thing, set | frozenset) and not all(isinstance(x, int) for x in thing):
+        return "{" + ", ".join(sorted(map(_lasting_repr, thing))) + "}"
+    return _ADDRESS.sub("", _FUNCTION.sub(r"\1", repr(thing)))

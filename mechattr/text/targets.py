@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 from mechattr.adapters.adapter import Adapter
 from mechattr.core.example import NO_FOIL, Example
 from mechattr.core.readouts import AnyOf
-from mechattr.support.errors import MechattrError, QuestionWarning, unknown, warn
+from mechattr.rows.labels import class_index
+from mechattr.support.errors import MechattrError, QuestionWarning, warn
 from mechattr.text import prompts
 
 Answer = str | prompts.Ids | AnyOf
@@ -115,25 +115,12 @@ def _classes(adapter: Adapter, given: Answer) -> tuple[tuple[int, ...], str]:
     """The indices of a class or a set of them, and its name."""
     classes = adapter.cfg.classes
     if not isinstance(given, AnyOf):
-        index = _class_index(classes, given)
+        index = class_index(classes, given)
         return (index,), classes[index]
     if adapter.head != "softmax":
         raise MechattrError("This model's outputs are not rivals, so they do not add. Choose one.")
-    indices = _distinct([_class_index(classes, label) for label in given.members], len(classes))
+    indices = _distinct([class_index(classes, label) for label in given.members], len(classes))
     return indices, _set_label([classes[index] for index in indices], len(indices))
-
-
-def _class_index(classes: Sequence[str], label: Any) -> int:
-    label = label.item() if hasattr(label, "item") else label
-    if isinstance(label, str) and label.isdecimal() and label not in classes:
-        label = int(label)
-    if isinstance(label, int) and 0 <= label < len(classes):
-        return label
-    names = classes if label in classes else [name.casefold() for name in classes]
-    name = label if label in classes else str(label).strip().casefold()
-    if name not in names:
-        raise unknown("class", label, classes)
-    return names.index(name)
 
 
 def warn_of_split_space(adapter: Adapter, example: Example, generated: bool) -> None:

@@ -14,8 +14,8 @@ import scipy.stats
 import torch
 
 import mechattr as ma
-from mechattr.runs.job import digest
 from mechattr.runs.summary import interval
+from mechattr.runs.task import digest
 from tests import tiny
 
 TEXTS = ["The sky is blue", "a dull film , a good movie", "one two three four", "hot cold up down"]

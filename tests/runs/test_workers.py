@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import mechattr as ma
-from mechattr.runs.workers import shares
+from mechattr.runs.cluster import free_shares, shares
 from tests import tiny
 from tests.runs.test_run import SETTINGS, TEXTS, nearly, stored
 

@@ -6,15 +6,19 @@ import pandas as pd
 import pytest
 
 import mechattr as ma
-from mechattr.runs import readers
+from mechattr.rows.sources import rows_of
 
 TEXTS = ["a dull film, truly", "NA", "null", "007", 'she said "no"; Grüße']
 CLEAN = 'text,label\n"a dull film, truly",0\nNA,1\nnull,0\n007,1\n"she said ""no""; Grüße",0\n'
 
 
-def prompts(source, **settings):
+def requests(source, encoding="utf-8", **settings):
     task = ma.Task(**settings)
-    return [task.request(row).prompt for row in readers.read(source, task.is_header, task.wanted)]
+    return [task.request(row) for row in rows_of(source, task.needs, encoding)]
+
+
+def prompts(source, **settings):
+    return [request.prompt for request in requests(source, **settings)]
 
 
 @pytest.mark.parametrize(

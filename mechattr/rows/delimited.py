@@ -1,0 +1,160 @@
+"""Text files of rows: CSV, TSV, and one prompt on each line.
+
+pandas opens them. Its parsers mend a stray quote or drop its line, so `csv` splits the cells.
+"""
+
+import csv
+import io
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pandas.io.common import get_handle
+
+from mechattr.rows import headers
+from mechattr.rows.cells import Cells
+from mechattr.rows.columns import Wanted
+from mechattr.rows.headers import HEADER_WITHIN, Header, Line
+from mechattr.support.errors import MechattrError, warn
+
+_SEPARATORS = ",\t;|"
+
+
+@dataclass(frozen=True)
+class TextFile:
+    path: Path
+    encoding: str
+
+    def __iter__(self) -> Iterator[str]:
+        """Its lines, decompressed, and with no byte-order mark."""
+        with get_handle(self.path.absolute(), "rb", compression="infer", is_text=False) as opened:
+            lines = io.TextIOWrapper(opened.handle, self.encoding)
+            yield next(lines, "").removeprefix("\ufeff")
+            yield from lines
+
+    def filled(self) -> Iterator[tuple[int, str]]:
+        return ((number, line) for number, line in enumerate(self, 1) if line.strip())
+
+
+def table(file: TextFile, wanted: Wanted, usual: str) -> Iterator[Cells | MechattrError]:
+    top = _top(file)
+    candidates = _candidates(top, wanted, usual)
+    if not candidates:
+        first = top[0][1].strip()[:200] if top else ""
+        raise MechattrError(f"{file.path} has no header with {wanted}. It begins {first!r}.")
+    return _rows(file, top, candidates)
+
+
+def plain_text(file: TextFile, wanted: Wanted) -> Iterator[Any]:
+    """A prompt on each line, unless it has a header, as a spreadsheet's "Text" export does."""
+    top = _top(file)
+    candidates = _candidates(top, wanted, "\t")
+    if tables := [header for header in candidates if _is_no_sentence(header)]:
+        return _rows(file, top, tables)
+    lines = (line.strip() for _, line in file.filled())
+    if top and wanted.is_header([top[0][1]]):
+        warn(f"{file.path}: the first line, {next(lines)!r}, is a header and not a row.")
+    elif len(top) > 1 and all("\t" in line.strip() for _, line in top):
+        warn(
+            f"{file.path} has tabs, but no header with {wanted}, so each whole line is a prompt. "
+            "If it is a table, name its columns in the first line."
+        )
+    return lines
+
+
+def _is_no_sentence(header: Header) -> bool:
+    names = header.names
+    are_single_words = all(str(cell).isidentifier() for cell in header.cells if cell)
+    return len(names) > 1 and (header.separator == "\t" or are_single_words)
+
+
+def _top(file: TextFile) -> list[tuple[int, str]]:
+    filled = (line for line in file.filled() if line[1].strip(f'{_SEPARATORS} \n"'))
+    return list(itertools.islice(filled, HEADER_WITHIN))
+
+
+def _candidates(top: Sequence[tuple[int, str]], wanted: Wanted, usual: str) -> list[Header]:
+    found = []
+    for (number, line), separator in itertools.product(top, dict.fromkeys(usual + _SEPARATORS)):
+        start = line[: csv.field_size_limit()]
+        cells = next(csv.reader([start], delimiter=separator, skipinitialspace=True))
+        if wanted.is_header(cells):
+            found.append(Header(number, cells, separator))
+    return found
+
+
+def _rows(
+    file: TextFile, top: Sequence[tuple[int, str]], candidates: Sequence[Header]
+) -> Iterator[Cells | MechattrError]:
+    header = headers.chosen(candidates, [number for number, _ in top], file.path)
+    # Where the header has a space after a separator, that is layout and no part of a cell.
+    is_padded = f"{header.separator} " in dict(top)[header.line].rstrip()
+    is_quoted = header.separator != "\t" or _is_quoted(file, header, is_padded)
+    return headers.under(header, _split(file, header, is_padded, is_quoted))
+
+
+def _split(file: TextFile, header: Header, is_padded: bool, is_quoted: bool) -> Iterator[Line]:
+    record: list[str] = []
+
+    def lines() -> Iterator[str]:
+        for line in itertools.islice(file, header.line, None):
+            record.append(line)
+            yield line
+
+    dialect: Any = {"delimiter": header.separator, "strict": True}
+    dialect["quoting"] = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+    number = header.line + 1
+    try:
+        # A quote after spaces opens a cell. Other spaces are the cell's, as in `The sky is, blue`.
+        for cells in csv.reader(lines(), skipinitialspace=True, **dialect):
+            if not is_padded:
+                cells = _with_spaces(cells, record, dialect)
+            if header.separator != "\t" and len(record) > 2 and _are_rows(record, header):
+                warn(
+                    f"{file.path}: a quote on line {number} makes one cell of {len(record)} lines "
+                    "that each look like a row. If they are, double the quotes inside cells."
+                )
+            yield number, cells
+            number += len(record)
+            record.clear()
+    except csv.Error as error:
+        raise MechattrError(
+            f"{file.path}, line {number}: {error}. Put a cell that holds a quote in quotes, and "
+            "double the ones inside."
+        ) from None
+
+
+def _with_spaces(cells: list[str], record: list[str], dialect: dict[str, Any]) -> list[str]:
+    try:
+        spaced = next(csv.reader(record, **dialect), [])
+    except csv.Error:
+        return cells
+    if len(spaced) != len(cells):
+        return cells
+    pairs = zip(cells, spaced, strict=True)
+    return [whole if whole.lstrip(" ") == cell else cell for cell, whole in pairs]
+
+
+def _are_rows(lines: Sequence[str], header: Header) -> bool:
+    separators = len(header.cells) - 1
+    return separators > 0 and all(line.count(header.separator) == separators for line in lines)
+
+
+def _is_quoted(file: TextFile, header: Header, is_padded: bool) -> bool:
+    """Tab-separated files come with and without quoting, and no mark says which."""
+    try:
+        joined = [
+            (number, "\t".join(cells).split("\n"))
+            for number, cells in _split(file, header, is_padded, is_quoted=True)
+            if any("\n" in cell for cell in cells)
+        ]
+    except MechattrError:
+        return False
+    if joined and len(header.cells) == 1:
+        raise MechattrError(
+            f"{file.path}, line {joined[0][0]}: a quote joins several lines, which may be one cell "
+            "or several rows. Name the file .csv for the first, or .txt for the second."
+        )
+    return not any(_are_rows([x for x in lines if x.strip()], header) for _, lines in joined)

@@ -1,0 +1,137 @@
+"""Rows from files as people save them, by the ending of the name."""
+
+import codecs
+import contextlib
+import itertools
+import json
+import lzma
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from mechattr.rows import delimited, headers, tables
+from mechattr.rows.cells import Cells, Number
+from mechattr.rows.columns import Wanted
+from mechattr.rows.delimited import TextFile
+from mechattr.rows.headers import HEADER_WITHIN, Header
+from mechattr.support.errors import MechattrError
+
+TEXT_TABLES = (".csv", ".tsv", ".txt")
+_TEXT = (*TEXT_TABLES, ".json", ".jsonl", ".ndjson")
+_BINARY = (".parquet", ".xlsx")
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zip")
+_DAMAGE = (EOFError, RecursionError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
+
+
+def format_of(path: Path) -> str | None:
+    suffix = path.suffix.lower()
+    if suffix in _COMPRESSED:
+        inner = Path(path.stem).suffix.lower()
+        return inner if inner in _TEXT else None
+    return suffix if suffix in (*_TEXT, *_BINARY) else None
+
+
+def read(path: Path, wanted: Wanted, encoding: str) -> Iterator[Any]:
+    """Each row, or the reason why it cannot be read. Empty lines are not rows."""
+    text = TextFile(path, encoding)
+    with _explained(path, encoding):
+        match format_of(path):
+            case ".csv":
+                yield from delimited.table(text, wanted, ",")
+            case ".tsv":
+                yield from delimited.table(text, wanted, "\t")
+            case ".txt":
+                yield from delimited.plain_text(text, wanted)
+            case ".jsonl" | ".ndjson":
+                yield from itertools.starmap(_json_line, text.filled())
+            case ".json":
+                yield from _json(text)
+            case ".parquet":
+                yield from _parquet(path)
+            case ".xlsx":
+                yield from _workbook(path, wanted)
+            case _:
+                raise MechattrError(
+                    f"Cannot tell the format of {path}. Give a .csv, .tsv, .txt, .json or .jsonl "
+                    "file, which may be compressed, a .parquet or .xlsx file, or hf:NAME:SPLIT."
+                )
+
+
+def require_encoding(encoding: str) -> None:
+    try:
+        "".encode(codecs.lookup(encoding).name)
+    except (LookupError, TypeError):
+        raise MechattrError(
+            f"There is no encoding {encoding!r}. Name one such as utf-8, cp1252 or utf-16."
+        ) from None
+
+
+@contextlib.contextmanager
+def _explained(path: Path, encoding: str) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError:
+        raise MechattrError(
+            f"{path} is not {encoding.upper()} text. Save it as UTF-8, or give its encoding, as in "
+            "--encoding cp1252 or encoding='utf-16'."
+        ) from None
+    except OSError as error:
+        raise MechattrError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except (ValueError, *_DAMAGE) as error:
+        raise MechattrError(f"{path} is not a valid {path.suffix} file: {error}.") from None
+
+
+def _json_line(number: int, line: str) -> Any:
+    try:
+        return tables.as_row(json.loads(line, parse_float=Number))
+    except (ValueError, RecursionError) as error:
+        return MechattrError(f"Line {number} is not JSON: {error}.")
+
+
+def _json(file: TextFile) -> Iterator[Any]:
+    """A list of rows, an object of columns, or JSON Lines, as `datasets` writes under this name."""
+    top = list(itertools.islice(file.filled(), 2))
+    if len(top) == 2 and not isinstance(_json_line(*top[0]), MechattrError):
+        return itertools.starmap(_json_line, file.filled())
+    content = json.loads("".join(file), parse_float=Number)
+    if isinstance(content, list):
+        return map(tables.as_row, content)
+    if not isinstance(content, Mapping):
+        raise MechattrError(f"{file.path} must hold a list of rows, not {str(content)[:40]!r}.")
+    return tables.of_columns(content) if tables.are_columns(content) else iter([Cells(content)])
+
+
+def _parquet(path: Path) -> Iterator[Cells]:
+    import pyarrow.parquet
+
+    with pyarrow.parquet.ParquetFile(path) as file:
+        yield from tables.of_arrow(file.schema_arrow, file.iter_batches(256))
+
+
+def _workbook(path: Path, wanted: Wanted) -> Iterator[Cells | MechattrError]:
+    try:
+        frames = pd.read_excel(
+            path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl"
+        )
+    except (KeyError, SyntaxError) as error:  # A part is missing, or is not XML.
+        raise ValueError(error) from None
+    found = {}
+    for name, frame in frames.items():
+        lines = list(enumerate(frame.fillna("").to_numpy().tolist(), 1))
+        top = [line for line in lines if headers.width(line[1])][:HEADER_WITHIN]
+        if candidates := [Header(*line) for line in top if wanted.is_header(line[1])]:
+            found[name] = lines, candidates, [number for number, _ in top]
+    if not found:
+        raise MechattrError(f"{path} has no header with {wanted}, in any sheet.")
+    if len(found) > 1:
+        raise MechattrError(
+            f"{path} has rows in several sheets: {', '.join(found)}. Save one on its own, or give "
+            "pandas.read_excel(path, sheet_name=...)."
+        )
+    ((lines, candidates, filled),) = found.values()
+    header = headers.chosen(candidates, filled, path)
+    return headers.under(header, lines[header.line :])
