@@ -96,6 +96,22 @@ def _rows(
 
 
 def _split(file: TextFile, header: Header, is_padded: bool, is_quoted: bool) -> Iterator[Line]:
+    for number, cells, lines in _records(file, header, is_padded, is_quoted):
+        are_rows = _are_rows(lines, header)
+        # Prose has commas, and seldom tabs.
+        is_tabbed = header.separator == "\t"
+        if (is_tabbed and sum(are_rows) > 1) or (len(are_rows) > 2 and all(are_rows)):
+            warn(
+                f"{file.path}: a quote on line {number} makes one cell of {len(lines)} lines that "
+                "look like rows. If they are, double the quotes inside cells."
+            )
+        yield number, cells
+
+
+def _records(
+    file: TextFile, header: Header, is_padded: bool, is_quoted: bool
+) -> Iterator[tuple[int, list[str], list[str]]]:
+    """Each with its first line's number, its cells and its lines."""
     record: list[str] = []
 
     def lines() -> Iterator[str]:
@@ -111,12 +127,7 @@ def _split(file: TextFile, header: Header, is_padded: bool, is_quoted: bool) -> 
         for cells in csv.reader(lines(), skipinitialspace=True, **dialect):
             if not is_padded:
                 cells = _with_spaces(cells, record, dialect)
-            if header.separator != "\t" and len(record) > 2 and _are_rows(record, header):
-                warn(
-                    f"{file.path}: a quote on line {number} makes one cell of {len(record)} lines "
-                    "that each look like a row. If they are, double the quotes inside cells."
-                )
-            yield number, cells
+            yield number, cells, record.copy()
             number += len(record)
             record.clear()
     except csv.Error as error:
@@ -137,24 +148,30 @@ def _with_spaces(cells: list[str], record: list[str], dialect: dict[str, Any]) -
     return [whole if whole.lstrip(" ") == cell else cell for cell, whole in pairs]
 
 
-def _are_rows(lines: Sequence[str], header: Header) -> bool:
+def _are_rows(lines: Sequence[str], header: Header) -> list[bool]:
+    """For each filled line, whether it has as many cells as the header."""
     separators = len(header.cells) - 1
-    return separators > 0 and all(line.count(header.separator) == separators for line in lines)
+    return [0 < separators == line.count(header.separator) for line in lines if line.strip()]
 
 
 def _is_quoted(file: TextFile, header: Header, is_padded: bool) -> bool:
     """Tab-separated files come with and without quoting, and no mark says which."""
+    first, are_all_rows = None, True
     try:
-        joined = [
-            (number, "\t".join(cells).split("\n"))
-            for number, cells in _split(file, header, is_padded, is_quoted=True)
-            if any("\n" in cell for cell in cells)
-        ]
+        for number, _, lines in _records(file, header, is_padded, is_quoted=True):
+            if len(lines) > 1:
+                first = first or number
+                are_all_rows = are_all_rows and all(_are_rows(lines, header))
     except MechattrError:
         return False
-    if joined and len(header.cells) == 1:
+    if first and len(header.cells) == 1:
         raise MechattrError(
-            f"{file.path}, line {joined[0][0]}: a quote joins several lines, which may be one cell "
-            "or several rows. Name the file .csv for the first, or .txt for the second."
+            f"{file.path}, line {first}: a quote joins several lines, which may be one cell or "
+            "several rows. Name the file .csv for the first, or .txt for the second."
         )
-    return not any(_are_rows([x for x in lines if x.strip()], header) for _, lines in joined)
+    if first and are_all_rows:
+        warn(
+            f"{file.path}: a quote on line {first} would join lines that each look like a row, so "
+            "quotes are read as text. If cells do span lines, save the file as .csv or .jsonl."
+        )
+    return not (first and are_all_rows)

@@ -87,9 +87,12 @@ def _explained(path: Path, encoding: str) -> Iterator[None]:
 
 def _json_line(number: int, line: str) -> Any:
     try:
-        return tables.as_row(json.loads(line, parse_float=Number))
+        row = json.loads(line, parse_float=Number)
     except (ValueError, RecursionError) as error:
         return MechattrError(f"Line {number} is not JSON: {error}.")
+    if isinstance(row, list) and any(isinstance(x, dict) and "role" not in x for x in row):
+        return MechattrError(f"Line {number} holds a list of rows. Name such a file .json.")
+    return tables.as_row(row)
 
 
 def _json(file: TextFile) -> Iterator[Any]:

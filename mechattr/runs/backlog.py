@@ -56,8 +56,9 @@ class Backlog:
                 yield record, request
         if beyond := sum(number >= count for number in self._numbers):
             warn(
-                f"This run has {count} rows, but {self.folder.path} holds {beyond} more from an "
-                "earlier one, and its results include them. For these alone, choose a new folder."
+                f"This run ends after row {count - 1}, but {self.folder.path} holds {beyond} more "
+                "from an earlier one, and its results include them. For this run's rows alone, "
+                "choose a new folder."
             )
 
     def store(self, record: Record) -> None:

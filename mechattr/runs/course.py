@@ -63,8 +63,9 @@ class Course:
                 self._pass_on(record)
                 bar.update(self.backlog.done - bar.n)
         if not self.backlog.has_succeeded:
-            reason = self.backlog.first_failure or "There are no rows."
-            warn(f"Nothing succeeded. {reason} Put that right, and run again.", FailedRunWarning)
+            reason = self.backlog.first_failure or "There are no rows"
+            reason = reason.removesuffix(".")
+            warn(f"Nothing succeeded. {reason}. Put that right, and run again.", FailedRunWarning)
 
     def _begin(self, stack: contextlib.ExitStack, say: Callable[[str], None]) -> Header:
         """Whatever can be refused before the work."""

@@ -49,7 +49,7 @@ def test_a_folder_resumes_with_the_settings_that_it_has(mechattr, folders, tmp_p
     before = header("old")
     (tmp_path / "old" / "run.json").write_text(json.dumps(before | {"version": 1}))
     assert mechattr(f"{command} --out old")[0] == mechattr(f"{command} --out new")[0] == 0
-    assert header("old") == before
+    assert header("old") == before | {"data": [{"source": "data.csv", "rows": 4}]}
     assert (before["task"]["readout"], before["metrics"]) == ("logit", ["Deletion", "RISE"])
     assert set(ma.Run(tmp_path / "old").frame()["row"]) == {0, 2, 3}
     new = header("new")
@@ -57,6 +57,30 @@ def test_a_folder_resumes_with_the_settings_that_it_has(mechattr, folders, tmp_p
     assert new["metrics"][1] == "RISE(follow='readout', baseline='neutral')"
     assert ("neutral" if methods else "rules='lrp'") in new["methods"][0]
     assert "other settings" in mechattr(f"{command} --out old --readout log_odds")[2]
+
+
+def test_a_run_in_which_every_row_fails_leaves_the_folder_to_the_next(mechattr, folders):
+    command = (
+        f"run data.csv --model {folders / 'llama'} --text-column words --methods saliency "
+        "--metrics deletion --out results"
+    )
+    status, _, err = mechattr(f"{command} --max-tokens 5000")
+    assert status == 1
+    assert "Nothing succeeded. Row 0:" in err
+    assert mechattr(f"{command} --max-tokens 2")[0] == 0
+    assert ma.Run("results").summary()["n"].tolist() == [3]
+
+
+def test_a_dry_run_shows_the_first_row_and_writes_nothing(mechattr, folders, tmp_path):
+    (tmp_path / "data.csv").write_text("text\nGrüße\nhot\n", encoding="cp1252")
+    command = f"run data.csv --model {folders / 'llama'} --methods saliency --dry-run"
+    assert "--encoding cp1252" in mechattr(command)[2]
+    for flags in ("", "--out results"):
+        status, out, _ = mechattr(f"{command} --encoding cp1252 {flags}")
+        assert status == 0
+        assert "Data: data.csv, 2 rows." in out
+        assert "Grüße" in out
+    assert [path.name for path in tmp_path.iterdir()] == ["data.csv"]
 
 
 @pytest.mark.parametrize(

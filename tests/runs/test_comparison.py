@@ -10,8 +10,8 @@ import scipy.stats
 
 import mechattr as ma
 from mechattr.core import storage
-from mechattr.runs.job import digest
 from mechattr.runs.summary import as_text
+from mechattr.runs.task import digest
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

@@ -160,7 +160,7 @@ def test_what_does_not_belong_in_a_folder_is_refused(llama, unbroken, tmp_path):
 
     def second_writer():
         refused("Another run is writing")
-        yield TEXTS[0]
+        yield from TEXTS
 
     refused("max_tokens=2, not 3", task=ma.Task(max_tokens=3, temperature=0.8))
     refused("another model", tiny.model("qwen2"))

@@ -4,12 +4,13 @@ import ipaddress
 import os
 import signal
 import sys
+import time
 
 import psutil
 import pytest
 
 import mechattr as ma
-from mechattr.runs.cluster import free_shares, shares
+from mechattr.runs.cluster import connected, free_shares, shares
 from tests import tiny
 from tests.runs.test_run import SETTINGS, TEXTS, nearly, stored
 
@@ -60,6 +61,58 @@ def test_a_killed_workers_row_is_redone_to_the_result_of_one_process(tmp_path):
 )
 def test_workers_share_out_the_cluster(nodes, count, expected):
     assert shares(nodes, count) == expected
+
+
+def test_workers_take_what_other_jobs_leave(capsys):
+    nodes = [{"CPU": 16, "GPU": 4}]
+    assert free_shares(nodes, lambda: nodes, None) == (4, 4, 1)
+    assert not capsys.readouterr().err
+    for asked in (None, 4):
+        assert free_shares(nodes, lambda: [{"CPU": 12, "GPU": 3}], asked) == (3, 4, 1)
+        assert "3 of 4 workers start" in capsys.readouterr().err
+
+
+def test_workers_say_what_they_wait_for(capsys, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    states = iter([[{"CPU": 7}], [{"CPU": 7}], [{"CPU": 8, "GPU": 1}]])
+    assert free_shares([{"CPU": 8, "GPU": 1}], lambda: next(states), None) == (1, 8, 1)
+    assert capsys.readouterr().err.count("Waiting for a CPU and a GPU") == 1
+
+
+def test_ray_is_not_started_when_nothing_is_missing(tmp_path, monkeypatch):
+    ma.run(llama, TEXTS[:3], out=tmp_path, **SETTINGS)
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert len(ma.run(llama, TEXTS[:3], out=tmp_path, workers=2, **SETTINGS).frame()) == 36
+    with pytest.raises(ma.MechattrError, match="another model"):
+        ma.run(lambda: tiny.model("qwen2"), TEXTS[:3], out=tmp_path, workers=2, **SETTINGS)
+    with pytest.raises(ma.MechattrError, match="Workers need Ray"):
+        ma.run(llama, TEXTS, out=tmp_path, workers=2, **SETTINGS)
+
+
+@pytest.mark.ray
+def test_workers_take_batches_beside_another_job(tmp_path, capsys):
+    class Batched:
+        """It flags each attribution with the size of its batch."""
+
+        def __call__(self, model, example):
+            return self.many(model, [example])[0]
+
+        def many(self, model, examples):
+            made = [ma.Uniform()(model, example) for example in examples]
+            for attribution in made:
+                attribution.flags = (str(len(examples)),)
+            return made
+
+    with connected(None, 2) as ray:
+        assert not ray.get_runtime_context().runtime_env.get("working_dir")
+        cpus = ray.cluster_resources()["CPU"]
+        ray.get(ray.util.placement_group([{"CPU": cpus - 1}]).ready())
+        while ray.available_resources()["CPU"] > 1:
+            time.sleep(0.1)
+        texts = [f"The sky is {number}" for number in range(12)]
+        run = ma.run(lambda: tiny.model("llama"), texts, methods=Batched(), out=tmp_path, workers=2)
+    assert "1 of 2 workers start" in capsys.readouterr().err
+    assert [run.attributions(row)["Batched"].flags for row in (0, 11)] == [("1",), ("10",)]
 
 
 def test_what_cannot_go_to_workers_says_why(tmp_path, monkeypatch):
