@@ -43,6 +43,7 @@ def test_a_model_that_mixes_positions_outside_attention_loses_those_that_would_b
     )
 
 
+@tiny.needs_bridge
 def test_a_rotary_embedding_that_depends_on_the_length_is_read_from_the_config():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
     model = tiny.wrap(tiny.plain("llama", rope_parameters=rope), "llama")
