@@ -20,6 +20,7 @@ from transformers.activations import NewGELUActivation
 
 from mechattr.adapters.hooks import Hook
 from mechattr.adapters.inside import replace_attribute
+from mechattr.adapters.linear import large_layers
 from mechattr.adapters.wiring import Wiring
 from mechattr.core.address import Layout
 from mechattr.core.edges import EdgeGraph
@@ -100,7 +101,8 @@ class Adapter:
         self.modules = list(dict.fromkeys([*hooked.modules(), *self.original.modules()]))
         self._attributes = [vars(module) for module in self.modules]
         gelus = (m for m in self.modules if type(m).__name__ in ("NewGELUActivation", "BloomGelu"))
-        self.slow_gelus = [module for module in gelus if "forward" not in vars(module)]
+        self._faster = large_layers(self.modules)
+        self._faster |= {module: functools.partial(_fused_gelu, module) for module in gelus}
 
     def forward(
         self, tokens: Int[Tensor, "batch pos"], lengths: Sequence[int], cache: Cache
@@ -283,8 +285,9 @@ class Adapter:
                 if module.training:
                     module.training = False
                     undo.callback(setattr, module, "training", True)
-            for module in self.slow_gelus:
-                replace_attribute(module, "forward", functools.partial(_fused_gelu, module), undo)
+            for module, forward in self._faster.items():
+                if "forward" not in vars(module):
+                    replace_attribute(module, "forward", forward, undo)
             for layer in range(first_layer):
                 replace_attribute(self.hooked.blocks[layer], "forward", _hand_on, undo)
             early = [hook for hook in reversed(hooks) if hook.first]

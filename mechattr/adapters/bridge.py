@@ -33,10 +33,10 @@ class BridgeAdapter(Adapter):
         return self.hooked(tokens, output_attentions=False, **options)
 
     def new_cache(self, batch: int) -> Cache:
-        return DynamicCache()
+        return _GrowingCache()
 
     def cache_from(self, prefix: Cache, rows: Sequence[int], stop: int, grows: bool) -> Cache:
-        cache = DynamicCache() if grows else _OnePassCache(rows)
+        cache = _GrowingCache() if grows else _OnePassCache(rows)
         for index, layer in enumerate(prefix.layers):
             keys, values = layer.keys[:, :, :stop], layer.values[:, :, :stop]
             if grows:
@@ -130,6 +130,28 @@ class BridgeAdapter(Adapter):
     @property
     def _embedder(self) -> nn.Module:
         return self.hooked.embed.original_component
+
+
+class _GrowingCache(DynamicCache):
+    """Keeps room to spare while decoding. Copying it at each step took a quarter of the time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._room: dict[int, list[Tensor]] = {}
+
+    def update(self, keys: Tensor, values: Tensor, index: int, *rest: Any, **more: Any) -> Any:
+        length = self.get_seq_length(index)
+        if not length or keys.shape[2] != 1 or torch.is_grad_enabled():
+            self._room.pop(index, None)
+            return super().update(keys, values, index, *rest, **more)
+        layer = self.layers[index]
+        if index not in self._room or self._room[index][0].shape[2] == length:
+            spare = (0, 0, 0, 2 + length // 8)
+            self._room[index] = [nn.functional.pad(x, spare) for x in (layer.keys, layer.values)]
+        for room, new in zip(self._room[index], (keys, values), strict=True):
+            room[:, :, length : length + 1] = new
+        layer.keys, layer.values = (room[:, :, : length + 1] for room in self._room[index])
+        return layer.keys, layer.values
 
 
 class _OnePassCache(DynamicCache):

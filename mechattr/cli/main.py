@@ -1,11 +1,13 @@
 """The command line. Nothing here imports torch before it is needed, so help is instant."""
 
 import argparse
+import contextlib
+import gc
 import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import metadata
 from typing import Any
 
@@ -39,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every pipe can carry "π" or "→".
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _collecting_seldom():
             warnings.simplefilter("default", MechattrWarning)
             warnings.showwarning = _show_warning
             _COMMANDS[chosen.command].run(rest)
@@ -52,6 +54,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     return 0
+
+
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """The libraries make a million objects that last, and Python would go through them often."""
+    usual = gc.get_threshold()
+    gc.set_threshold(50_000, *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:

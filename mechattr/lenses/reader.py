@@ -44,7 +44,7 @@ class Reader:
         if self.max_tokens < 1:
             raise MechattrError("max_tokens must be at least 1.")
         self.prompt, self.slots = self.scope.encode(self.adapter)
-        self.size = streams_per_batch(self.model, self.prompt, self.max_tokens)
+        self.size = streams_per_batch(self.model, self.prompt, self.max_tokens, self.slots[0])
 
     @property
     def last_useful_layer(self) -> int:

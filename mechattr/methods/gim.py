@@ -44,6 +44,6 @@ class GIM(GradientMethod):
         if self.baseline is None:
             return Terms.times_input(run)
         starts = baselines.embeddings_of_each(model, examples, self.baseline)
-        at_start = trace(model, examples, names, edits=list(map(feed, starts)))
+        at_start = trace(model, examples, names, edits=list(map(feed, starts)), goes_back=False)
         # These rules do not conserve, so there is no rise for the scores to add up to.
         return dataclasses.replace(Terms.between(at_start, run, OneSlope(run)), rise=None)

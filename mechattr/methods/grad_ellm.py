@@ -24,7 +24,7 @@ from mechattr.runtime.gradients import NO_RULES
 from mechattr.runtime.head_gradients import Heads, head_gradients
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
-from mechattr.support.numerics import finite
+from mechattr.support.numerics import finite, to_host
 from mechattr.support.settings import Count, Share, describe
 
 
@@ -93,7 +93,7 @@ class GradELLM(BatchedMethod):
                 constant[layer] = torch.stack([flow.is_constant for flow in flows])
             is_flat = {layer: flags.tolist() for layer, flags in constant.items()}
             results = []
-            for row, (example, total) in enumerate(zip(batch, totals, strict=True)):
+            for row, (example, total) in enumerate(zip(batch, to_host(totals), strict=True)):
                 flags = self._flags(model, [layer for layer in is_flat if is_flat[layer][row]])
                 results.append(Attribution(example, on_all_positions(example, total), flags=flags))
             return results

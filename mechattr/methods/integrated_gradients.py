@@ -1,6 +1,7 @@
 """Integrated Gradients (Sundararajan et al., arXiv 1703.01365)."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -108,8 +109,8 @@ class IntegratedGradients(GradientMethod):
 
             return in_batches(self.steps, size, run, "path")
 
-        at_start = trace(model, examples, names, edits=list(map(feed, starts)), clean=clean)
-        return Terms.between(at_start, trace(model, examples, names, clean=clean), slopes)
+        at = functools.partial(trace, model, examples, names, clean=clean, goes_back=False)
+        return Terms.between(at(edits=list(map(feed, starts))), at(), slopes)
 
     def _quadrature(self) -> tuple[Float[Tensor, "node"], Float[Tensor, "node"]]:
         """Nodes in [0, 1], and weights that add up to 1."""

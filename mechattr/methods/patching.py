@@ -25,7 +25,7 @@ from mechattr.runtime.model import Examples, Model
 from mechattr.runtime.reading import active_features
 from mechattr.runtime.scoring import totals
 from mechattr.runtime.sweeps import Pending, results, together
-from mechattr.support.numerics import widen
+from mechattr.support.numerics import to_host, widen
 
 
 def activation_patching(
@@ -88,7 +88,7 @@ def attribution_patching(
             edits = [_in_shares(*pair, source) for pair in zip(each, shares, strict=True)]
             found = trace(model, batch, [], edits=edits, keep_graph=True)
             slopes = pull_back(found.values, shares, found.totals.to(found.values))
-        return [slope if restore else -slope for slope in slopes]
+        return [slope if restore else -slope for slope in to_host(slopes)]
 
     roomy = model.with_room_for(len(set().union(*cells.active or ())))
     found = budget.by_example(roomy, cells.examples, run, "backward")

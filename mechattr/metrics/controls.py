@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import scipy.stats
+import scipy.special
 import torch
 
 from mechattr.core.attribution import Attribution
@@ -82,4 +82,4 @@ def _margin(differences: Sequence[float]) -> float:
     n = len(differences)
     if n < 2:
         return math.inf
-    return float(scipy.stats.t.ppf(0.975, n - 1)) * statistics.stdev(differences) / math.sqrt(n)
+    return float(scipy.special.stdtrit(n - 1, 0.975)) * statistics.stdev(differences) / math.sqrt(n)

@@ -76,7 +76,7 @@ class ReadoutShift:
 
     def __init__(self, reference: Reference, example: Example) -> None:
         self.reference, self.example = reference, example
-        self.clean, self.zero = reference.readouts(example)
+        self.clean, self.zero = reference.readouts(example).cpu()
 
     def when_zeroed(self, step: int) -> float:
         return float((self.zero[step] - self.clean[step]).abs())
@@ -89,4 +89,4 @@ class ReadoutShift:
             return pending(Sweep(sequence, edits, read, targets, reference.under))
 
         found = contrast(self.example, targets, of)
-        return found.then(lambda values: (values[:, 0] - self.clean[step]).abs())
+        return found.then(lambda values: (values[:, 0].cpu() - self.clean[step]).abs())

@@ -98,15 +98,19 @@ def is_stop(view: View, ids: Int[Tensor, "*shape"]) -> Tensor:
     return torch.isin(ids, torch.tensor(sorted(view.adapter.stop_ids), dtype=torch.long))
 
 
-def streams_per_batch(view: View, example: Example, max_tokens: int) -> int:
-    """How many continuations of this prompt fit the budget. Raises if it would get too long."""
+def streams_per_batch(view: View, example: Example, max_tokens: int, shared: int = 0) -> int:
+    """How many continuations of this prompt fit the budget. Raises if it would get too long.
+
+    Their first `shared` positions are run only once.
+    """
     what = (
         f"The prompt ({example.n_prompt} tokens) with all but the last of {max_tokens} to generate"
     )
     view.adapter.check_fits(example.n_prompt + max_tokens - 1, what)
     if not view.allows(Capability.PREFIX):
         return 1
-    return Sizer(view, "decoding").rows(example.n_prompt + max_tokens, 1)
+    # Of all its positions, no more than the rest of the prompt is fed at once.
+    return Sizer(view, "decoding").rows(example.n_prompt + max_tokens, 1, shared + max_tokens)
 
 
 def by_length(examples: dict[int, Example]) -> Iterator[list[int]]:

@@ -47,10 +47,11 @@ class Taps:
     """
 
     found: dict[str, Tensor] = field(default_factory=dict)
+    are_live: bool = True
 
     def hook(self, name: str) -> Hook:
         def tap(x: Tensor) -> Tensor:
-            self.found[name] = x if x.requires_grad else x.detach().requires_grad_()
+            self.found[name] = x if x.requires_grad else x.detach().requires_grad_(self.are_live)
             # The point may hand over a view, which is in the graph only if it is returned.
             return self.found[name].clone()
 
@@ -183,10 +184,12 @@ def trace(
     rules: Rules = NO_RULES,
     clean: Sequence[Tensor | None] | None = None,
     keep_graph: bool = False,
+    goes_back: bool = True,
 ) -> Trace:
     """Run one batch, tapping `names`. Each example may have its own `edits`, and `clean` logits.
 
-    With `keep_graph`, gradients can also flow into the edits' values.
+    With `keep_graph`, gradients can also flow into the edits' values. Unless it `goes_back`, it
+    builds no graph, and is good only for its values and activations.
     """
     edits, clean = edits or [NO_EDITS] * len(examples), clean or [None] * len(examples)
     sequences, owners = sequences_of(examples)
@@ -195,7 +198,7 @@ def trace(
     for sequence, owner in zip(sequences, owners, strict=True):
         reads, site = sequence.read_positions.tolist(), sequence.readout_site
         parts.append(Part(sequence, view.stop(sequence), reads, edits[owner], variants, site))
-    batch, taps, final = Batch(parts), Taps(), list[Tensor]()
+    batch, taps, final = Batch(parts), Taps(are_live=goes_back), list[Tensor]()
     hooks = [*rules.hooks, *map(taps.hook, names)]
     if view.allows(Capability.UNEMBEDDING) and not any(part.site for part in parts):
         hooks.append(Hook(UNEMBED_INPUT, final.append, watches=True))

@@ -18,6 +18,7 @@ from mechattr.runtime.groups import run
 from mechattr.runtime.groups import whole_logits as whole_logits
 from mechattr.runtime.starts import Sweep as Sweep
 from mechattr.runtime.view import View
+from mechattr.support.numerics import to_host
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -64,7 +65,16 @@ def tokens_in_window(view: View) -> int:
 def results(
     view: View, waiting: Iterable[Pending[T]], grad: bool = False, kl_from: View | None = None
 ) -> Iterator[T]:
-    """Each result in turn. Only a few batches' worth wait at a time."""
+    """Each result in turn. Only a few batches' worth wait at a time.
+
+    Without `grad`, they are finished on the host.
+    """
+
+    def finished(window: list[Pending[T]]) -> list[T]:
+        whole = together(window)
+        found = run(view, whole.sweeps, grad, kl_from)
+        return whole.finish(found if grad else to_host(found))
+
     enough = tokens_in_window(view)
     window: list[Pending[T]] = []
     tokens = 0
@@ -72,9 +82,9 @@ def results(
         window.append(one)
         tokens += one.tokens
         if tokens >= enough:
-            yield from together(window).result(view, grad, kl_from)
+            yield from finished(window)
             window, tokens = [], 0
-    yield from together(window).result(view, grad, kl_from)
+    yield from finished(window)
 
 
 def contrast(

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
-import scipy.stats
+import scipy  # It loads `stats`, which takes a second, when that is first used.
 
 _RESAMPLES = 1000
 _DRAWS_AT_ONCE = 2**16

@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from mechattr.bias.layers import LayerChoice
 from mechattr.lenses.lens import Lens
 from mechattr.lenses.readings import Readings
 from mechattr.support.errors import MechattrError
 from mechattr.viz.page import View
 from mechattr.viz.plots import lines_figure
 from mechattr.viz.readable import one_line
+
+if TYPE_CHECKING:
+    from mechattr.bias.layers import LayerChoice
 
 _Cell = tuple[str, str, float]
 """What is shown, what pointing at it shows, and its colour's strength from 0 to 1."""
@@ -54,8 +56,10 @@ def readings(readings: Readings, *, answer: str | None = None) -> View:
     return _grid(readings.title, note, header, names, rows, "phrases")
 
 
-def layer_choice(choice: LayerChoice) -> View:
+def layer_choice(choice: "LayerChoice") -> View:
     """LD, GSA and their combined score by layer, with the chosen layer marked."""
+    from mechattr.bias.layers import LayerChoice  # It brings scikit-learn, which is slow to import.
+
     _require(choice, LayerChoice)
     curves = {"LD": choice.ld, "GSA": choice.gsa, "score": choice.score}
     figures = [

@@ -1,0 +1,104 @@
+"""Linear layers on a CPU, which take most of a pass: the faster kernel, on the rows that matter."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+LEAST_WEIGHTS = 2**16
+"""In a smaller layer, choosing takes longer than multiplying."""
+_ROWS_WORTH_A_COPY = 24
+
+
+def large_layers(modules: Iterable[nn.Module]) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+    """Each with the function that stands in for its `forward`."""
+    return {
+        module: functools.partial(_forward, module)
+        for module in modules
+        if isinstance(module, nn.Linear | Conv1D)
+        and type(module) in (nn.Linear, Conv1D)
+        and module.weight.numel() >= LEAST_WEIGHTS
+    }
+
+
+@functools.cache
+def prefers_onednn() -> bool:
+    """torch multiplies float32 with MKL, which leaves AVX-512 unused on AMD's processors.
+
+    The choice is by the processor and not by a timing, so that results repeat exactly.
+    """
+    features = getattr(torch.cpu, "get_capabilities", dict)()  # Older releases do not say.
+    is_suited = "AMD" in features.get("cpu_name", "") and features.get("avx512_f", False)
+    return is_suited and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def product(
+    x: Float[Tensor, "*rows n_in"],
+    weight: Float[Tensor, "n_out n_in"],
+    bias: Float[Tensor, "n_out"] | None = None,
+) -> Float[Tensor, "*rows n_out"]:
+    """`linear`, for tensors on a CPU that need no gradient."""
+    # oneDNN is very slow on a slice of a fused weight, so that is copied if the rows repay it.
+    is_dense = weight.is_contiguous() or weight.T.is_contiguous()
+    has_rows = x.shape[:-1].numel() >= (1 if is_dense else _ROWS_WORTH_A_COPY)
+    is_single = x.dtype == weight.dtype == torch.float32
+    if not (has_rows and is_single and prefers_onednn() and torch.backends.mkldnn.enabled):
+        return nn.functional.linear(x, weight, bias)
+    if not is_dense:
+        weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
+    bias = None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+
+
+def _forward(module: Any, x: Tensor) -> Tensor:
+    weight, bias = module.weight, module.bias
+    is_trained = weight.requires_grad or (bias is not None and bias.requires_grad)
+    is_plain = type(weight) is nn.Parameter and not torch.is_autocast_enabled("cpu")
+    if not (x.is_cpu and is_plain) or (is_trained and torch.is_grad_enabled()) or _is_wrapped(x):
+        return type(module).forward(module, x)
+    weight = weight.T if type(module) is Conv1D else weight
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Linear.apply(x, weight, bias)
+    return product(x, weight, bias)
+
+
+class _Linear(torch.autograd.Function):
+    """Going back, it leaves out the rows whose gradient is zero.
+
+    For one target, those are the later positions, and in the last block all but its own.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight
+        return product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        if torch.is_grad_enabled() or _is_wrapped(gradient):
+            return gradient @ ctx.weight, None, None
+        rows = gradient.reshape(-1, gradient.shape[-1])
+        is_live = rows[:, 0] != 0
+        doubtful = (~is_live).nonzero()[:, 0]
+        is_live[doubtful] = rows.index_select(0, doubtful).abs_().amax(dim=1) != 0
+        live = is_live.nonzero()[:, 0]
+        if len(live) == len(rows):
+            return product(gradient, ctx.weight.T), None, None
+        if len(live) and live[-1] == len(live) - 1:  # They come first, so nothing is gathered.
+            found = product(rows[: len(live)], ctx.weight.T)
+            found = nn.functional.pad(found, (0, 0, 0, len(rows) - len(live)))
+        else:
+            found = rows.new_zeros(len(rows), ctx.weight.shape[1])
+            found.index_copy_(0, live, product(rows.index_select(0, live), ctx.weight.T))
+        return found.view(*gradient.shape[:-1], -1), None, None
+
+
+def _is_wrapped(x: Tensor) -> bool:
+    """By `vmap` or another of torch's transforms, which know only its own operations."""
+    wrappers = torch._C._functorch
+    is_dual = torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+    return wrappers.is_legacy_batchedtensor(x) or wrappers.is_functorch_wrapped_tensor(x) or is_dual
