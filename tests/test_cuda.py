@@ -17,6 +17,7 @@ from tests.bias.test_bias import NOUNS, TASK
 from tests.circuits import slow
 from tests.features.planted import Planted
 from tests.lenses.test_lens import TEXTS
+from tests.runtime.test_verbs import examples_of
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no GPU"),
@@ -165,3 +166,29 @@ def circuits(model):
 
 def test_circuits(decoder):
     same(decoder, circuits)
+
+
+def many(model):
+    """Results that come to the host together, and a cache that grows."""
+    examples = examples_of(model)
+    attributions = ma.attribute(model, ma.GradELLM(), examples)
+    metrics = [ma.Deletion(), ma.SoftNC(draws=2), ma.SoftNS(draws=2, follow="readout")]
+    scores = [score.value for row in ma.evaluate(model, attributions, metrics) for score in row]
+    grown = model.generate(["The sky is", "a dull film"], 12)
+    found = [one.scores.flatten() for one in attributions] + [model.score(examples)]
+    return torch.cat([*found, torch.tensor(scores), model.score(grown)])
+
+
+def test_many_examples(decoder):
+    same(decoder, many)
+
+
+def test_a_run_knows_its_model_and_edits_on_the_card(tmp_path):
+    def run(scale):
+        vector = scale * torch.ones(32, device="cuda")
+        model = on_gpu("llama", torch.bfloat16).under(ma.steer(ma.Site("resid_pre", 1), vector))
+        return ma.run(model, TEXTS, methods=ma.Saliency(), metrics=ma.Deletion(), out=tmp_path)
+
+    assert run(1e-6).frame().equals(run(1e-6).frame())
+    with pytest.raises(ma.MechattrError, match="values of edit 0"):
+        run(2e-6)

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import timeit
 from typing import Any
 
 import numpy as np
@@ -89,6 +90,16 @@ def planted(masks: Any) -> np.ndarray:
 def r2(predict: Any) -> list[float]:
     masks = np.random.default_rng(1).random((1000, 32)) < 0.5
     return [1 - np.mean((np.asarray(predict(masks)) - planted(masks)) ** 2) / planted(masks).var()]
+
+
+def matmul_rates(_: Any, case: Any) -> list[float]:
+    """Operations a second in the best of ten large products: torch's usual one, then oneDNN's."""
+    size = 2048 if case.device == "cpu" else 8192
+    x = torch.randn(size, size).to(case.device, getattr(torch, case.dtype))
+    products = [lambda: (x @ x)[0, 0].item()]
+    if case.device == "cpu" and torch.backends.mkldnn.is_available():
+        products.append(lambda: torch.ops.mkldnn._linear_pointwise(x, x, None, "none", [], ""))
+    return [2 * size**3 / min(timeit.repeat(one, number=1, repeat=10)) for one in products]
 
 
 def token_scores(count: int) -> torch.Tensor:

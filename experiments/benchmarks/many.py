@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,10 +9,11 @@ from typing import Any
 
 import cases
 import numpy as np
-from speed import ROWS, median
+import table
+from operations import Operations
+from speed import ROWS
 from worker import Worker
 
-HEADER = ["Work", "Peer", "Ours", "Ratio [least; most]", "Target", "MB (ours / peer)", "Difference"]
 PEERS = {
     "padded": "transformers",
     "with_lens": "TransformerLens",
@@ -27,35 +27,32 @@ class Row:
     job: str
     title: str
     peer: str
-    target: float
     peer_job: str | None = None
     """If the peer's has another name."""
 
 
 MANY = [
-    Row("many_gradients", "Input x Gradient, 64 prompts", "padded", 1 / 1.2),
-    Row("many_grad_ellm", "Grad-ELLM, 64 prompts", "padded", 1 / 1.2, "many_gradients"),
-    Row("a_run", "A run of Input x Gradient with Deletion, 200 rows", "earlier", 3),
-    Row("heads", "144 heads patched, 8 pairs", "with_lens", 6),
-    Row("heads_early", "The same, if the pairs differ from their second token", "with_lens", 6),
+    Row("many_gradients", "Input x Gradient, {prompts} prompts", "padded"),
+    Row("many_grad_ellm", "Grad-ELLM, {prompts} prompts", "padded", "many_gradients"),
+    Row("a_run", "A run of Input x Gradient with Deletion, {rows} rows", "earlier"),
+    Row("heads", "Every head patched, {pairs} pairs", "with_lens"),
+    Row("heads_early", "The same, if the pairs differ from their second token", "with_lens"),
     Row(
         "own_gradients",
-        "The manual's gradient method, 64 prompts",
+        "The manual's gradient method, {prompts} prompts",
         "ours",
-        1 / 1.1,
         "many_gradients",
     ),
     Row(
         "own_sweep",
         "The manual's sweep, on the pairs that differ early",
         "ours",
-        1 / 1.1,
         "heads_early",
     ),
-    Row("eap_ig", "EAP-IG with 5 steps, 32 pairs", "padded", 1 / 2.5),
-    Row("short_passes", "One short pass, 20 times", "padded", 1 / 1.1),
+    Row("eap_ig", "EAP-IG with 5 steps, {four_times} pairs", "padded"),
+    Row("short_passes", "One short pass, 20 times", "padded"),
 ]
-LONG = [Row(row.job, row.title, "earlier", 1) for row in ROWS]
+LONG = [Row(row.job, row.title, "earlier") for row in ROWS]
 
 
 def line(row: Row, workers: dict[str, Worker], case: dict[str, Any], repeats: int) -> list[str]:
@@ -75,20 +72,14 @@ def line(row: Row, workers: dict[str, Worker], case: dict[str, Any], repeats: in
     if row.job.startswith("pi_soft"):
         case = cases.one_target(case)
     ours, theirs = map(list, zip(*(both(case) for _ in range(repeats)), strict=True))
-    ratios = [b["seconds"] / a["seconds"] for a, b in zip(ours, theirs, strict=True)]
-    ratio, difference = statistics.median(ratios), "–"
+    difference = "–"
     if row.job not in ("many_grad_ellm", "eap_ig"):  # Their peers only set the pace.
         gap = np.linalg.norm(np.subtract(ours[0]["result"], theirs[0]["result"]))
         difference = f"{gap / np.linalg.norm(theirs[0]['result']):.0e}"
-    return [
-        row.title,
-        PEERS[row.peer],
-        f"{median(ours, 'seconds'):.3g} s",
-        f"{ratio:.3g}x [{min(ratios):.3g}; {max(ratios):.3g}]",
-        f"{row.target:.2g}x, {'met' if ratio >= row.target else '**missed**'}",
-        f"{median(ours, 'memory'):.0f} / {median(theirs, 'memory'):.0f}",
-        difference,
-    ]
+    counted = Operations(case["model"]).of_many(row.job, case)
+    cells = table.line(ours, theirs, counted, case["rates"])
+    title = row.title.format(**case, four_times=4 * case["pairs"])
+    return [title, PEERS[row.peer], *cells, difference]
 
 
 def main() -> None:
@@ -112,13 +103,13 @@ def main() -> None:
         case = cases.case(options, model, 128, 32)
         case |= {name: getattr(options, name) for name in ("prompts", "rows", "pairs", "together")}
         case |= {"steps": 4, "draws": 1, "budget": 1280, "layer": 1, "new_tokens": 32}
-        print(f"\n{model}, {options.dtype}, {options.device}, {options.threads} threads\n")
-        print(f"| {' | '.join(HEADER)} |\n{'|---' * len(HEADER)}|")
         with contextlib.ExitStack() as stack:
             workers = {}
             for side in {"ours", *(row.peer for row in rows)}:
                 worker = Worker(sys.executable, options.earlier if side == "earlier" else None)
                 workers[side] = stack.enter_context(contextlib.closing(worker))
+            case["rates"] = workers["ours"]("ours", "matmul_rates", case)["result"]
+            print(table.heading(case, case["rates"]))
             for row in rows:
                 print(f"| {' | '.join(line(row, workers, case, options.repeats))} |", flush=True)
 

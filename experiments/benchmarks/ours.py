@@ -17,6 +17,9 @@ def load(case: Any) -> Any:
     return ma.load(case.model, device=case.device, dtype=case.dtype)
 
 
+matmul_rates = cases.matmul_rates
+
+
 def example(model: Any, case: Any) -> Any:
     return model.example(
         case.tokens[: case.n_prompt], case.tokens[case.n_prompt :], readout="logit"

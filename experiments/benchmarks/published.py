@@ -191,12 +191,4 @@ def best_batch(model: Any, case: Any) -> int:
     return size // 2
 
 
-def matmul_rate(model: Any, _: Any) -> float:
-    """Operations a second: the best of ten products of square matrices."""
-    size = 1536 if model.device.type == "cpu" else 8192
-    x, times = torch.randn(size, size).to(model.device, model.dtype), []
-    for _ in range(10):
-        start = time.perf_counter()
-        (x @ x)[0, 0].item()
-        times.append(time.perf_counter() - start)
-    return 2 * size**3 / min(times)
+matmul_rates = cases.matmul_rates

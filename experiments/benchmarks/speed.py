@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import statistics
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any, Literal
 import cases
 import numpy as np
 from operations import Operations
+from table import HEADER, heading, line, median
 from worker import Worker
 
 NAMES = {"published": "as published", "libraries": "Captum", "with_inseq": "Inseq"}
@@ -22,30 +22,26 @@ class Row:
     job: str
     title: str
     peers: tuple[str, ...]
-    target: float
     kind: Literal["per step", "all at once", "one step", "once"]
     """A peer that works per step is timed on the middle one, and that is multiplied."""
     fallback: tuple[str, ...] = ()
 
 
 ROWS = [
-    Row("grad_ellm", "Grad-ELLM", ("published",), 15, "per step"),
-    Row("attention", "Attention", ("with_inseq",), 15, "all at once"),
-    Row("occlusion", "Occlusion", ("with_inseq",), 15, "per step", ("libraries",)),
-    Row("value_zeroing", "Value Zeroing", ("with_inseq",), 15, "all at once"),
-    Row("saliency", "Saliency", BOTH, 3, "per step"),
-    Row("input_x_gradient", "Input x Gradient", BOTH, 3, "per step"),
-    Row("integrated_gradients", "IG", BOTH, 3, "per step"),
-    Row("pi_soft", "π-Soft-NC and NS", ("published",), 3, "one step"),
-    Row("pi_soft_fixed", "The same, fixed routing", ("published",), 3, "one step"),
-    Row("cage", "CAGE", ("published",), 5, "once"),
-    Row("patchscopes", "Patchscopes sweep", ("published",), 5, "once"),
-    Row("plain_pass", "A pass with no edits", ("published",), 1 / 1.1, "once"),
-    Row("proxyspex", "ProxySPEX fitting", ("libraries",), 5, "once"),
+    Row("grad_ellm", "Grad-ELLM", ("published",), "per step"),
+    Row("attention", "Attention", ("with_inseq",), "all at once"),
+    Row("occlusion", "Occlusion", ("with_inseq",), "per step", ("libraries",)),
+    Row("value_zeroing", "Value Zeroing", ("with_inseq",), "all at once"),
+    Row("saliency", "Saliency", BOTH, "per step"),
+    Row("input_x_gradient", "Input x Gradient", BOTH, "per step"),
+    Row("integrated_gradients", "IG", BOTH, "per step"),
+    Row("pi_soft", "π-Soft-NC and NS", ("published",), "one step"),
+    Row("pi_soft_fixed", "The same, fixed routing", ("published",), "one step"),
+    Row("cage", "CAGE", ("published",), "once"),
+    Row("patchscopes", "Patchscopes sweep", ("published",), "once"),
+    Row("plain_pass", "A pass with no edits", ("published",), "once"),
+    Row("proxyspex", "ProxySPEX fitting", ("libraries",), "once"),
 ]
-HEADER = "Work, Peer, Ours, Ratio [least; most], Target, Bound, MB (ours / peer), Difference".split(
-    ", "
-)
 
 
 class Bench:
@@ -65,7 +61,7 @@ class Bench:
             if python
         }
         self.workers["libraries"] = self.workers["published"]  # They share a plain model.
-        self.rate = self.must("published", "matmul_rate", self.case)["result"]
+        self.rates = self.must("published", "matmul_rates", self.case)["result"]
         self.must("published", "plain_pass", self.case)
         self.case["batch"] = int(self.must("published", "best_batch", self.case)["result"])
 
@@ -102,32 +98,14 @@ class Bench:
             peer = min(peers, key=lambda side: median(runs[side, timed], "seconds"))
             times = self.options.targets if timed != size else 1
             times = self.operations.layers - 1 if row.job == "patchscopes" else times
-            yield self.line(
-                row, size, peer, runs["ours", size], runs[peer, timed], times, both[size]
-            )
-
-    def line(
-        self, row: Row, size: str, peer: str, ours: Any, theirs: Any, times: int, case: Any
-    ) -> list[str]:
-        ratios = [times * b["seconds"] / a["seconds"] for a, b in zip(ours, theirs, strict=True)]
-        lone = size == "one" and row.kind != "one step"
-        ratio, target = statistics.median(ratios), 1 if lone else row.target
-        agrees, difference = self.compare(row, ours[0]["result"], theirs[0]["result"])
-        counted, seconds = self.operations.of(row.job, case), median(ours, "seconds")
-        bound = "–" if counted is None else f"{counted[0] / counted[1]:.3g}x"
-        if counted and row.kind == "one step":
-            bound += f"; {counted[1] / seconds / self.rate:.0%} of peak"
-        return [
-            "… one target" if lone else row.title,
-            "shapiq" if row.job == "proxyspex" else NAMES[peer],
-            f"{seconds:.3g} s",
-            f"{ratio:.3g}x [{min(ratios):.3g}; {max(ratios):.3g}]",
-            f"{target:.2g}x, "
-            + ("**differs**" if not agrees else "met" if ratio >= target else "**missed**"),
-            bound,
-            f"{median(ours, 'memory'):.0f} / {median(theirs, 'memory'):.0f}",
-            difference,
-        ]
+            ours, others = runs["ours", size], runs[peer, timed]
+            agrees, difference = self.compare(row, ours[0]["result"], others[0]["result"])
+            yield [
+                "… one target" if size == "one" and row.kind != "one step" else row.title,
+                "shapiq" if row.job == "proxyspex" else NAMES[peer],
+                *line(ours, others, self.operations.of(row.job, both[size]), self.rates, times),
+                difference + ", **differs**" * (not agrees),
+            ]
 
     def compare(self, row: Row, ours: Any, theirs: Any) -> tuple[bool, str]:
         if row.job == "proxyspex":
@@ -139,10 +117,6 @@ class Bench:
         # Inseq compares the last block's outputs after the final norm, and we before it.
         loose = self.options.dtype != "float32" or row.job == "value_zeroing"
         return gap < (0.1 if loose else 0.01), f"{gap:.0e}"
-
-
-def median(replies: list[dict[str, Any]], key: str) -> float:
-    return statistics.median(reply[key] for reply in replies)
 
 
 def main() -> None:
@@ -162,14 +136,10 @@ def main() -> None:
     for model in options.models:
         with contextlib.ExitStack() as stack:
             bench = Bench(options, model, stack)
-            print(
-                f"\n{model}, {options.dtype}, {options.device}, {options.threads} threads; peak "
-                f"{bench.rate / 1e9:.0f} GFLOP/s; the peers' batch is {bench.case['batch']}\n"
-            )
-            print(f"| {' | '.join(HEADER)} |\n{'|---' * len(HEADER)}|")
+            print(heading(bench.case, bench.rates))
             for row in (row for row in ROWS if row.job in (options.rows or [row.job])):
-                for line in bench.lines(row):
-                    print(f"| {' | '.join(line)} |", flush=True)
+                for cells in bench.lines(row):
+                    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,8 @@ def prefers_onednn() -> bool:
 
     The choice is by the processor and not by a timing, so that results repeat exactly.
     """
-    features = getattr(torch.cpu, "get_capabilities", dict)()  # Older releases do not say.
+    # Older releases of torch do not say.
+    features: Any = getattr(torch.cpu, "get_capabilities", dict)()
     is_suited = "AMD" in features.get("cpu_name", "") and features.get("avx512_f", False)
     return is_suited and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 

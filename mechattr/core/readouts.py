@@ -13,6 +13,9 @@ from torch import Tensor
 from mechattr.core.address import Address
 from mechattr.support.errors import MechattrError, unknown
 
+_LOGITS_AT_ONCE = 2**22
+"""A larger copy comes from the system anew each time, which takes longer than its softmax."""
+
 TokenReadout = Literal["logit", "log_prob", "probability", "log_odds"]
 NamedReadout = Literal[TokenReadout, "kl"]
 Readout = NamedReadout | Callable[..., Any] | pydantic.InstanceOf[Address]
@@ -118,6 +121,9 @@ def of_tokens(
         if readout in ("logit", "log_odds"):
             return own
         return of_tokens(as_rivals(own, head), [[0]] * len(sets), readout)
+    is_large = logits.is_cpu and logits.ndim > 2 and logits.numel() > _LOGITS_AT_ONCE
+    if is_large and readout != "logit":
+        return torch.stack([of_tokens(one, sets, readout) for one in logits])
     values = logits if readout in ("logit", "log_odds") else logits.log_softmax(-1)
     if all(len(ids) == 1 for ids in sets):
         own = values[..., list(range(len(sets))), [ids[0] for ids in sets]]

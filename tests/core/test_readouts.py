@@ -241,3 +241,11 @@ def test_a_method_that_cannot_use_the_foil_says_so(llama, method):
         found = method(llama, llama.example("The sky is blue. It is", " green", foil=" cat"))
     assert any("ignores the foil" in str(warning.message) for warning in caught)
     assert found.example.has_foil
+
+
+@pytest.mark.parametrize("readout", ["log_prob", "probability", "log_odds"])
+def test_large_logits_are_read_in_pieces_to_the_same_values(readout, monkeypatch):
+    logits = torch.randn(2, 3, 2, 9, generator=torch.Generator().manual_seed(0))
+    whole = of_tokens(logits, [[1], [2, 5]], readout)
+    monkeypatch.setattr("mechattr.core.readouts._LOGITS_AT_ONCE", 1)
+    torch.testing.assert_close(of_tokens(logits, [[1], [2, 5]], readout), whole)

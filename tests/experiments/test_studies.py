@@ -207,6 +207,19 @@ def test_the_benchmark_of_many_prompts_finds_that_each_peer_agrees(tmp_path):
     assert max(differences) < 1e-3
 
 
+def test_the_gpu_benchmark_runs_on_a_cpu_with_its_own_tokenizer(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXPERIMENTS / "benchmarks")
+    gpu = importlib.import_module("gpu")
+    tiny.plain("llama").save_pretrained(tmp_path)
+    gpu.stand_in_tokenizer().save_pretrained(tmp_path)
+    flags = "--no-tests --device cpu --prompt 20 --targets 4 --prompts 5 --pairs 2 --repeats 1"
+    monkeypatch.setattr(sys, "argv", ["gpu.py", "--model", str(tmp_path), *flags.split()])
+    assert gpu.main() == 0
+    seconds = [float(line.split("|")[2]) for line in capsys.readouterr().out.splitlines()[5:]]
+    assert len(seconds) == 4
+    assert min(seconds) > 0
+
+
 def test_a_verdict_needs_an_interval_clear_of_zero(module):
     finding = module("study").finding
     up, flat = pd.Series([1.0, 2, 3, None]), pd.Series([-1.0, 1, 0, 0])
