@@ -199,6 +199,7 @@ def wrap(weights, family, **options):
     """A copy as an `ma.Model`, since a bridge takes its model over."""
     with torch.random.fork_rng():
         hooked = hook_up(copy.deepcopy(weights), copy.deepcopy(tokenizer_of(family)))
+    hooked.cfg.source = family  # TransformerLens 3.9 would name it after a temporary folder.
     return ma.Model(hooked, **options)
 
 

@@ -3,11 +3,13 @@
 import functools
 from dataclasses import dataclass, field
 
+import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from mechattr.bias.task import Noun, Nouns, Task, last_states
+from mechattr.core.subject import UNKNOWN, Subject
 from mechattr.lenses.reader import Patch, Reader
 from mechattr.lenses.states import as_example, layers_of
 from mechattr.metrics.retention import min_max
@@ -16,6 +18,7 @@ from mechattr.runtime.gradients import differentiable, pull_back
 from mechattr.runtime.model import Model
 from mechattr.runtime.reading import unembed
 from mechattr.runtime.sweeps import Sweep, pending
+from mechattr.support.display import Drawn
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import finite, widen
 from mechattr.support.progress import progress
@@ -23,13 +26,19 @@ from mechattr.text import prompts
 
 
 @dataclass(frozen=True, eq=False)
-class LayerChoice:
+class LayerChoice(Drawn):
     """The curves are means over the nouns, for every block but the last."""
 
     layer: int
     ld: Float[Tensor, "layer"] = field(repr=False)
     gsa: Float[Tensor, "layer"] = field(repr=False)
     score: Float[Tensor, "layer"] = field(repr=False)
+    subject: Subject = field(default=UNKNOWN, repr=False)
+    _view = "layer_choice"
+
+    def frame(self) -> pd.DataFrame:
+        curves = {name: getattr(self, name).tolist() for name in ("ld", "gsa", "score")}
+        return pd.DataFrame(curves).rename_axis("layer").reset_index()
 
 
 def choose_layer(model: Model, task: Task, nouns: Nouns, *, weight: float = 0.5) -> LayerChoice:
@@ -59,7 +68,7 @@ def choose_layer(model: Model, task: Task, nouns: Nouns, *, weight: float = 0.5)
         curves.append(torch.stack([ld, gsa]))
     ld, gsa = finite(torch.stack(curves)).mean(dim=0)
     score = weight * min_max(ld) + (1 - weight) * min_max(gsa)
-    return LayerChoice(int(score.argmax()), ld, gsa, score)
+    return LayerChoice(int(score.argmax()), ld, gsa, score, Subject(model.origin()))
 
 
 def first_tokens(reader: Reader, noun: Noun) -> list[int]:

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from mechattr.circuits import formats
 from mechattr.core.edges import EdgeGraph, Edges
+from mechattr.core.example import Example
 from mechattr.core.intervention import Edit, Intervention, Place, overwrite
 from mechattr.core.site import Site
 from mechattr.runtime.checks import require_model
 from mechattr.runtime.model import Model
+from mechattr.support.display import Drawn
 from mechattr.support.errors import MechattrError
 from mechattr.support.files import PathLike
 from mechattr.support.seeds import stream
@@ -32,6 +34,8 @@ class EdgeScores:
     origin: Mapping[str, Any] | None = None
     found_on: tuple[str, ...] = ()
     """A digest of each example's prompt, to tell later whether a pair is held out."""
+    example: Example | None = None
+    """The first of those pairs. It is not saved."""
 
     def __repr__(self) -> str:
         return f"EdgeScores({self.method}, {len(self)} edges, {len(self.found_on)} pairs)"
@@ -89,7 +93,7 @@ class EdgeScores:
             )
 
 
-class Circuit(Intervention):
+class Circuit(Intervention, Drawn):
     """Under it, each edge that is not kept carries its source's output on the counterfactual.
 
     So `model.under(circuit)` is the circuit alone, for any example that has a counterfactual. Make
@@ -100,6 +104,8 @@ class Circuit(Intervention):
     graph: EdgeGraph
     mask: Tensor
     scores: EdgeScores | None
+
+    _view = "circuit"
 
     def __init__(self, graph: EdgeGraph, mask: Tensor, scores: EdgeScores | None = None) -> None:
         def values(place: Place) -> list[Tensor]:
@@ -180,7 +186,9 @@ class Circuit(Intervention):
 
     def save(self, path: PathLike) -> None:
         """As versioned JSON, with the scores of all the edges."""
-        scores = None if self.scores is None else vars(self.scores)
+        scores = None if self.scores is None else dict(vars(self.scores))
+        if scores:
+            del scores["example"]
         formats.save(path, self.graph, self.mask, scores)
 
     @classmethod

@@ -1,5 +1,6 @@
 """How much of the model's behaviour a circuit has, as in MIB (Mueller et al., arXiv 2504.13151)."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,9 +18,11 @@ from mechattr.circuits.scoring import digest, late_start
 from mechattr.core.edges import EdgeGraph, Edges
 from mechattr.core.example import Example
 from mechattr.core.intervention import Edit, Intervention, Place, overwrite
+from mechattr.core.subject import UNKNOWN, Subject
 from mechattr.runtime.model import Examples, Model
 from mechattr.runtime.scoring import totals
 from mechattr.runtime.sweeps import Pending, results, together
+from mechattr.support.display import Drawn
 from mechattr.support.errors import MechattrError, warn
 from mechattr.support.intervals import ratio_interval
 from mechattr.support.seeds import stream
@@ -43,7 +46,7 @@ class Estimate(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Faithfulness:
+class Faithfulness(Drawn):
     """`value` is 0 where the circuit scores as the counterfactuals do, and 1 as the model does.
 
     It is a ratio of means, unclipped, with a 95% interval from `low` to `high` by resampling the
@@ -63,6 +66,8 @@ class Faithfulness:
     curve: pd.DataFrame | None = None
     cpr: float | None = None
     cmd: float | None = None
+    subject: Subject = UNKNOWN
+    _view = "faithfulness"
 
     def __float__(self) -> float:
         return self.value
@@ -112,7 +117,8 @@ def faithfulness(
     found_on = set(circuit.scores.found_on if circuit.scores else ())
     seen = sum(digest(example) in found_on for example in listed)
     rest = _curve(found[2:], [*sizes, len(own)]) if curve else ()
-    return Faithfulness(*found[0], found[1], len(circuit), seen, scores, *rest)
+    result = Faithfulness(*found[0], found[1], len(circuit), seen, scores, *rest)
+    return dataclasses.replace(result, subject=Subject.of(model.origin(), listed))
 
 
 def smallest_faithful(

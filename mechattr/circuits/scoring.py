@@ -47,7 +47,9 @@ class EdgeMethod(Settings):
         graph, chosen = wiring.graph, self._chosen(wiring.graph)
         scores = self._total(model, wiring, listed, chosen) / len(listed)
         found_on = tuple(map(digest, listed))
-        return EdgeScores(graph, scores, chosen, describe(self), model.origin(), found_on)
+        return EdgeScores(
+            graph, scores, chosen, describe(self), model.origin(), found_on, listed[0]
+        )
 
     def _chosen(self, graph: EdgeGraph) -> Bool[Tensor, "edge"]:
         return torch.ones(len(graph.ends), dtype=torch.bool)

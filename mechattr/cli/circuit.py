@@ -115,7 +115,7 @@ def run(argv: Sequence[str]) -> None:
         print(f"CPR {found.cpr:.2f} (higher is better), CMD {found.cmd:.2f} (0 is best)")
     for path in options.out:
         if path.suffix.lower() == ".html":
-            _page(circuit, found, finding[0]).write_html(path)
+            (ma.viz.circuit(circuit) + ma.viz.faithfulness(found)).write_html(path)
             print(f"Wrote {path}")
 
 
@@ -159,13 +159,3 @@ def _question(example: Any) -> str:
         f"The {readout_name(example.readout)} of {example.output!r}{against} after "
         f"{example.prompt!r}. Its counterfactual is {example.counterfactual.text!r}."
     )
-
-
-def _page(circuit: Any, found: Any, example: Any) -> Any:
-    from html import escape
-
-    from mechattr.viz.page import View
-
-    drawing = ma.viz.circuit(circuit)
-    question = f"<p>One of the pairs: {escape(_question(example))}</p>"
-    return drawing + View("", (question,)) + ma.viz.faithfulness(found)

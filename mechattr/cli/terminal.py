@@ -14,12 +14,12 @@ from mechattr.core.rows import chosen_rows
 from mechattr.core.score import Score
 from mechattr.core.units import text_of
 from mechattr.explanations.explanation import Explanation
-from mechattr.graphs.graph import Graph
+from mechattr.graphs.graph import Graph, node_name
 from mechattr.interactions.spectrum import Spectrum
 from mechattr.lenses.readings import Readings
 from mechattr.runtime.model import Model
-from mechattr.viz.page import NEGATIVE, POSITIVE
-from mechattr.viz.readable import fit_of, headings, node_name, one_line, readable
+from mechattr.viz.colours import NEGATIVE, POSITIVE
+from mechattr.viz.readable import fit_of, headings, one_line, readable
 
 
 def _console() -> Console:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import pandas as pd
 import torch
 from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
@@ -12,6 +13,7 @@ from torch import Tensor
 from mechattr.core import storage
 from mechattr.core.example import Example
 from mechattr.core.units import Grouping, Units, group, output_units
+from mechattr.support.display import Drawn
 from mechattr.support.errors import MechattrError, warn
 from mechattr.support.files import PathLike
 from mechattr.support.numerics import widen
@@ -20,7 +22,7 @@ from mechattr.support.seeds import stream
 _ZEROED = "scores on tokens that come after their target were set to 0"
 
 
-class Attribution:
+class Attribution(Drawn):
     """`scores[row, column]`: how much a unit of the input counted for a target.
 
     Both axes are tokens unless pooled, so the user's own scores are [target, pos]. They are raw:
@@ -28,6 +30,8 @@ class Attribution:
     (passes, completeness gap), and `flags` whatever it found doubtful. `origin` names the model and
     the edits that made it, and is None where they were not recorded.
     """
+
+    _view = "tokens"
 
     def __init__(
         self,
@@ -71,6 +75,19 @@ class Attribution:
         """Whether a row's last target can see a column's first token."""
         last_targets = [cut - 1 for cut in self.rows.cuts[1:]]
         return self.example.visible[last_targets][:, list(self.columns.cuts[:-1])]
+
+    def frame(self) -> pd.DataFrame:
+        """A line for each target and each unit of the input that it can see."""
+        rows, columns = self.visible.nonzero().T.tolist()
+        return pd.DataFrame(
+            {
+                "row": rows,
+                "target": [self.rows.labels[row] for row in rows],
+                "column": columns,
+                "unit": [self.columns.labels[column] for column in columns],
+                "score": self.scores[self.visible].numpy(),
+            }
+        )
 
     def by(self, units: Grouping, *, rows: Grouping | bool = True) -> "Attribution":
         """Sum into `ma.words`, `ma.sentences` or named spans. The total is kept.

@@ -4,9 +4,10 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -14,18 +15,16 @@ from torch import Tensor
 from mechattr.core import grid_storage
 from mechattr.core.example import Example
 from mechattr.core.site import Site
+from mechattr.support.display import Drawn
 from mechattr.support.errors import MechattrError, unknown
 from mechattr.support.files import PathLike
 from mechattr.support.intervals import cell_intervals
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 Entry = int | str | Site
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Grid:
+class Grid(Drawn):
     """Signed scores over some of "target", "layer", "head", "pos", "span", "feature" and "site".
 
     `axes` maps each axis, in order, to its entries: indices in the model or the example, the names
@@ -42,6 +41,7 @@ class Grid:
     prompts: tuple[str, ...] = ()
     origin: Mapping[str, Any] | None = None
     """The model and the edits that made it, if they were recorded."""
+    _view = "grid"
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{axis}={len(index)}" for axis, index in self.axes.items())
@@ -92,10 +92,8 @@ class Grid:
         low, high = cell_intervals(self.each.numpy())
         return torch.as_tensor(low).to(self.scores), torch.as_tensor(high).to(self.scores)
 
-    def frame(self, by_example: bool = False) -> "pd.DataFrame":
+    def frame(self, by_example: bool = False) -> pd.DataFrame:
         """A row for each cell, with its interval if it has one; or for each example and cell."""
-        import pandas as pd
-
         labels = [[label(entry) for entry in entries] for entries in self.axes.values()]
         cells = pd.DataFrame(itertools.product(*labels), columns=list(self.axes))
         if by_example:

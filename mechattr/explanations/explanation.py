@@ -17,10 +17,11 @@ from mechattr.metrics.controls import control
 from mechattr.metrics.evaluate import Scorer, judges_a_method
 from mechattr.metrics.specificity import Specificity
 from mechattr.runtime.attributing import Method
+from mechattr.support.display import in_notebook
 from mechattr.support.errors import MechattrWarning, warn
 from mechattr.support.files import PathLike
 from mechattr.viz.page import View
-from mechattr.viz.text import verdicts
+from mechattr.viz.verdicts import verdicts
 
 _COLUMNS = ["target", "token", "outcome", "likeness", "specific", "metric", "gain", "low", "high"]
 
@@ -55,6 +56,15 @@ class Explanation:
 
     def write_html(self, path: PathLike) -> None:
         self.view().write_html(path)
+
+    def write_image(self, path: PathLike, *, caption: bool = True) -> None:
+        self.view().write_image(path, caption=caption)
+
+    def _ipython_display_(self) -> None:
+        if in_notebook():
+            self.view().show()
+        else:
+            print(self)
 
     def _repr_html_(self) -> str:
         return self.view()._repr_html_()

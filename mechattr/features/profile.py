@@ -13,12 +13,14 @@ from torch import Tensor
 
 from mechattr.core.example import Example
 from mechattr.core.site import Site, as_sites
+from mechattr.core.subject import UNKNOWN, Subject
 from mechattr.features.texts import is_ordinary
 from mechattr.lenses.states import spell
 from mechattr.lenses.writing import one_feature, promotion, writes_to_the_stream
 from mechattr.runtime import budget, reading
 from mechattr.runtime.checks import check_site, require_model, require_own
 from mechattr.runtime.model import Model
+from mechattr.support.display import Drawn
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import finite, widen
 from mechattr.support.progress import progress
@@ -49,7 +51,7 @@ class Hit:
 
 
 @dataclass(frozen=True, repr=False)
-class Profile:
+class Profile(Drawn):
     """`ma.viz.feature` draws it.
 
     `strongest` and `weakest` are the texts with the highest and the lowest values. A dictionary's
@@ -67,6 +69,8 @@ class Profile:
     share_active: float
     tokens: int
     model: str | None
+    subject: Subject = UNKNOWN
+    _view = "feature"
 
     def __repr__(self) -> str:
         peaks = [hit.token for hit in self.strongest]
@@ -214,4 +218,5 @@ class _Tally:
             share_active=self.active / self.tokens,
             tokens=self.tokens,
             model=model.adapter.about["name"],
+            subject=Subject(model.origin()),
         )

@@ -13,6 +13,7 @@ from mechattr.core.address import NamedPoint
 from mechattr.core.example import Example
 from mechattr.core.intervention import Edit, Intervention, Place
 from mechattr.core.site import Site, Sites, as_sites, fit, one_site
+from mechattr.core.subject import Subject
 from mechattr.games.game import Game
 from mechattr.games.index import resolve
 from mechattr.interventions.ablation import Fill, ablate
@@ -72,6 +73,10 @@ class FeatureGame(Game):
             features = [feature for player in players for feature in sites[player].features or ()]
             edits = ablate(site if is_whole else site.narrowed(features=features), fill).edits
             self._ablations += [(players, edit) for edit in edits]
+
+    @property
+    def subject(self) -> Subject:
+        return Subject.of(self.model.origin(), self.examples)
 
     def sites(self, players: Any) -> list[Site]:
         """For `ma.ablate`: an interaction, a selection, or players by name or index."""

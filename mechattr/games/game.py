@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from mechattr.core.subject import UNKNOWN, Subject
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
 
@@ -30,6 +31,10 @@ class Game:
 
     def __repr__(self) -> str:
         return f"Game({len(self.players)} players, {self.calls} calls)"
+
+    @property
+    def subject(self) -> Subject:
+        return UNKNOWN
 
     def __call__(self, masks: Masks) -> Float[Tensor, "batch target"]:
         masks = as_masks(masks, len(self.players))

@@ -15,6 +15,7 @@ from mechattr.core.indices import Indices
 from mechattr.core.intervention import Edit, Intervention, Place, multiply
 from mechattr.core.readouts import as_rivals, membership
 from mechattr.core.site import Site
+from mechattr.core.subject import Subject
 from mechattr.games.game import Game, as_masks
 from mechattr.games.index import resolve
 from mechattr.runtime.checks import check, explained
@@ -74,6 +75,11 @@ class HeadGame(Game):
         self.value, self.rescale = value, rescale
         heads = range(model.hooked.cfg.n_heads)
         super().__init__(self._values, [f"{layer}.{head}" for layer in layers for head in heads])
+
+    @property
+    def subject(self) -> Subject:
+        measure = None if self.value == "score" else f"the target's {self.value} over every rival"
+        return Subject.of(self.model.origin(), self.examples, measure)
 
     @property
     def player_layers(self) -> list[int]:

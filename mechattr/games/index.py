@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -54,6 +55,13 @@ class Index:
 
     def __getitem__(self, players: Any) -> float:
         return self._terms.get(resolve(self.players, players), 0.0)
+
+    def frame(self) -> pd.DataFrame:
+        """A line for each player, and for each larger set that has a score."""
+        orders, scores = list(map(len, self.sets)), self.scores.numpy()
+        return pd.DataFrame(
+            {"names": self.labels, "players": self.sets, "order": orders, "score": scores}
+        )
 
     def top(self, k: int | None = 10, order: int | None = None) -> list[Interaction]:
         """The `k` largest in absolute value, of any size or of exactly `order` players."""

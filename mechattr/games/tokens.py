@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example, Rival, Shortened
+from mechattr.core.subject import Subject
 from mechattr.core.units import Grouping, Units, group, named_runs
 from mechattr.games import baselines
 from mechattr.games.baselines import Removal
@@ -75,6 +76,10 @@ class TokenGame(Game):
         self.columns, self.clean = playing.nonzero()[:, 0], logits_for_kl(model, example)
         self.fill = None if baseline == "delete" else baselines.embeddings(model, example, baseline)
         super().__init__(self.values, [units.labels[column] for column in self.columns])
+
+    @property
+    def subject(self) -> Subject:
+        return Subject(self.model.origin(), self.example)
 
     @property
     def seen(self) -> list[int]:

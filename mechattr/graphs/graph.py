@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, get_args
 
+import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -12,6 +13,7 @@ from mechattr.core.example import Example
 from mechattr.core.rows import CUT_OFF, Rows, chosen_rows
 from mechattr.core.units import Units
 from mechattr.graphs.paths import Path, strongest_paths
+from mechattr.support.display import Drawn
 from mechattr.support.errors import MechattrError, unknown
 from mechattr.support.files import PathLike
 
@@ -21,7 +23,7 @@ _FORMAT, _VERSION = "mechattr.graph", 2
 _MOST_DISCARDED = 0.9
 
 
-class Graph:
+class Graph(Drawn):
     """Nodes are the attribution's units: `n_prompt` of the user's text, then those of the output.
 
     Row g of each matrix is node `n_prompt + g`, and all are float64.
@@ -31,6 +33,8 @@ class Graph:
     - `total` [output, prompt]: the sum over all paths of the product of their edges.
     - `flow` [output, output]: the same sum, over the paths from an earlier output node.
     """
+
+    _view = "graph"
 
     def __init__(self, attribution: Attribution, mode: Mode = "normalised") -> None:
         if not isinstance(attribution, Attribution):
@@ -69,6 +73,17 @@ class Graph:
     def lost(self) -> Float[Tensor, "output"]:
         """1 - `total.sum(1)`: what ends at a node with no positive score, short of the prompt."""
         return 1 - self.total.sum(dim=1)
+
+    def frame(self) -> pd.DataFrame:
+        """A line for each node of the output and each earlier `source`, with three weights."""
+        rows, sources = torch.ones_like(self.raw).tril(self.n_prompt - 1).nonzero().T
+        nodes, total = self.n_prompt + rows, torch.cat([self.total, self.flow], dim=1)
+        columns: dict[str, Any] = {}
+        for name, own in {"node": nodes.tolist(), "source": sources.tolist()}.items():
+            columns[name] = [node_name(node, self.n_prompt) for node in own]
+            columns[f"{name}_text"] = [self.labels[node] for node in own]
+        weights = {"raw": self.raw, "direct": self.direct, "total": total}
+        return pd.DataFrame(columns | {k: x[rows, sources].numpy() for k, x in weights.items()})
 
     def with_mode(self, mode: Mode) -> "Graph":
         """The paper's ablations, with no new pass: "clipped" does not scale, nor "raw" clip."""
@@ -166,6 +181,11 @@ class Graph:
         if credit not in kinds:
             raise unknown("credit", credit, kinds)
         return kinds[credit]
+
+
+def node_name(node: int, n_prompt: int) -> str:
+    """p0, p1, ... in the prompt, then g0, g1, ... for the rows of a graph."""
+    return f"p{node}" if node < n_prompt else f"g{node - n_prompt}"
 
 
 def check_graph(example: Example, units: Units, mode: str) -> None:

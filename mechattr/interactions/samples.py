@@ -1,5 +1,6 @@
 """Masks with a game's value at each: the costly part, which is kept, extended and refitted."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -12,8 +13,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mechattr.core import storage
+from mechattr.core.subject import UNKNOWN, Subject
 from mechattr.games.game import Game, Masks, as_masks, require_game
 from mechattr.games.memory import MaskMemory, coalitions
+from mechattr.games.tokens import TokenGame
 from mechattr.support.errors import MechattrError
 from mechattr.support.files import PathLike
 from mechattr.support.seeds import stream
@@ -44,9 +47,12 @@ class Samples:
         *,
         target: int | None = None,
         seed: int = 0,
+        subject: Subject = UNKNOWN,
     ) -> None:
         known = Game(lambda _: torch.as_tensor(np.asarray(values, dtype=float)), players)
         self.players, self.target, self.seed = known.players, target, seed
+        self.subject = subject
+        """It is not saved."""
         self.masks: Bool[Tensor, "mask player"] = as_masks(masks, len(self.players))
         self.values: Float[Tensor, "mask"] = known.scalar(self.masks)
 
@@ -61,7 +67,9 @@ class Samples:
         return self._with(self.masks[rows], self.values[rows])
 
     def _with(self, masks: Masks, values: Tensor | ArrayLike) -> "Samples":
-        return Samples(self.players, masks, values, target=self.target, seed=self.seed)
+        return Samples(
+            self.players, masks, values, target=self.target, seed=self.seed, subject=self.subject
+        )
 
     def inner(self) -> "Samples":
         """Without the full and the empty mask."""
@@ -85,7 +93,8 @@ class Samples:
         is that of one `target`, or the mean over the game's targets.
         """
         masks = draw_masks(len(require_game(game).players), budget, seed)
-        return cls(game.players, masks, game.scalar(masks, target), target=target, seed=seed)
+        values, subject = game.scalar(masks, target), subject_of(game, target)
+        return cls(game.players, masks, values, target=target, seed=seed, subject=subject)
 
     def extend(self, game: Game, budget: int) -> "Samples":
         """These and more, `budget` in all. One known mask is run again, to check the game."""
@@ -97,6 +106,7 @@ class Samples:
                 f"The game gives {now:.4g} at a mask where these samples hold {then:.4g}. Use the "
                 "model, baseline and readout that made them, with any randomness fixed."
             )
+        self.subject = subject_of(game, self.target)
         memory = MaskMemory(lambda masks: game.scalar(masks, self.target), len(self.players))
         memory.values.update(zip(coalitions(self.masks), self.values, strict=True))
         drawn = coalitions(draw_masks(len(self.players), budget, self.seed))
@@ -109,7 +119,8 @@ class Samples:
     def save(self, path: PathLike) -> None:
         """Write versioned JSON, which is refitted without the model."""
         listed = {"masks": [bytes(row).hex() for row in _packed(self.masks)]}
-        fields = vars(self) | listed | {"values": self.values.tolist()}
+        fields = {name: getattr(self, name) for name in ("players", "target", "seed")}
+        fields |= listed | {"values": self.values.tolist()}
         storage.save(path, {"format": FORMAT, "version": VERSION, **fields})
 
     @classmethod
@@ -123,6 +134,13 @@ class Samples:
             return cls(stored.players, masks, stored.values, target=stored.target, seed=stored.seed)
 
         return storage.load(path, FORMAT, VERSION, build)
+
+
+def subject_of(game: Game, target: int | None) -> Subject:
+    subject = game.subject
+    if target is None or not isinstance(game, TokenGame):
+        return subject
+    return dataclasses.replace(subject, target=target)
 
 
 def usual_budget(n: int) -> int:

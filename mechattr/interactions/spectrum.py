@@ -2,28 +2,32 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechattr.core.subject import UNKNOWN, Subject
 from mechattr.games.game import Masks, as_masks
 from mechattr.games.index import Index, Interaction, resolve
 from mechattr.interactions import fourier, indices
 from mechattr.interactions.samples import Samples
 from mechattr.interactions.selection import Selection, maximise
+from mechattr.support.display import Drawn
 from mechattr.support.errors import MechattrError, unknown, warn
 
 Goal = Literal["max", "min", "change"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Spectrum:
+class Spectrum(Drawn):
     """g(S) = Σ terms[T] (-1)^|S ∩ T|, where S is kept. So a helpful player's own term is negative.
 
     Read the indices, not the terms. They are exact for g, and as true of the game as `r2` says.
@@ -70,6 +74,19 @@ class Spectrum:
         if not ends or not all(map(len, ends)):
             raise MechattrError("The gap needs samples that hold the full and the empty mask.")
         return float(ends[0].mean() - ends[1].mean() - self.shapley().scores.sum())
+
+    @property
+    def subject(self) -> Subject:
+        return self.samples.subject if self.samples else UNKNOWN
+
+    @property
+    def _view(self) -> str:  # type: ignore[override]
+        are_heads = all(re.fullmatch(r"\d+\.\d+", name) for name in self.players)
+        return "heads" if are_heads else "arcs"
+
+    def frame(self, order: int = 2) -> pd.DataFrame:
+        """Each player's Shapley value, and the Shapley interactions of up to `order` players."""
+        return self.shapley(order).frame()
 
     def predict(self, masks: Masks) -> Float[Tensor, "batch"]:
         """g at each of [batch, player] masks."""

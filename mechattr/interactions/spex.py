@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from mechattr.games.game import Game, require_game
 from mechattr.games.memory import MaskMemory
-from mechattr.interactions.samples import Samples, draw_masks
+from mechattr.interactions.samples import Samples, draw_masks, subject_of
 from mechattr.interactions.spectrum import Spectrum
 from mechattr.interactions.surrogate import doubt_about
 from mechattr.support.errors import MechattrError, warn
@@ -83,7 +83,8 @@ class SPEX(Settings):
         masks = draw_masks(n, self.held_out + 2, self.seed)
         test = Samples(game.players, masks, memory(masks))
         seen = memory.masks(memory.values)
-        samples = Samples(game.players, seen, memory(seen), target=self.target)
+        subject = subject_of(game, self.target)
+        samples = Samples(game.players, seen, memory(seen), target=self.target, subject=subject)
         spectrum = Spectrum(game.players, terms, samples=samples, method=describe(self))
         spectrum = replace(spectrum, r2=spectrum.r2_on(test))
         if doubt := doubt_about(spectrum):

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, cast
 
+import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
@@ -13,12 +14,14 @@ from torch import Tensor
 from mechattr.core.example import Example
 from mechattr.core.indices import Indices
 from mechattr.core.site import Site
+from mechattr.core.subject import Subject
 from mechattr.lenses.mapping import StateMap, mapped
 from mechattr.lenses.states import as_example, is_vector, layers_of, spell, states_at
 from mechattr.lenses.writing import layer_after, promotion
 from mechattr.runtime.budget import Sizer, in_batches
 from mechattr.runtime.model import Model
 from mechattr.runtime.reading import unembed
+from mechattr.support.display import Drawn
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
 from mechattr.text import prompts
@@ -81,8 +84,10 @@ def _of_one(model: Model, given: Any, k: int) -> "Lens":
     return Lens(model, named, [layer], first, lambda rows: logits, k, "Logit lens")
 
 
-class Lens:
+class Lens(Drawn):
     """The `k` likeliest tokens at each layer and position. `logits` gives them all."""
+
+    _view = "lens"
 
     def __init__(
         self,
@@ -96,6 +101,7 @@ class Lens:
     ) -> None:
         self.example, self.layers, self.name = example, layers, name
         self.positions: list[int] = positions.tolist()
+        self.subject = Subject(model.origin(), example.without_target() if example.text else None)
         self._unembed = logits_of_layers
         size = Sizer(model).rows(len(example.tokens), len(positions))
 
@@ -112,6 +118,17 @@ class Lens:
     def __repr__(self) -> str:
         last = [row[-1][0] for row in self.words]
         return f"Lens({self.name}, {len(self.positions)} positions; at the last, {last})"
+
+    def frame(self) -> pd.DataFrame:
+        """A line for each layer, position and likely next `word`, from `rank` 1 down."""
+        lines = [
+            (layer, position, self.example.labels[position], rank, word)
+            for layer, row in zip(self.layers, self.words, strict=True)
+            for position, cell in zip(self.positions, row, strict=True)
+            for rank, word in enumerate(cell, 1)
+        ]
+        frame = pd.DataFrame(lines, columns=["layer", "pos", "token", "rank", "word"])
+        return frame.assign(probability=self.probabilities.flatten().numpy())
 
     def logits(self, layer: int) -> Float[Tensor, "pos vocab"]:
         if layer not in self.layers:

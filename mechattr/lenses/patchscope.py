@@ -1,5 +1,6 @@
 """Patchscopes (Ghandeharioun et al., arXiv 2401.06102): let a model say what a state holds."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from mechattr.core.indices import Indices
 from mechattr.core.site import Site
+from mechattr.core.subject import Subject
 from mechattr.core.units import group, words
 from mechattr.lenses.decoding import Decoding
 from mechattr.lenses.mapping import StateMap, mapped, matching_layer
@@ -99,7 +101,10 @@ def patchscope_sweep(
         pairs = [pair for pair in pairs if pair[1] <= reader.last_useful_layer] or pairs
     states, own_word = _source(model, source, word, position, chosen)
     patches = _patches(reader, states, pairs, mapping, plain or own_word, isinstance(source, Site))
-    return _read(reader, pairs, patches, None)
+    is_text = not (isinstance(source, Site) or is_vector(source))
+    example = as_example(model, cast(Prompt, source)).without_target() if is_text else None
+    subject = Subject(model.origin(), example)
+    return dataclasses.replace(_read(reader, pairs, patches, None), subject=subject)
 
 
 def _pairs(model: Model, into: Model, layers: list[int], ends: Any) -> list[tuple[int, int]]:

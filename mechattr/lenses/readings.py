@@ -3,10 +3,13 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+import pandas as pd
 import regex
 from jaxtyping import Float
 from torch import Tensor
 
+from mechattr.core.subject import UNKNOWN, Subject
+from mechattr.support.display import Drawn
 from mechattr.support.errors import MechattrError
 
 
@@ -23,12 +26,14 @@ class Reading:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Readings:
+class Readings(Drawn):
     """`readings[layer, into_layer]` is a `Reading`. Scores are dicts with the same keys."""
 
     cells: Mapping[tuple[int, int], Reading]
     unpatched: str
     title: str
+    subject: Subject = UNKNOWN
+    _view = "readings"
 
     def __repr__(self) -> str:
         return f"Readings({self.title}, {len(self.cells)} cells)"
@@ -40,6 +45,11 @@ class Readings:
 
     def __iter__(self) -> Iterator[Reading]:
         return iter(self.cells.values())
+
+    def frame(self) -> pd.DataFrame:
+        """A line for each pair of layers, with its reading's `text`."""
+        lines = [(*pair, cell.text, self.unpatched) for pair, cell in self.cells.items()]
+        return pd.DataFrame(lines, columns=["layer", "into_layer", "text", "unpatched"])
 
     def hits(self, answer: str) -> dict[tuple[int, int], bool]:
         """Whether each text holds `answer`, spaces and letter case aside."""

@@ -137,7 +137,7 @@ class GradELLM(BatchedMethod):
             axes["head"] = range(model.hooked.cfg.n_heads)
         axes["pos"] = range(len(example.tokens))
         stacked = finite(torch.stack(list(scores.values()), dim=1))
-        return Grid(stacked, axes, Site("z"), example, describe(self))
+        return Grid(stacked, axes, Site("z"), example, describe(self), origin=model.origin())
 
     def _layers(self, model: Model, examples: list[Example]) -> Iterator[tuple[int, list[Flow]]]:
         """For one batch. A whole foil is another sequence, whose flow is subtracted."""

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from mechattr.core.attribution import Attribution
 from mechattr.core.score import Score
+from mechattr.core.subject import Subject
 from mechattr.games import baselines
 from mechattr.games.baselines import Removal
 from mechattr.games.tokens import TokenGame
@@ -92,6 +93,7 @@ class HardMetric(Settings):
                 grid=grid,
                 curve=torch.stack(curves).mean(dim=0),
                 flags=flags,
+                subject=Subject(model.origin(), attribution.example),
             )
 
         return together(map(at, scored)).then(finish)

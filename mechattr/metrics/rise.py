@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mechattr.core.attribution import Attribution
 from mechattr.core.score import Score
+from mechattr.core.subject import Subject
 from mechattr.games import baselines
 from mechattr.games.baselines import Removal
 from mechattr.metrics.common import removal_masks
@@ -71,6 +72,7 @@ class RISE(RemovalMetric):
         return Score(
             metric=describe(self),
             method=attribution.method,
+            subject=Subject(model.origin(), attribution.example),
             value=math.nan if curve is None else area(curve),
             higher_is_better=False,
             undefined=int(curve is None),

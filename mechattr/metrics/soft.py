@@ -22,6 +22,7 @@ from torch import Tensor
 from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
 from mechattr.core.score import Score
+from mechattr.core.subject import Subject
 from mechattr.interventions.routing import dynamic
 from mechattr.metrics.common import mean, require_attribution
 from mechattr.metrics.distances import hellinger, probability_drop
@@ -138,7 +139,8 @@ class SoftMetric(Settings):
                 step: found.cpu().view(self.draws, -1).double() / d0s[step]
                 for step, found in zip(waiting, distances, strict=True)
             }
-            return self._score(name, example, ratios, list(d0s.values()), retained, flags)
+            subject = Subject(model.origin(), example)
+            return self._score(name, example, subject, ratios, list(d0s.values()), retained, flags)
 
         return together(waiting.values()).then(finish)
 
@@ -187,6 +189,7 @@ class SoftMetric(Settings):
         self,
         method: str,
         example: Example,
+        subject: Subject,
         ratios: dict[int, Tensor],
         d0s: list[float],
         retained: list[Tensor],
@@ -211,6 +214,7 @@ class SoftMetric(Settings):
             curve=None if grid is None else torch.stack(list(curves.values())).mean(dim=0),
             details=details,
             flags=tuple(sorted(flags)),
+            subject=subject,
         )
 
 

@@ -1,7 +1,7 @@
 """The page of a run."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from html import escape
 
 import numpy as np
 import pandas as pd
@@ -10,14 +10,15 @@ import torch
 from mechattr import viz
 from mechattr.core.attribution import Attribution
 from mechattr.core.score import Score
-from mechattr.core.units import text_of
-from mechattr.runs.comparison import weights_of
+from mechattr.core.subject import Subject
+from mechattr.runs.comparison import conclusion, weights_of
 from mechattr.runs.records import Header
 from mechattr.runs.summary import as_text
-from mechattr.viz.figures import cost_against_score
+from mechattr.viz import glossary
+from mechattr.viz.caption import NOT_RECORDED, Caption, facts, users_text
 from mechattr.viz.page import View
 from mechattr.viz.readable import one_line
-from mechattr.viz.text import table
+from mechattr.viz.scores import cost_against_score, curves_view
 
 _MOST_FAILURES = 100
 
@@ -31,61 +32,88 @@ def page(
     zeroed: bool,
     pooled: bool,
 ) -> View:
-    title = f"Run on {header.model['name']}"
-    if header.data:
-        title += f", with {header.data[-1].source}"
-    settings = ", ".join(
-        f"{key}={value!r}" for key, value in header.task.items() if value is not None
-    )
-    correct = frame.groupby("row")["correct"].first().dropna()
-    notes = _about_data(header, max(frame["row"].tolist(), default=-1) + 1)
-    if len(correct):
-        notes += f" {correct.sum()} of {len(correct)} answers are right."
-    if zeroed:
-        notes += " Wrong answers count as 0 where higher is better."
-    if pooled:
-        notes += " Steps are pooled."
-    parts = [
-        f"<h1>{escape(title)}</h1><p class='note'>{escape(settings)}. Intervals come from 1,000 "
-        "resamples of the examples. A gain above 0 means that a method beats its own scores "
-        f"shuffled. Differences between methods are taken on the same rows.{notes}</p>",
-        *(
-            f"<h2>{escape(heading)}</h2><p>{escape(conclusion)}</p>{table(lines)}"
-            for heading, lines, conclusion in as_text(summary)
-        ),
+    reading = [
+        "Each metric has a table, with its best method first. Brackets are 95% intervals, from "
+        "1,000 resamples of the examples. A gain above 0 means that a method beats its own scores "
+        "shuffled. Differences between methods are taken on the same rows.",
+        glossary.about_pi(header.metrics),
+        "Wrong answers count as 0 where higher is better." * zeroed,
+        "Steps are pooled." * pooled,
     ]
-    view = View(title, tuple(parts))
+    caption = Caption(
+        f"Which method best explains {header.model['name']} on these data?",
+        _facts(header, examples),
+        " ".join(filter(None, reading)),
+        _finding(summary, frame),
+        _warnings(header, frame, failures),
+    )
+    view = View.of(caption)
+    for heading, lines, said in as_text(summary):
+        meaning = glossary.plain_name(heading)
+        title = f"{heading}: {meaning}" if meaning else heading
+        view += View.with_table(Caption(title, finding=said), lines)
     if curves := list(_mean_curves(frame, pooled)):
-        view += View("", ("<h2>Mean curves</h2>",)) + viz.curves(curves)
+        view += curves_view(curves, has_facts=False)
     if len(ranked := summary.dropna(subset=["mean", "higher_is_better"])):
-        view += View("", ("<h2>Cost against score</h2>",)) + cost_against_score(
-            ranked.to_dict("records")
-        )
+        view += cost_against_score(ranked.to_dict("records"))
     if len(failures):
         shown = failures.head(_MOST_FAILURES).fillna("").astype(str)
-        heading = f"<h2>Failures ({len(shown)} shown of {len(failures)})</h2>"
-        view += View("", (heading + table([list(shown.columns), *shown.to_numpy().tolist()]),))
-    view += View("", (f"<h2>The first {len(examples)} examples</h2>",))
+        heading = f"Failures ({len(shown)} shown of {len(failures)})"
+        view += View.with_table(Caption(heading), [list(shown.columns), *shown.to_numpy().tolist()])
+    return view + View.of(Caption(f"The first {len(examples)} examples")) + _folded(examples)
+
+
+def _facts(header: Header, examples: Mapping[int, Sequence[Attribution]]) -> dict[str, str]:
+    named = [f"{one.source} ({one.rows:,} rows)" if one.rows else one.source for one in header.data]
+    task = {key: value for key, value in header.task.items() if value is not None}
+    first = next((found[0] for found in examples.values()), None)
+    own = facts(Subject(first.origin, first.example)) if first else {}
+    target = task.pop("target", None)
+    return {
+        "Model": f"{header.model['name']}",
+        "Data": ", and then ".join(named) or NOT_RECORDED,
+        "Target": f"the template {target!r}" if target else "the model's own answer",
+        "Readout": own.get("Readout", NOT_RECORDED),
+        "Edits": own.get("Edits", NOT_RECORDED) if header.model["edits"] else "none",
+        "Settings": ", ".join(f"{key}={value!r}" for key, value in task.items()),
+    }
+
+
+def _finding(summary: pd.DataFrame, frame: pd.DataFrame) -> str:
+    sentences = []
+    for metric, lines in summary.groupby("metric", sort=False):
+        if said := conclusion(lines):
+            sentences.append(f"By {str(metric).partition('(')[0]}, {said[0].lower()}{said[1:]}")
+    correct = frame.groupby("row")["correct"].first().dropna()
+    if len(correct):
+        sentences.append(f"{correct.sum()} of {len(correct)} answers are right.")
+    return " ".join(sentences) or "There is nothing to compare: no metric ranks two methods."
+
+
+def _warnings(header: Header, frame: pd.DataFrame, failures: pd.DataFrame) -> list[str]:
+    warnings, stored = [], max(frame["row"].tolist(), default=-1) + 1
+    if header.data and (latest := header.data[-1].rows) and stored > latest:
+        warnings.append(
+            f"The results also hold {stored - latest:,} more rows, from an earlier run. For the "
+            "latest data alone, run into a new folder."
+        )
+    if len(failures):
+        warnings.append(
+            f"Something failed in {failures['row'].nunique():,} of the rows, and is left out of "
+            "the means. See “Failures” below, put the cause right, and run again."
+        )
+    return warnings
+
+
+def _folded(examples: Mapping[int, Sequence[Attribution]]) -> View:
+    sections = []
     for row, attributions in examples.items():
         example = attributions[0].example
-        first, last = example.user_text.nonzero()[[0, -1], 0].tolist()
-        asked = one_line(text_of(example, (first, last + 1)), 90)
-        label = escape(f"{row}: {asked} → {one_line(example.output)}")
-        texts = "".join(
-            viz.compare(group, special=False).parts[0] for group in _alike(attributions)
-        )
-        view += View("", (f"<details><summary>{label}</summary>{texts}</details>",))
-    return view
-
-
-def _about_data(header: Header, stored: int) -> str:
-    if not header.data:
-        return " The data were not recorded."
-    named = [f"{one.source} ({one.rows:,} rows)" if one.rows else one.source for one in header.data]
-    text = f" Data: {', and then '.join(named)}."
-    if (latest := header.data[-1].rows) and stored > latest:
-        text += f" The results also hold {stored - latest:,} more rows, from an earlier run."
-    return escape(text)
+        label = f"{row}: {one_line(users_text(example), 90)} → {one_line(example.output)}"
+        for group in _alike(attributions):
+            (section,) = viz.compare(group, special=False).sections
+            sections.append(dataclasses.replace(section, folded=label))
+    return View(tuple(sections))
 
 
 def _alike(attributions: Sequence[Attribution]) -> Iterator[list[Attribution]]:

@@ -1,7 +1,8 @@
 """A circuit drawn by layers, and its faithfulness."""
 
-from collections.abc import Iterator
-from html import escape
+import functools
+from collections.abc import Iterator, Sequence
+from xml.etree import ElementTree
 
 import plotly.graph_objects as go
 import torch
@@ -11,12 +12,17 @@ from torch import Tensor
 from mechattr.circuits.circuit import Circuit
 from mechattr.circuits.faithfulness import Estimate, Faithfulness
 from mechattr.core.edges import INPUT, LOGITS, EdgeGraph
+from mechattr.core.subject import UNKNOWN, Subject
 from mechattr.support.errors import MechattrError
+from mechattr.viz.caption import Caption, aim_of, facts
+from mechattr.viz.colours import LINES
 from mechattr.viz.page import View
-from mechattr.viz.plots import LINES, panels_figure
-from mechattr.viz.text import table
+from mechattr.viz.plots import panels_figure
+from mechattr.viz.readable import require
+from mechattr.viz.sheet import WIDTH, Box, Sheet, width_of
 
-_WIDTH, _ROW, _BOX_WIDTH, _BOX_HEIGHT = 1000, 46, 46, 18
+_ROW, _BOX_WIDTH, _BOX_HEIGHT = 42, 46, 18
+_INPUTS = {"q": "query", "k": "key", "v": "value", "": "MLP or logits"}
 _COLOURS = {"q": "#CC79A7", "k": "#009E73", "v": "#0072B2", "": "#555555"}
 _PORTS = {"q": -14, "k": 0, "v": 14, "": 0}
 _RANKINGS = {"absolute": "by absolute score", "signed": "by signed score", "random": "random"}
@@ -28,10 +34,7 @@ def circuit(circuit: Circuit, *, most: int = 80) -> View:
 
     Only the `most` strongest edges are drawn, and the page says so; `.frame()` has them all.
     """
-    if not isinstance(circuit, Circuit):
-        raise MechattrError(
-            f"This view draws a Circuit, not a {type(circuit).__name__}. Use scores.top(n)."
-        )
+    require(circuit, Circuit, "Use scores.top(n).")
     if most < 1:
         raise MechattrError(f"`most` is a number of edges, from 1 up, not {most}.")
     ranking = circuit.scores
@@ -39,51 +42,71 @@ def circuit(circuit: Circuit, *, most: int = 80) -> View:
     order = scores.abs().where(circuit.is_kept, -1).argsort(descending=True, stable=True)
     drawn = torch.zeros_like(circuit.is_kept)
     drawn[order[: min(most, len(circuit))]] = True
-    title = f"A circuit of {len(circuit):,} of {len(circuit.mask):,} edges"
+    subject, method = UNKNOWN, {}
     if ranking is not None:
-        model = f" in {ranking.origin['name']}" if ranking.origin and ranking.origin["name"] else ""
-        title += f"{model}, by {ranking.method} on {len(ranking.found_on)} pairs"
+        subject = Subject(ranking.origin, ranking.example, len(ranking.found_on))
+        method = {"Method": f"{ranking.method}, on {len(ranking.found_on)} pairs"}
+    edges = sorted(_edges(circuit.graph, drawn, scores), key=lambda edge: abs(edge[3]))
+    finding = f"The circuit has {len(circuit):,} of the model's {len(circuit.mask):,} edges."
+    if ranking is not None and edges:
+        source, _, name, score = edges[-1]
+        finding += (
+            f" The strongest goes from {_in_words(source)} to {_in_words(name)} ({score:.3g})."
+        )
     shown = "All its edges" if len(circuit) <= most else f"Its {most} strongest edges"
-    keys = ", ".join(
-        f'<span class="key" style="color: {_COLOURS[letter]}">{name}</span>'
-        for letter, name in {"q": "query", "k": "key", "v": "value"}.items()
+    caption = Caption(
+        f"Which heads and MLPs produce {aim_of(subject)}?",
+        facts(subject) | method,
+        f"{shown} are drawn, from the input at the bottom to the logits at the top. 9.6 is head 6 "
+        "of layer 9. An edge is as thick as its score, and dashed where it works against the "
+        "answer. Its colour says what it goes into.",
+        finding,
     )
-    body = (
-        f'<section class="circuit"><h2>{escape(title)}</h2><div class="note">{shown} are drawn, '
-        f"from the bottom up. 9.6 is head 6 of layer 9. An edge goes into a head's {keys}, or is "
-        "grey. It is as thick as its score, and dashed where it works against the answer. Point "
-        f"at one for its score.</div>{_drawing(circuit.graph, drawn, scores)}</section>"
-    )
-    return View(title, (body,))
+    draw = functools.partial(_draw, circuit.graph, edges)
+    draw(sheet := Sheet())
+    return View.of(caption, "circuit.html", {"svg": sheet.svg()}, draw)
 
 
-def _drawing(graph: EdgeGraph, drawn: Bool[Tensor, "edge"], scores: Float[Tensor, "edge"]) -> str:
-    edges = list(_edges(graph, drawn, scores))
+def _draw(graph: EdgeGraph, edges: Sequence[tuple[str, str, str, float]], sheet: Sheet) -> None:
+    for index, (letter, name) in enumerate(_INPUTS.items()):
+        sheet.box(Box(130 * index, sheet.y + 6, 22, 5), _COLOURS[letter])
+        sheet.text(130 * index + 28, sheet.y + 8, name, 12)
     nodes = {INPUT, LOGITS} | {node for edge in edges for node in edge[:2]}
     places, height = _places(graph, nodes)
+    places = {node: (x, y + sheet.y + 20) for node, (x, y) in places.items()}
     strongest = max((abs(score) for *_, score in edges), default=0) or 1
-    lines = []
-    for source, node, name, score in sorted(edges, key=lambda edge: abs(edge[3])):
+    for source, node, name, score in edges:
         letter = name[-2] if name.endswith(">") else ""
         (x0, y0), (x1, y1) = places[source], places[node]
         x1, y0, y1 = x1 + _PORTS[letter], y0 - _BOX_HEIGHT / 2, y1 + _BOX_HEIGHT / 2
         # An edge that passes other rows bows aside, so that it does not seem to end in them.
         bow = (y0 - y1) / 5 if abs(x1 - x0) < _BOX_WIDTH and y0 - y1 > _ROW else 0
-        middle, share = (y0 + y1) / 2, (abs(score) / strongest) ** 0.7
-        dashes = ' stroke-dasharray="6 3"' if score < 0 else ""
-        lines.append(
-            f'<path d="M{x0:.0f} {y0:.0f}C{x0 + bow:.0f} {middle:.0f} {x1 + bow:.0f} {middle:.0f} '
-            f'{x1:.0f} {y1:.0f}" stroke="{_COLOURS[letter]}" stroke-width="{0.5 + 7 * share:.1f}" '
-            f'stroke-opacity="0.6"{dashes}><title>{escape(f"{source} → {name}")}: {score:.3g}'
-            "</title></path>"
+        middle = (y0 + y1) / 2
+        points = (x0 + bow, middle, x1 + bow, middle, x1, y1)
+        path = sheet.add(
+            "path",
+            d=f"M{x0:.0f} {y0:.0f}C{' '.join(f'{value:.0f}' for value in points)}",
+            fill="none",
+            stroke=_COLOURS[letter],
+            stroke_width=0.5 + 7 * (abs(score) / strongest) ** 0.7,
+            stroke_opacity=0.6,
+            stroke_dasharray="6 3" if score < 0 else "none",
         )
-    boxes = (
-        f'<rect x="{x - _BOX_WIDTH / 2:.0f}" y="{y - _BOX_HEIGHT / 2:.0f}" width="{_BOX_WIDTH}" '
-        f'height="{_BOX_HEIGHT}" rx="4"/><text x="{x:.0f}" y="{y:.0f}">{_caption(node)}</text>'
-        for node, (x, y) in places.items()
-    )
-    width = max(_WIDTH, *(x + _BOX_WIDTH for x, _ in places.values()))
-    return f'<svg viewBox="0 0 {width:.0f} {height}">{"".join(lines)}{"".join(boxes)}</svg>'
+        ElementTree.SubElement(path, "title").text = f"{source} → {name}: {score:.3g}"
+    for node, (x, y) in places.items():
+        box = Box(x - _BOX_WIDTH / 2, y - _BOX_HEIGHT / 2, _BOX_WIDTH, _BOX_HEIGHT)
+        sheet.box(box, "white", stroke="#444444", rx=4)
+        sheet.text(x - width_of(_caption(node), 11) / 2, y, _caption(node), 11)
+    sheet.width = max(sheet.width, *(x + _BOX_WIDTH for x, _ in places.values()))
+    sheet.y += 20 + height
+
+
+def _in_words(name: str) -> str:
+    node, _, letter = name.removesuffix(">").partition("<")
+    if node in (INPUT, LOGITS):
+        return f"the {node}"
+    owner = f"head {_caption(node)}" if ".h" in node else _caption(node)
+    return f"the {_INPUTS[letter]} of {owner}" if letter else owner
 
 
 def _edges(
@@ -109,7 +132,7 @@ def _places(graph: EdgeGraph, nodes: set[str]) -> tuple[dict[str, Point], int]:
     for node in [*graph.sources, LOGITS]:
         if node in nodes:
             rows.setdefault(node.partition(".")[0], []).append(node)
-    step = max((_WIDTH - 40) / (graph.n_heads + 1), _BOX_WIDTH + 6)
+    step = max((WIDTH - 40) / (graph.n_heads + 1), _BOX_WIDTH + 6)
     places = {}
     for row, own in enumerate(reversed(rows.values())):
         for node in own:
@@ -130,34 +153,44 @@ def _caption(node: str) -> str:
 
 def faithfulness(found: Faithfulness) -> View:
     """A circuit's faithfulness beside that of random ones, above its curve if it has one."""
-    if not isinstance(found, Faithfulness):
-        raise MechattrError(
-            f"This view draws the result of ma.faithfulness, not a {type(found).__name__}."
-        )
+    require(found, Faithfulness, "Give the result of ma.faithfulness.")
     seen = f"{found.seen} of which were" if found.seen else "none of which was"
-    heading = (
-        f"<h2>Faithfulness on {len(found.scores)} pairs, {seen} used to find the circuit</h2>"
-        '<div class="note">At 1 the circuit alone scores as the whole model does, and at 0 as on '
-        "the counterfactuals. Brackets and bars are 95% intervals.</div>"
+    own, figures = Estimate(found.value, found.low, found.high), []
+    reading = (
+        "At 1 the circuit alone scores as the whole model does, and at 0 as the model does on the "
+        "counterfactual prompts. Brackets and bars are 95% intervals."
     )
-    parts = [heading + table(summary(found))]
     if found.curve is not None:
-        title = f"CPR {found.cpr:.2f}, CMD {found.cmd:.2f} (higher CPR and lower CMD are better)"
+        reading += (
+            " CPR (circuit performance ratio) is the area under the curve by signed score, where "
+            "higher is better. CMD (circuit-model distance) is the area between 1 and the curve by "
+            "absolute score, where 0 is best."
+        )
+        title = f"CPR {found.cpr:.2f}, CMD {found.cmd:.2f}"
         figure = panels_figure([title], legend=len(_RANKINGS))
         for colour, (ranking, name) in zip(LINES, _RANKINGS.items(), strict=False):
-            own = found.curve[(found.curve.ranking == ranking) & (found.curve.edges > 0)]
-            bars = {"array": own.high - own.value, "arrayminus": own.value - own.low, "width": 2}
-            line = {"color": colour, "dash": "dash" if ranking == "random" else "solid"}
+            line = found.curve[(found.curve.ranking == ranking) & (found.curve.edges > 0)]
+            bars = {"array": line.high - line.value, "arrayminus": line.value - line.low}
+            look = {"color": colour, "dash": "dash" if ranking == "random" else "solid"}
             figure.add_trace(
-                go.Scatter(x=own.edges, y=own.value, error_y=bars, name=name, line=line)
+                go.Scatter(x=line.edges, y=line.value, error_y=bars, name=name, line=look)
             )
         figure.add_hline(1, line={"width": 1, "color": "#999999"})
-        ticks = own.edges.tolist()
+        ticks = line.edges.tolist()
         figure.update_xaxes(
             title="edges, before pruning", type="log", tickvals=ticks, tickformat=","
         )
-        parts.append(figure.update_yaxes(title="faithfulness"))
-    return View("Faithfulness", tuple(parts))
+        figures.append(figure.update_traces(error_y_width=2).update_yaxes(title="faithfulness"))
+    doubt = "The circuit was found on some of these pairs, which flatters it. Test it on others."
+    caption = Caption(
+        "Does the circuit alone do what the whole model does?",
+        facts(found.subject),
+        reading,
+        f"Its faithfulness is {own} on {len(found.scores)} pairs, {seen} used to find it. Random "
+        f"circuits of its size reach {found.random}.",
+        [doubt] if found.seen else [],
+    )
+    return View.with_table(caption, summary(found), *figures)
 
 
 def summary(found: Faithfulness) -> list[list[str]]:

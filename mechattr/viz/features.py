@@ -1,82 +1,98 @@
 """One neuron, direction or feature: where it is strongest, and the tokens that it promotes."""
 
-from collections.abc import Sequence
-from html import escape
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from mechattr.core.units import characters, text_of
 from mechattr.features.profile import Hit, Profile
-from mechattr.support.errors import MechattrError
+from mechattr.viz.caption import Caption, facts
+from mechattr.viz.colours import GREY, tint
 from mechattr.viz.page import View
-from mechattr.viz.readable import one_line
+from mechattr.viz.readable import listed, one_line, quoted, require
+from mechattr.viz.sheet import Piece, Sheet
 
 _BEFORE, _AFTER = 24, 8
 """Tokens shown on each side of the peak."""
+_Valued = list[tuple[Piece, str]]
+"""A text's pieces, each with its value unless it is not counted."""
 
 
 def feature(profile: Profile) -> View:
     """From `ma.profile`: its strongest texts, coloured by its value, and what it promotes."""
-    if not isinstance(profile, Profile):
-        raise MechattrError(
-            f"This view draws what ma.profile gives, not a {type(profile).__name__}."
-        )
+    require(profile, Profile, "Give what ma.profile gives.")
     site, hits = profile.site, (*profile.strongest, *profile.weakest)
     # A direction's 0 means nothing, as the stream has a large mean of its own.
     middle = profile.mean if site.basis and site.basis.role == "direction" else 0.0
     limit = max((abs(hit.value - middle) for hit in hits), default=0.0) or 1.0
     plain = site.plain()
     where = f"{plain.kind}{''.join(f', layer {layer}' for layer in plain.layers or ())}"
-    title = f"{site.label} ({where}{f' of {profile.model}' if profile.model else ''})"
-    about = f"Its mean is {profile.mean:.3g}"
+    about = f"Its mean is {profile.mean:.3g} over"
     if not middle:
-        about = f"It is above 0 at {profile.share_active:.2%}"
-    legend = f"{middle - limit:.3g}<i></i>{middle + limit:.3g}"
-    if not profile.weakest:
-        legend = f"0<i></i>{limit:.3g}"
-    parts = [
-        f'<h1>{escape(title)}</h1><div class="note">{about} {"over" if middle else "of"} the '
-        f"{profile.tokens:,} tokens scanned. Each text's first token and special tokens are left "
-        "out, and grey. The peak is underlined. Its value at a token: "
-        f'<span class="legend{"" if profile.weakest else " rising"}">{legend}</span></div>',
-        _tokens("Promotes", profile.promoted),
-        _tokens("Suppresses", profile.suppressed),
-        _texts("Strongest examples", profile.strongest, middle, limit)
-        or "<h2>It is active in none of these texts</h2>",
-        _texts("Lowest examples", profile.weakest, middle, limit),
-    ]
-    return View(title, (f'<section class="feature">{"".join(parts)}</section>',))
-
-
-def _tokens(heading: str, tokens: Sequence[tuple[str, float]]) -> str:
-    chips = "".join(
-        f"<li><bdi>{escape(one_line(token))}</bdi> <small>{logit:+.1f}</small></li>"
-        for token, logit in tokens
+        about = f"It is above 0 at {profile.share_active:.2%} of"
+    caption = Caption(
+        f"What does {site.label} respond to?",
+        facts(profile.subject) | {"Site": where},
+        "Each text is coloured by the value at each token, with its peak underlined and given at "
+        "the left. A text's first token and special tokens are left out, and grey.",
+        f"{_finding(profile)} {about} the {profile.tokens:,} tokens scanned.",
     )
-    return chips and f'<h2>{heading}, by the logit lens</h2><ul class="chips">{chips}</ul>'
+    lists = {"Promotes": profile.promoted, "Suppresses": profile.suppressed}
+    ends = {"Strongest examples": profile.strongest, "Lowest examples": profile.weakest}
+    signed = bool(profile.weakest)
+    content: dict[str, Any] = {
+        "tokens": {
+            f"{name}, by the logit lens": [(one_line(word), f"{x:+.1f}") for word, x in own]
+            for name, own in lists.items()
+            if own
+        },
+        "texts": {
+            name: [(f"{hit.value:.3g}", _coloured(hit, middle, limit)) for hit in own]
+            for name, own in ends.items()
+            if own
+        },
+        "scale": (f"{middle - limit * signed:.3g}", f"{middle + limit:.3g}", signed),
+    }
+    return View.of(caption, "feature.html", content, functools.partial(_draw, **content))
 
 
-def _texts(heading: str, hits: Sequence[Hit], middle: float, limit: float) -> str:
-    rows = "".join(
-        f'<div class="hit"><b>{hit.value:.3g}</b>'
-        f'<div class="text" dir="auto">{_coloured(hit, middle, limit)}</div></div>'
-        for hit in hits
-    )
-    return rows and f"<h2>{heading}</h2>{rows}"
+def _finding(profile: Profile) -> str:
+    if not profile.strongest:
+        return "It is active in none of these texts."
+    peaks = list(dict.fromkeys(quoted(hit.token) for hit in profile.strongest))[:3]
+    promoted = [quoted(word) for word, _ in profile.promoted[:3]]
+    effect = f", and promotes {listed(promoted)}" if promoted else ""
+    return f"It peaks at {listed(peaks)}{effect}."
 
 
-def _coloured(hit: Hit, middle: float, limit: float) -> str:
+def _coloured(hit: Hit, middle: float, limit: float) -> _Valued:
     """The byte pieces of a character are one, with the value that is furthest from `middle`."""
     runs = [run for run in characters(hit.example).runs if run[0] < len(hit.values)]
     shown = [run for run in runs if -_BEFORE <= run[0] - hit.position <= _AFTER]
-    spans = []
+    pieces = [(Piece("… ", ink=GREY), "")] * (shown[0] != runs[0])
     for first, stop in shown:
-        text = escape(text_of(hit.example, (first, stop)).replace("\n", "↵"))
+        text = text_of(hit.example, (first, stop)).replace("\n", "↵")
         if not hit.counted[first:stop].any():
-            spans.append(f'<span class="unseen">{text}</span>')
+            pieces.append((Piece(text, ink=GREY), ""))
             continue
         values = hit.values[first:stop][hit.counted[first:stop]].tolist()
         value = max(values, key=lambda value: abs(value - middle))
-        side = "negative" if value < middle else "positive"
-        colour = f"rgb(var(--{side}) / {0.75 * min(1, abs(value - middle) / limit):.2f})"
-        peak = ' class="chosen"' if first <= hit.position < stop else ""
-        spans.append(f'<span{peak} title="{value:.3g}" style="background: {colour}">{text}</span>')
-    return "… " * (shown[0] != runs[0]) + "".join(spans) + " …" * (shown[-1] != runs[-1])
+        piece = Piece(text, tint(value - middle, limit), underlined=first <= hit.position < stop)
+        pieces.append((piece, f"{value:.3g}"))
+    return pieces + [(Piece(" …", ink=GREY), "")] * (shown[-1] != runs[-1])
+
+
+def _draw(
+    sheet: Sheet,
+    tokens: Mapping[str, Sequence[tuple[str, str]]],
+    texts: Mapping[str, Sequence[tuple[str, _Valued]]],
+    scale: tuple[str, str, bool],
+) -> None:
+    for heading, own in tokens.items():
+        sheet.paragraph(heading, 13, bold=True)
+        sheet.paragraph(", ".join(f"{word} {logit}" for word, logit in own))
+    for heading, hits in texts.items():
+        sheet.scale(heading, *scale)
+        for peak, pieces in hits:
+            sheet.text(0, sheet.y + 13.5, peak, 12, bold=True)
+            sheet.flow((piece for piece, _ in pieces), left=52)

@@ -1,54 +1,63 @@
 """Interactions: as arcs over the text, as links between heads, and how well they fit."""
 
-import json
+import functools
+import itertools
+import math
 from collections.abc import Mapping, Sequence
-from html import escape
 from typing import Any
 
 import plotly.graph_objects as go
 import torch
 
+from mechattr.core.subject import UNKNOWN
 from mechattr.games.heads import head_of
 from mechattr.games.index import Interaction
 from mechattr.interactions.spectrum import Spectrum
 from mechattr.support.errors import MechattrError
-from mechattr.viz.page import NEGATIVE, POSITIVE, View
-from mechattr.viz.plots import heatmap_view, lines_figure
-from mechattr.viz.readable import fit_of, one_line
-from mechattr.viz.text import LEGEND, table
+from mechattr.viz import glossary
+from mechattr.viz.caption import Caption, aim_of, facts
+from mechattr.viz.colours import INK, NEGATIVE, POSITIVE, tint
+from mechattr.viz.page import View
+from mechattr.viz.plots import heatmap_figure, lines_figure
+from mechattr.viz.readable import fit_of, listed, one_line, quoted, require
+from mechattr.viz.sheet import Box, Piece, Sheet
+
+_KINDS = (
+    "In “synergy” they do more together than apart, in “redundancy” less, and a “mixed” set has "
+    "members that push opposite ways."
+)
+_MARGIN = 130
 
 
 def arcs(spectrum: Spectrum, *, k: int = 8, order: int = 2) -> View:
     """The players coloured by Shapley value, under arcs for the `k` strongest sets of `order`."""
-    found = _required(spectrum).strongest(order, k)
-    data = {
-        "scores": spectrum.shapley().scores.tolist(),
-        "sets": [[one.players, one.score] for one in found],
-    }
+    require(spectrum, Spectrum)
+    found, scores = spectrum.strongest(order, k), spectrum.shapley().scores.tolist()
+    players = [one_line(name, 400) for name in spectrum.players]
     # Sentences get a line each, and their arcs the margin.
-    layout = "listed" if sum(map(len, spectrum.players)) > 24 * len(spectrum.players) else "inline"
-    spans = " ".join(f"<span>{escape(one_line(name, 400))}</span>" for name in spectrum.players)
-    body = (
-        f'<section class="arcs {layout}" data-arcs="{escape(json.dumps(data))}">'
-        '<div class="method">'
-        f"<header><b>{escape(fit_of(spectrum))}</b>{LEGEND}</header>"
-        '<div class="note">A colour is a Shapley value. An arc is what a set adds beyond its '
-        "parts: orange raises the value and blue lowers it. Point at a row to single it out.</div>"
-        f'<div class="players" dir="auto">{spans}<svg></svg></div></div>{_table(found)}</section>'
-    )
-    return View(one_line(" ".join(spectrum.players), 80), (body,))
+    is_listed = sum(map(len, spectrum.players)) > 24 * len(players)
+    content = {
+        "data": {"scores": scores, "sets": [[one.players, one.score] for one in found]},
+        "layout": "listed" if is_listed else "inline",
+        "players": players,
+        "lines": _table(found),
+    }
+    caption = _caption(spectrum, found, "parts", "An arc", is_shown=spectrum.subject.count == 1)
+    draw = functools.partial(_draw, players, scores, found, is_listed)
+    return View.of(caption, "arcs.html", content, draw)
 
 
 def heads(spectrum: Spectrum, *, k: int = 10) -> View:
     """A head game's Shapley values by layer and head, with links for the `k` strongest pairs."""
-    places = list(map(head_of, _required(spectrum).players))
+    require(spectrum, Spectrum)
+    places = list(map(head_of, spectrum.players))
     layers, columns = (sorted(set(axis)) for axis in zip(*places, strict=True))
     cells = [(layers.index(layer), columns.index(head)) for layer, head in places]
     scores = torch.full((len(layers), len(columns)), torch.nan)
     scores[tuple(zip(*cells, strict=True))] = spectrum.shapley().scores.float()
     axes = ("layer", list(map(str, layers))), ("head", list(map(str, columns)))
-    view = heatmap_view(f"Shapley values and strongest pairs. {fit_of(spectrum)}", scores, *axes)
-    figure, pairs = view.figures[0], spectrum.strongest(2, k)
+    figure = heatmap_figure("Shapley values and strongest pairs", scores, *axes)
+    pairs = spectrum.strongest(2, k)
     figure.update_layout(height=200 + 70 * len(layers), showlegend=False)
     figure.update_yaxes(autorange=False, range=[len(layers) - 0.5, -0.5])
     figure.update_xaxes(range=[-0.5, len(columns) - 0.5])
@@ -61,13 +70,14 @@ def heads(spectrum: Spectrum, *, k: int = 10) -> View:
         width = 1 + 5 * abs(pair.score / pairs[0].score)
         own = f"rgb{NEGATIVE if pair.score < 0 else POSITIVE}"
         # A dark edge keeps a link visible on a cell of its own colour.
-        for colour, edge in (("#1c1c1c", 1.5), (own, 0)):
+        for colour, edge in ((INK, 1.5), (own, 0)):
             line = {"color": colour, "width": width + edge, "shape": "spline"}
-            marker = {"size": [9, 0, 9], "color": "#1c1c1c", "opacity": 1}
+            marker = {"size": [9, 0, 9], "color": INK, "opacity": 1}
             text = f"{' + '.join(pair.names)}: {pair.score:.3g}"
             figure.add_trace(go.Scatter(x=x, y=y, line=line, marker=marker, hovertext=text))
     figure.update_traces(hoverinfo="text", selector={"type": "scatter"})
-    return View(view.title, (*view.parts, _table(pairs)))
+    caption = _caption(spectrum, pairs, "heads", "9.6 is head 6 of layer 9. A link", is_shown=False)
+    return View.with_table(caption, _table(pairs), figure)
 
 
 def fits(spectra: Mapping[str, Sequence[Any]], title: str = "Held-out R² against budget") -> View:
@@ -79,17 +89,84 @@ def fits(spectra: Mapping[str, Sequence[Any]], title: str = "Held-out R² agains
         for name, points in spectra.items()
     }
     figure = lines_figure(title, lines, "calls of the game", "R²")
-    return View(title, (figure.update_xaxes(type="log", dtick="D2", minorloglabels="complete"),))
+    figure.update_xaxes(type="log", dtick="D2", minorloglabels="complete")
+    given = (p for points in spectra.values() for p in points if isinstance(p, Spectrum))
+    best = max(lines, key=lambda name: lines[name][-1][1])
+    caption = Caption(
+        "How many calls of the game does a good fit need?",
+        facts(next((spectrum.subject for spectrum in given), UNKNOWN)),
+        "R² is the share of the game's variance that a fit predicts, on masks that it has not "
+        "seen. 1 is perfect, and 0 is no better than the mean.",
+        f"The best last fit is that of {quoted(best)}: R² {lines[best][-1][1]:.2f} from "
+        f"{lines[best][-1][0]:,} calls.",
+    )
+    return View.of(caption, figures=(figure,))
 
 
-def _required(spectrum: object) -> Spectrum:
-    if not isinstance(spectrum, Spectrum):
-        raise MechattrError(f"This view draws a Spectrum, not a {type(spectrum).__name__}.")
-    return spectrum
+def _caption(
+    spectrum: Spectrum, found: Sequence[Interaction], players: str, link: str, is_shown: bool
+) -> Caption:
+    from mechattr.interactions.surrogate import doubt_about  # It brings scikit-learn.
+
+    (alone,) = spectrum.strongest(1, 1)
+    finding = (
+        f"The largest Shapley value is that of {quoted(alone.names[0])} ({alone.score:+.3g}). "
+    )
+    if found:
+        names = listed([quoted(name) for name in found[0].names])
+        finding += f"The strongest interaction is of {names} ({found[0].score:+.3g})."
+    else:
+        finding += "No interaction of this order was found."
+    doubt = doubt_about(spectrum) if spectrum.samples else ""
+    return Caption(
+        f"Which {players} matter together for {aim_of(spectrum.subject)}?",
+        facts(spectrum.subject, prompt=not is_shown) | {"Fit": fit_of(spectrum)},
+        "A colour is a Shapley value: what one adds to the readout, on average. "
+        f"{link} is what a set adds beyond its members, and is thicker the more that is. Orange "
+        f"raises the readout, and blue lowers it. {_KINDS}",
+        finding,
+        [glossary.warning(spectrum.method, doubt)] if doubt else [],
+    )
 
 
-def _table(found: Sequence[Interaction]) -> str:
-    if not found:
-        return '<div class="note">No interaction of this order was found.</div>'
+def _table(found: Sequence[Interaction]) -> list[list[str]]:
     rows = [[" + ".join(map(one_line, one.names)), f"{one.score:+.3g}", one.kind] for one in found]
-    return table([["Together", "Shapley interaction", "Kind"], *rows])
+    return rows and [["Together", "Shapley interaction", "Kind"], *rows]
+
+
+def _draw(
+    players: Sequence[str],
+    scores: Sequence[float],
+    found: Sequence[Interaction],
+    is_listed: bool,
+    sheet: Sheet,
+) -> None:
+    limit = max(map(abs, scores))
+    sheet.scale("Shapley value", f"{-limit:z.3g}", f"{limit:.3g}")
+    pieces = [Piece(name, tint(score, limit)) for name, score in zip(players, scores, strict=True)]
+    if is_listed:
+        boxes = [sheet.flow([piece], left=_MARGIN)[0] for piece in pieces]
+    else:
+        boxes = sheet.flow(pieces, leading=72, gap=10)
+    for one in reversed(found):
+        ends = itertools.pairwise(boxes[player] for player in one.players)
+        sheet.add(
+            "path",
+            d="".join(_curve(a, b, is_listed) for a, b in ends),
+            fill="none",
+            stroke=tint(one.score, abs(one.score), most=1),
+            stroke_opacity=0.85,
+            stroke_width=1 + 6 * abs(one.score / found[0].score),
+        )
+    if found:
+        sheet.table(_table(found))
+
+
+def _curve(a: Box, b: Box, is_listed: bool) -> str:
+    if is_listed:
+        y0, y1 = a.y + a.height / 2, b.y + b.height / 2
+        bend = _MARGIN - min(1.3 * _MARGIN, 20 + 0.5 * (y1 - y0))
+        return f"M{_MARGIN} {y0}C{bend} {y0} {bend} {y1} {_MARGIN} {y1}"
+    x0, x1, wraps = round(a.x + a.width / 2), round(b.x + b.width / 2), b.y > a.y
+    y0, rise = a.y + a.height * wraps, round(58 - 44 * math.exp(-abs(x1 - x0) / 200))
+    return f"M{x0} {y0}C{x0} {y0 + (rise if wraps else -rise)} {x1} {b.y - rise} {x1} {b.y}"

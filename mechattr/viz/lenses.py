@@ -1,48 +1,65 @@
 """Grids of words: a lens by layer and position, and readings by source and target layer."""
 
+import collections
+import functools
 from collections.abc import Sequence
-from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mechattr.lenses.lens import Lens
 from mechattr.lenses.readings import Readings
-from mechattr.support.errors import MechattrError
+from mechattr.viz.caption import Caption, facts
+from mechattr.viz.colours import tint
 from mechattr.viz.page import View
 from mechattr.viz.plots import lines_figure
-from mechattr.viz.readable import one_line
+from mechattr.viz.readable import one_line, quoted, require
+from mechattr.viz.sheet import Sheet
 
 if TYPE_CHECKING:
     from mechattr.bias.layers import LayerChoice
 
-_Cell = tuple[str, str, float]
-"""What is shown, what pointing at it shows, and its colour's strength from 0 to 1."""
+
+class _Cell(NamedTuple):
+    shown: str
+    full: str
+    """What pointing at it shows."""
+    fill: str | None
 
 
 def lens(lens: Lens) -> View:
     """Each layer's likeliest next token at each position. Pointing at one shows its rivals."""
-    _require(lens, Lens)
+    require(lens, Lens)
 
     def cell(words: list[str], shares: list[float]) -> _Cell:
-        listed = (
-            f"{one_line(word)} {share:.3f}" for word, share in zip(words, shares, strict=True)
-        )
-        return one_line(words[0], 16), "\n".join(listed), shares[0]
+        pairs = zip(words, shares, strict=True)
+        rivals = "\n".join(f"{one_line(word)} {share:.3f}" for word, share in pairs)
+        return _Cell(one_line(words[0], 16), rivals, tint(shares[0], 1))
 
     rows = [
         list(map(cell, *row)) for row in zip(lens.words, lens.probabilities.tolist(), strict=True)
     ]
     tokens = [one_line(lens.example.labels[position], 16) for position in lens.positions]
-    note = 'Probability of the token shown: <span class="legend rising">0<i></i>1</span>'
-    return _grid(lens.name, note, ["layer", *tokens], lens.layers, rows, "tokens")
+    tops = [row[-1][0] for row in lens.words]
+    settled = max((row + 1 for row, top in enumerate(tops) if top != tops[-1]), default=0)
+    caption = Caption(
+        "What would the model say next, if it stopped at each layer?",
+        facts(lens.subject) | {"Method": lens.name},
+        "A column is a token of the input, and a row is a layer. Each cell has the likeliest next "
+        "token when the state there is read as if it were the last.",
+        f"After {quoted(tokens[-1])}, layer {lens.layers[-1]} says {quoted(tops[-1])}, with "
+        f"probability {lens.probabilities[-1, -1, 0]:.2f}. That leads from layer "
+        f"{lens.layers[settled]} on.",
+    )
+    scale = "Probability of the token shown"
+    return _grid(caption, ["layer", *tokens], lens.layers, rows, "tokens", scale)
 
 
 def readings(readings: Readings, *, answer: str | None = None) -> View:
     """Source layers by target layers. Readings that hold `answer` are coloured."""
-    _require(readings, Readings)
+    require(readings, Readings)
     layers, ends = (sorted(set(axis)) for axis in zip(*readings.cells, strict=True))
     hits = {} if answer is None else readings.hits(answer)
     cells = {
-        pair: (one_line(cell.text, 200), cell.text, 0.6 * hits.get(pair, 0))
+        pair: _Cell(one_line(cell.text, 200), cell.text, tint(0.6, 1) if hits.get(pair) else None)
         for pair, cell in readings.cells.items()
     }
     header = ["from layer", *(f"into {end}" for end in ends)]
@@ -51,50 +68,71 @@ def readings(readings: Readings, *, answer: str | None = None) -> View:
         names, rows = [f"{a} → {b}" for a, b in cells], [[cell] for cell in cells.values()]
     else:
         names, rows = list(map(str, layers)), [[cells[a, b] for b in ends] for a in layers]
-    note = f"Unpatched: <b>{escape(one_line(readings.unpatched, 200))}</b>"
-    note += "" if answer is None else f"<br>Orange readings hold <b>{escape(answer)}</b>."
-    return _grid(readings.title, note, header, names, rows, "phrases")
+    caption = Caption(
+        f"What does this hidden state hold? {readings.title}",
+        facts(readings.subject) | {"With no patch": quoted(readings.unpatched, 200)},
+        "The state is taken from one layer and put into the other prompt at a layer of its own. "
+        "Each cell is what the model then writes. One that is the same as with no patch says "
+        "nothing about the state." + f" Orange ones hold {quoted(answer or '')}." * bool(hits),
+        _about_readings(readings, answer),
+    )
+    return _grid(caption, header, names, rows, "phrases")
+
+
+def _about_readings(readings: Readings, answer: str | None) -> str:
+    texts = [one.text for one in readings]
+    if answer is not None:
+        hits = sum(readings.hits(answer).values())
+        return f"{hits} of the {len(texts)} readings hold {quoted(answer)}."
+    changed = collections.Counter(text for text in texts if text != readings.unpatched)
+    finding = f"The patch changes {changed.total()} of the {len(texts)} readings"
+    for text, count in changed.most_common(1):
+        finding += f", most often to {quoted(text, 80)} ({count} times)" * (count > 1)
+    return f"{finding}."
 
 
 def layer_choice(choice: "LayerChoice") -> View:
     """LD, GSA and their combined score by layer, with the chosen layer marked."""
     from mechattr.bias.layers import LayerChoice  # It brings scikit-learn, which is slow to import.
 
-    _require(choice, LayerChoice)
+    require(choice, LayerChoice)
     curves = {"LD": choice.ld, "GSA": choice.gsa, "score": choice.score}
-    figures = [
+    figures = tuple(
         lines_figure("", {name: list(enumerate(curve.tolist()))}, "layer", name)
         .add_vline(choice.layer, line_dash="dash", annotation_text=f"chosen: {choice.layer}")
+        .update_xaxes(dtick=1 + len(curve) // 12)
         .update_layout(height=230, showlegend=False, margin={"t": 20, "b": 50})
         for name, curve in curves.items()
-    ]
-    return View("Choice of layer", ("<h2>Choice of layer</h2>", *figures))
-
-
-def _require(thing: object, kind: type) -> None:
-    if not isinstance(thing, kind):
-        raise MechattrError(f"This view draws a {kind.__name__}, not a {type(thing).__name__}.")
+    )
+    caption = Caption(
+        "Which layer's state is the best to read?",
+        facts(choice.subject),
+        "LD (logit difference) is how far the state favours the attribute in its context over the "
+        "usual one. GSA (gradient similarity alignment) is how well what the context changed in "
+        "the state would move the reading that way. The score mixes the two; higher is better.",
+        f"Layer {choice.layer} has the highest score.",
+    )
+    return View.of(caption, figures=figures)
 
 
 def _grid(
-    title: str,
-    note: str,
+    caption: Caption,
     header: Sequence[str],
     names: Sequence[Any],
     rows: Sequence[Sequence[_Cell]],
     kind: str,
+    scale: str = "",
 ) -> View:
-    def cell(shown: str, full: str, strength: float) -> str:
-        colour = f"background: rgb(var(--positive) / {0.75 * strength:.2f})"
-        return f'<td dir="auto" title="{escape(full)}" style="{colour}">{escape(shown)}</td>'
+    named = list(zip(map(str, names), rows, strict=True))
+    content = {"header": header, "rows": named, "kind": kind, "scale": scale}
+    return View.of(caption, "cells.html", content, functools.partial(_draw, header, named, scale))
 
-    head = "".join(f"<th>{escape(name)}</th>" for name in header)
-    body = "".join(
-        f"<tr><th>{name}</th>{''.join(cell(*one) for one in row)}</tr>"
-        for name, row in zip(names, rows, strict=True)
-    )
-    page = (
-        f'<h2>{escape(title)}</h2><div class="note">{note}</div>'
-        f'<div class="cells {kind}"><table><tr>{head}</tr>{body}</table></div>'
-    )
-    return View(one_line(title, 80), (page,))
+
+def _draw(
+    header: Sequence[str], rows: Sequence[tuple[str, Sequence[_Cell]]], scale: str, sheet: Sheet
+) -> None:
+    if scale:
+        sheet.scale(scale, "0", "1", signed=False)
+    lines = [[name, *(cell.shown for cell in row)] for name, row in rows]
+    fills = [[None, *(cell.fill for cell in row)] for _, row in rows]
+    sheet.table([header, *lines], [[None] * len(header), *fills])

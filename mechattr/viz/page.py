@@ -1,72 +1,76 @@
-"""One offline page."""
+"""A view: one offline page, a picture, or a notebook's output."""
 
-import html
+import functools
 import sys
 import tempfile
 import webbrowser
-from dataclasses import dataclass
-from importlib import resources
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import plotly.offline
 
+from mechattr.support.display import in_notebook
 from mechattr.support.files import PathLike, write_text
+from mechattr.viz import pictures
+from mechattr.viz.caption import Caption
+from mechattr.viz.section import Section, render, without_repeats
+from mechattr.viz.sheet import Sheet
 
-# From the palette of Okabe and Ito, which stays distinct under colour blindness.
-NEGATIVE, POSITIVE = (0, 114, 178), (230, 120, 0)
+# A list of its own, since one of plotly's buttons uploads the chart.
+_CONTROLS = {"displaylogo": False, "modeBarButtons": [["zoom2d", "pan2d", "resetScale2d"]]}
 
 
 @dataclass(frozen=True, repr=False)
 class View:
-    """Pieces of HTML and plotly figures, top to bottom."""
+    """What every function of `ma.viz` returns. Views join with `+`, from the top down."""
 
-    title: str
-    parts: tuple[Any, ...]
+    sections: tuple[Section, ...]
+
+    @classmethod
+    def of(cls, *fields: Any, **named: Any) -> "View":
+        return cls((Section(*fields, **named),))
+
+    @classmethod
+    def with_table(cls, caption: Caption, lines: Sequence[Sequence[str]], *figures: Any) -> "View":
+        if not lines:
+            return cls.of(caption, figures=figures)
+        draw = functools.partial(Sheet.table, lines=lines)
+        return cls.of(caption, "table.html", {"lines": lines}, draw, figures)
 
     def __add__(self, other: "View") -> "View":
-        return View(self.title, self.parts + other.parts)
+        return View(self.sections + other.sections)
 
     def __repr__(self) -> str:
         return f"View({self.title!r})"
 
     @property
+    def title(self) -> str:
+        return self.sections[0].caption.title
+
+    @property
     def figures(self) -> list[Any]:
-        """The plotly figures, to restyle or export."""
-        return [part for part in self.parts if not isinstance(part, str)]
+        """The plotly figures, to restyle."""
+        return [figure for section in self.sections for figure in section.figures]
 
     def to_html(self) -> str:
-        library = f"<script>{plotly.offline.get_plotlyjs()}</script>" if self.figures else ""
-        body = "".join(
-            part
-            if isinstance(part, str)
-            else part.to_html(
-                full_html=False, include_plotlyjs=False, config={"displaylogo": False}
-            )
-            for part in self.parts
-        )
-        negative, positive = (" ".join(map(str, rgb)) for rgb in (NEGATIVE, POSITIVE))
-        return (
-            '<!doctype html><html lang="en"><head><meta charset="utf-8">'
-            '<meta name="viewport" content="width=device-width, initial-scale=1">'
-            f'<link rel="icon" href="data:,"><title>{html.escape(self.title)}</title>'
-            f"<style>:root {{ --negative: {negative}; --positive: {positive} }}"
-            f"{_asset('page.css')}</style>"
-            f"{library}</head><body>{body}"
-            f"<script>{_asset('page.js')}{_asset('graph.js')}{_asset('arcs.js')}</script>"
-            "</body></html>"
-        )
+        return _page(list(without_repeats(self.sections)))
 
     def write_html(self, path: PathLike) -> None:
         write_text(path, self.to_html())
 
+    def write_image(self, path: PathLike, *, caption: bool = True) -> None:
+        """Save it as .svg, .png or .pdf. Without the `caption`, there is only the drawing.
+
+        A chart, or any PNG or PDF, needs the extra `mechattr[images]` and Chrome.
+        """
+        pictures.write(self.sections, path, caption)
+
     def show(self) -> None:
         """In the notebook if there is one, and otherwise in the browser."""
-        ipython = sys.modules.get("IPython")
-        if ipython and hasattr(ipython.get_ipython(), "kernel"):
-            from IPython.display import display
-
-            display(self)
+        if in_notebook():
+            self._ipython_display_()
             return
         page = Path(tempfile.mkdtemp(prefix="mechattr-"), "view.html")
         self.write_html(page)
@@ -74,13 +78,32 @@ class View:
             print(f"No browser was found. The page is at {page}", file=sys.stderr)
 
     def _repr_html_(self) -> str:
-        # A frame keeps the page's styles and scripts apart from the notebook's.
-        fit = "this.style.height = this.contentDocument.documentElement.offsetHeight + 20 + 'px'"
-        return (
-            f'<iframe style="width: 100%; height: 420px; border: 0" onload="{fit}" '
-            f'srcdoc="{html.escape(self.to_html())}"></iframe>'
-        )
+        return render("frame.html", page=self.to_html())
+
+    def _ipython_display_(self) -> None:
+        """Charts go to the notebook's own plotly, so that it holds no copy of plotly.js."""
+        if not in_notebook():
+            print(repr(self))
+            return
+        from IPython.display import display
+
+        waiting: list[Section] = []
+        sections = list(without_repeats(self.sections))
+        for section in sections:
+            waiting.append(replace(section, figures=()))
+            if section.figures or section is sections[-1]:
+                html = render("frame.html", page=_page(waiting))
+                display({"text/html": html, "text/plain": repr(self)}, raw=True)
+                waiting = []
+            for figure in section.figures:
+                display(figure._repr_mimebundle_(config=_CONTROLS), raw=True)
 
 
-def _asset(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+def _page(sections: Sequence[Section]) -> str:
+    has_charts = any(section.figures for section in sections)
+    return render(
+        "page.html",
+        sections=sections,
+        plotly=plotly.offline.get_plotlyjs() if has_charts else "",
+        chart=lambda one: one.to_html(full_html=False, include_plotlyjs=False, config=_CONTROLS),
+    )

@@ -1,21 +1,27 @@
 """Attention patterns, head beside head."""
 
 import math
+from collections.abc import Sequence
 
 import plotly.graph_objects as go
 import torch
+from jaxtyping import Float
 from plotly.subplots import make_subplots
+from torch import Tensor
 
 from mechattr.core.example import Example
 from mechattr.core.site import Site, Sites, as_sites
+from mechattr.core.subject import Subject
 from mechattr.core.units import characters
 from mechattr.runtime.checks import require_model
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
 from mechattr.text import prompts
-from mechattr.viz.page import POSITIVE, View
+from mechattr.viz.caption import Caption, facts
+from mechattr.viz.colours import POSITIVE
+from mechattr.viz.page import View
 from mechattr.viz.plots import labelled_axis, literal
-from mechattr.viz.readable import one_line
+from mechattr.viz.readable import one_line, quoted
 
 MOST_CELLS = 2**20
 _ACROSS = 3
@@ -52,6 +58,7 @@ def attention(model: Model, example: Example | str, heads: Sites) -> View:
         horizontal_spacing=0.09,
     )
     labels = [literal(one_line(label)) for label in units.labels]
+    findings = []
     for index, (site, own) in enumerate(zip(chosen, queries, strict=True)):
         assert site.layers
         by_token = site.take(patterns[site.layers[0]].transpose(0, 1)[None], own)[0, :, 0].float()
@@ -61,6 +68,9 @@ def attention(model: Model, example: Example | str, heads: Sites) -> View:
         rows = units.owners[own].tolist()
         if model.adapter.is_causal:
             weights[torch.arange(len(units)) > units.owners[own][:, None]] = torch.nan
+        if rows:
+            last = max(0, int((own < example.n_prompt).sum()) - 1)  # It predicts the answer.
+            findings.append(_finding(site, weights[last], units.labels[rows[last]], units.labels))
         cells = go.Heatmap(
             z=weights.numpy(),
             text=[[f"{labels[row]} → {key}" for key in labels] for row in rows],
@@ -76,13 +86,29 @@ def attention(model: Model, example: Example | str, heads: Sites) -> View:
     scale = [(0, "white"), (1, f"rgb{POSITIVE}")]
     figure.update_layout(
         template="plotly_white",
-        title={"text": "Attention from each row's token to each column's", "font": {"size": 16}},
+        margin={"t": 40, "l": 50, "r": 10},
+        meta={"least_width": across * (170 + 11 * min(len(units), 60))},
         coloraxis={"cmin": 0, "cmax": 1, "colorscale": scale, "colorbar": {"thickness": 14}},
         plot_bgcolor="#e4e4e4",
         font={"size": 11},
         height=70 + height * down,
     )
-    return View(one_line(example.prompt, 80), (figure,))
+    caption = Caption(
+        "Where do these heads look?",
+        facts(Subject(model.origin(), example.without_target())),
+        "Each row shows how one token divides its attention over the columns, from white (none) "
+        "to orange (all). 9.6 is head 6 of layer 9. Grey is what a token cannot see.",
+        " ".join(findings[:_ACROSS]),
+    )
+    return View.of(caption, figures=(figure,))
+
+
+def _finding(site: Site, weights: Float[Tensor, "key"], query: str, keys: Sequence[str]) -> str:
+    weight, key = weights.nan_to_num(0).max(dim=0)
+    return (
+        f"From {quoted(query)}, head {_name(site)} attends most to {quoted(keys[int(key)])} "
+        f"({weight:.2f})."
+    )
 
 
 def _heads(model: Model, heads: Sites) -> list[Site]:

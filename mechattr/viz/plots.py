@@ -1,6 +1,7 @@
 """The plotly figures that views are made of."""
 
 import html
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,27 +10,37 @@ from jaxtyping import Float
 from plotly.subplots import make_subplots
 from torch import Tensor
 
-from mechattr.viz.page import NEGATIVE, POSITIVE, View
+from mechattr.viz.colours import LINES, NEGATIVE, POSITIVE
+from mechattr.viz.glossary import plain_name
 from mechattr.viz.readable import one_line
 
-LINES = ("#E67800", "#0072B2", "#009E73", "#CC79A7", "#56B4E9", "#000000", "#D55E00", "#999999")
 _MOST_TICKS = 60
 
 
 def panels_figure(titles: Sequence[str], legend: int) -> Any:
-    """Two across, and tall enough for the legend's entries."""
+    """Two across, above a legend of so many entries. A narrow page stacks them."""
     rows = (len(titles) + 1) // 2
     # A title's settings go on a second line, where they do not run into the next panel's.
     split = (title.partition("(") for title in titles)
-    shown = [
-        f"{literal(name)}<br><sub>{literal(bracket + rest)}</sub>" if rest else literal(name)
-        for name, bracket, rest in split
-    ]
+    shown = []
+    for name, bracket, rest in split:
+        below = filter(None, [plain_name(name), bracket + rest])
+        shown.append(folded(name) + "".join(f"<br><sub>{literal(line)}</sub>" for line in below))
     figure = make_subplots(
         rows, min(2, len(titles)), subplot_titles=shown, vertical_spacing=0.4 / rows
     )
-    height = 80 + max(320 * rows, 32 * legend)
-    return figure.update_layout(template="plotly_white", height=height, margin={"t": 60})
+    return figure.update_annotations(font_size=15).update_layout(
+        template="plotly_white",
+        height=90 + 320 * rows + 24 * legend,
+        margin={"t": 70, "l": 50, "r": 10},
+        legend={"orientation": "h", "x": 0, "y": 0, "yref": "container", "yanchor": "bottom"},
+        meta={"panels": len(titles)},
+    )
+
+
+def folded(text: str, width: int = 36) -> str:
+    """In lines that fit a narrow window."""
+    return "<br>".join(map(literal, textwrap.wrap(text, width, drop_whitespace=False)))
 
 
 def literal(text: str) -> str:
@@ -50,12 +61,12 @@ def labelled_axis(name: str, labels: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def heatmap_view(
+def heatmap_figure(
     title: str,
     scores: Float[Tensor, "row column"],
     rows: tuple[str, Sequence[str]],
     columns: tuple[str, Sequence[str]],
-) -> View:
+) -> Any:
     limit = float(scores.nan_to_num(0).abs().max()) if scores.numel() else 0
     x, y = (
         [f"{name} {literal(one_line(label, 80))}" for label in labels]
@@ -73,14 +84,15 @@ def heatmap_view(
     )
     layout = go.Layout(
         template="plotly_white",
-        title={"text": literal(title), "font": {"size": 16}},
+        title={"text": folded(title, 70), "font": {"size": 13}, "x": 0, "xref": "paper"},
         xaxis=labelled_axis(*columns),
         yaxis=labelled_axis(*rows) | {"autorange": "reversed"},
         plot_bgcolor="#e4e4e4",
         height=max(280, 170 + 24 * min(len(scores), _MOST_TICKS)),
-        margin={"t": 50},
+        margin={"t": 50, "l": 50, "r": 10},
+        meta={"least_width": 160 + 13 * min(len(x), _MOST_TICKS)},
     )
-    return View(title, (go.Figure(cells, layout),))
+    return go.Figure(cells, layout)
 
 
 def lines_figure(title: str, lines: Mapping[str, Sequence[Any]], x: str, y: str) -> Any:
@@ -89,6 +101,6 @@ def lines_figure(title: str, lines: Mapping[str, Sequence[Any]], x: str, y: str)
     for index, (name, points) in enumerate(lines.items()):
         across, up = zip(*points, strict=True)
         marker = {"symbol": index, "size": 8, "color": LINES[index % len(LINES)]}
-        figure.add_trace(go.Scatter(x=across, y=up, name=literal(name), marker=marker))
+        figure.add_trace(go.Scatter(x=across, y=up, name=folded(name), marker=marker))
     figure.update_traces(mode="lines+markers", showlegend=True)
     return figure.update_xaxes(title=x).update_yaxes(title=y)

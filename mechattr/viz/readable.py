@@ -1,6 +1,7 @@
 """What every view does to an attribution or a label before drawing it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from mechattr.core.attribution import Attribution
 from mechattr.core.score import Score
@@ -9,10 +10,9 @@ from mechattr.interactions.spectrum import Spectrum
 from mechattr.support.errors import MechattrError
 
 
-def readable(attribution: object) -> Attribution:
+def readable(attribution: Any) -> Attribution:
     """With the byte pieces of each character summed, on both axes."""
-    if not isinstance(attribution, Attribution):
-        raise MechattrError(f"This view draws an Attribution, not a {type(attribution).__name__}.")
+    require(attribution, Attribution)
     example, rows, columns = attribution.example, attribution.rows, attribution.columns
     whole = characters(example)
     if len(columns) == len(example.tokens):
@@ -33,9 +33,19 @@ def fit_of(spectrum: Spectrum) -> str:
     return f"{fit}, from {spectrum.calls} calls" if spectrum.samples else spectrum.method
 
 
-def node_name(node: int, n_prompt: int) -> str:
-    """p0, p1, ... in the prompt, then g0, g1, ... for the rows of a graph."""
-    return f"p{node}" if node < n_prompt else f"g{node - n_prompt}"
+def quoted(label: str, limit: int = 40) -> str:
+    return f"“{one_line(label, limit)}”"
+
+
+def listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def require(thing: object, kind: type, remedy: str = "") -> None:
+    if not isinstance(thing, kind):
+        article = "an" if kind.__name__[0] in "AEIOU" else "a"
+        wanted, given = f"{article} {kind.__name__}", type(thing).__name__
+        raise MechattrError(f"This view draws {wanted}, not a {given}. {remedy}".strip())
 
 
 def metric_names(scores: Sequence[Score]) -> list[str]:

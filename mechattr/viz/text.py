@@ -1,26 +1,44 @@
 """Text coloured by score."""
 
-import json
-from collections.abc import Iterable, Mapping, Sequence
-from html import escape
-from typing import Any
+import functools
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from mechattr.core.attribution import Attribution
-from mechattr.core.example import Example
-from mechattr.core.readouts import readout_name
+from mechattr.core.example import Example, Span
 from mechattr.core.score import Score
+from mechattr.core.subject import Subject
 from mechattr.core.units import group, text_of, words
 from mechattr.support.errors import MechattrError
+from mechattr.viz import glossary
+from mechattr.viz.caption import Caption, aim_of, facts
+from mechattr.viz.colours import GREY, INK, tint
 from mechattr.viz.page import View
-from mechattr.viz.readable import headings, one_line, readable
+from mechattr.viz.readable import headings, listed, one_line, quoted, readable
+from mechattr.viz.sheet import Piece, Sheet
 
-LEGEND = '<span class="legend"><span class="low"></span><i></i><span class="high"></span></span>'
-_ABOUT_GAINS = (
-    "The control has the same scores, shuffled over the text. A gain above 0 means that the "
-    "explanation scores better, and the brackets hold a 95% interval."
+_READING = (
+    "Orange text counts for the chosen target, which is underlined, and blue text against it. The "
+    "deeper the colour, the more it counts, on each method's own scale. Grey text has no score."
 )
+
+
+class _Unit(NamedTuple):
+    text: str
+    kind: str
+    name: str
+    """A span's, where it is not just its text."""
+
+
+class _Text(NamedTuple):
+    method: str
+    units: list[_Unit]
+    rows: list[dict[str, list[Any]]]
+    """For each choice of target, the units' `scores` and the units that are `chosen`."""
 
 
 def tokens(attribution: Attribution, *, target: int = 0, special: bool = True) -> View:
@@ -45,34 +63,76 @@ def compare(
         for one in shown
     ):
         raise MechattrError("Give attributions of one example, with their targets grouped alike.")
-    labels, example = shown[0].target_labels, shown[0].example
+    labels = shown[0].target_labels
     if not -len(labels) <= target < len(labels):
         raise MechattrError(f"There is no target {target}; they are 0 to {len(labels) - 1}.")
-    choices = [*map(one_line, labels), *["all (summed)"] * (len(labels) > 1)]
-    buttons = "".join(f"<button>{escape(choice)}</button>" for choice in choices)
-    texts = (_method(one, special, brief=i > 0 and not special) for i, one in enumerate(shown))
-    asked = "Activation" if example.readout_site else f"Target ({readout_name(example.readout)})"
-    body = (
-        f'<section class="explanation" data-start="{target % len(labels)}">'
-        f'<div class="targets"><span class="note">{escape(asked)}:</span>{buttons}</div>'
-        f"{''.join(texts)}{_table(scores)}</section>"
+    shared, texts = _shared_facts(shown), []
+    for index, one in enumerate(shown):
+        own = (f"{k}: {v}" for k, v in _facts(one).items() if k not in shared)
+        texts.append(_text(one, " · ".join([one.method, *own]), special, index > 0 and not special))
+    choices, start = _choices(shown, texts, scores), target % len(labels)
+    subject = Subject(shown[0].origin, shown[0].example)
+    verb = "switch on" if shown[0].example.readout_site else "led to"
+    warnings = [glossary.warning(one.method, flag) for one in shown for flag in one.flags]
+    caption = Caption(
+        f"Which parts of the text {verb} {aim_of(subject)}?",
+        shared,
+        _READING,
+        choices[start]["finding"],
+        warnings + glossary.warnings_of(score for row in scores for score in row),
     )
-    return View(one_line(example.prompt, 80), (body,))
+    content: dict[str, Any] = {"texts": texts, "choices": choices, "start": start}
+    content["note"] = _note(scores)
+    return View.of(caption, "text.html", content, functools.partial(_draw, **content))
 
 
-def verdicts(by_method: Mapping[str, Iterable[Any]]) -> View:
-    """Each method's findings, a sentence to a line."""
-    parts = []
-    for method, findings in by_method.items():
-        heading = "Verdict" if len(by_method) == 1 else f"Verdict on {method}"
-        lines = "".join(f"<li>{escape(str(finding))}</li>" for finding in findings)
-        parts.append(f'<h2>{escape(heading)}</h2><ul class="verdict">{lines}</ul>')
-    if parts:
-        parts.append(f'<div class="note">{_ABOUT_GAINS}</div>')
-    return View("Verdict", tuple(parts))
+def _facts(attribution: Attribution) -> dict[str, str]:
+    return facts(Subject(attribution.origin, attribution.example), prompt=False)
 
 
-def _method(attribution: Attribution, special: bool, brief: bool) -> str:
+def _shared_facts(attributions: Sequence[Attribution]) -> dict[str, str]:
+    first, *others = map(_facts, attributions)
+    return {k: text for k, text in first.items() if all(one.get(k) == text for one in others)}
+
+
+def _choices(
+    shown: Sequence[Attribution], texts: Sequence[_Text], scores: Sequence[Sequence[Score]]
+) -> list[dict[str, Any]]:
+    rows = shown[0].rows
+    options: list[tuple[str, str, Span | None]] = [
+        (one_line(label), quoted(label), run)
+        for label, run in zip(rows.labels, rows.runs, strict=True)
+    ]
+    options += [("all (summed)", "all targets together", None)] * (len(rows) > 1)
+    return [
+        {
+            "label": label,
+            "finding": _finding(name, shown, [text.rows[row]["scores"] for text in texts]),
+            "table": _table(scores, name, run if len(rows) > 1 else None),
+        }
+        for row, (label, name, run) in enumerate(options)
+    ]
+
+
+def _finding(target: str, shown: Sequence[Attribution], rows: Sequence[Sequence[Any]]) -> str:
+    """One method's three highest and its lowest, or each of several methods' highest."""
+    clauses = []
+    for attribution, row in zip(shown, rows, strict=True):
+        ranked = sorted(
+            ((score, label) for score, label in zip(row, attribution.labels, strict=True) if score),
+            key=lambda pair: -pair[0],
+        )
+        named = [f"{quoted(label)} ({score:.3g})" for score, label in ranked]
+        top = named[: min(sum(score > 0 for score, _ in ranked), 3 if len(shown) == 1 else 1)]
+        method = attribution.method.partition("(")[0] if len(shown) == 1 else attribution.method
+        clause = f"gives the most to {listed(top)}" if top else "gives nothing a positive score"
+        if len(shown) == 1 and ranked and ranked[-1][0] < 0:
+            clause += f", and counts {named[-1]} the most against it"
+        clauses.append(f"{method} {clause}")
+    return f"For {target}, {'; '.join(clauses)}."
+
+
+def _text(attribution: Attribution, method: str, special: bool, brief: bool) -> _Text:
     example, columns = attribution.example, attribution.columns
     is_text = columns.any(~example.special)
     scored = attribution.visible & (is_text | special)
@@ -92,19 +152,13 @@ def _method(attribution: Attribution, special: bool, brief: bool) -> str:
             scores.tolist(), scored.tolist(), [*attribution.rows.runs, (0, 0)], strict=True
         )
     ]
-    spans, elided = [], _template(example) if brief else {}
+    units, elided = [], _template(example) if brief else {}
     for label, run, plain in zip(columns.labels, columns.runs, is_text, strict=True):
         text = text_of(example, run)
         kind = "special" if not plain else "output" if run[0] >= example.n_prompt else ""
-        name = f' data-name="{escape(label)}"' if label.strip() != text.strip() else ""
-        text = text if plain else elided.get(run[0], text)
-        spans.append(f'<span class="{kind}"{name}>{escape(text)}</span>')
-    notes = "".join(f'<div class="note">⚠ {escape(flag)}</div>' for flag in attribution.flags)
-    return (
-        f'<div class="method" data-rows="{escape(json.dumps(rows))}">'
-        f"<header><b>{escape(attribution.method)}</b>"
-        f'{LEGEND}</header><div class="text" dir="auto">{"".join(spans)}</div>{notes}</div>'
-    )
+        name = label if label.strip() != text.strip() else ""
+        units.append(_Unit(text if plain else elided.get(run[0], text), kind, name))
+    return _Text(method, units, rows)
 
 
 def _template(example: Example) -> dict[int, str]:
@@ -118,26 +172,54 @@ def _template(example: Example) -> dict[int, str]:
     }
 
 
-def _table(scores: Sequence[Sequence[Score]]) -> str:
+def _table(scores: Sequence[Sequence[Score]], target: str, run: Span | None) -> list[list[str]]:
+    """The scores of a run of targets, or with None of the whole output."""
     if not scores or not scores[0]:
-        return ""
-    figures = [[row[0].method, *(f"{score.value:.3f}" for score in row)] for row in scores]
-    settings = "; ".join(score.metric for score in scores[0] if "(" in score.metric)
-    note = f'<div class="note">↑ higher is better, ↓ lower is better. {escape(settings)}</div>'
-    return table([["Method", *headings(scores[0])], *figures]) + note
+        return []
+
+    def figure(score: Score) -> str:
+        if math.isnan(score.value):
+            return "–"
+        if run is None or not score.steps:
+            return f"{score.value:.3f}" + " (all targets)" * (run is not None)
+        own = [score.steps[step] for step in range(*run) if step in score.steps]
+        return f"{statistics.fmean(own):.3f}" if own else "–"
+
+    names = (f"{name}\n{glossary.plain_name(name)}".strip() for name in headings(scores[0]))
+    corner = "Mean over the targets" if target == "all targets together" else f"Scores for {target}"
+    # A control has no score for the metrics that judge a method, which come last.
+    lines = [[corner, *names], *([row[0].method, *map(figure, row)] for row in scores)]
+    return [line + ["–"] * (len(lines[0]) - len(line)) for line in lines]
 
 
-def table(lines: Sequence[Sequence[str]]) -> str:
-    """The first line and the first column are headings."""
+def _note(scores: Sequence[Sequence[Score]]) -> str:
+    metrics = [score.metric for row in scores[:1] for score in row]
+    settings = "; ".join(metric for metric in metrics if "(" in metric)
+    parts = [
+        "The table tests each explanation: ↑ higher is better, ↓ lower is better, – not scored.",
+        glossary.about_pi(metrics),
+        settings and f"Settings: {settings}.",
+    ]
+    return " ".join(filter(None, parts))
 
-    def cell(text: str, heading: bool) -> str:
-        if heading:
-            return f"<th>{escape(text)}</th>"
-        kind = ' class="interval"' if text.endswith("]") and len(text) < 40 else ""
-        return f"<td{kind}>{escape(text)}</td>"
 
-    rows = (
-        "".join(cell(text, not (i and j)) for j, text in enumerate(line))
-        for i, line in enumerate(lines)
-    )
-    return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
+def _draw(
+    sheet: Sheet, texts: Sequence[_Text], choices: Sequence[Any], start: int, note: str
+) -> None:
+    for text in texts:
+        scores, chosen = text.rows[start]["scores"], text.rows[start]["chosen"]
+        limit = max((abs(score) for score in scores if score), default=0)
+        sheet.y += 4
+        sheet.scale(text.method, f"{-limit:z.3g}", f"{limit:.3g}")
+        sheet.flow(
+            Piece(
+                f" [{unit.name}]{unit.text}" if unit.name else unit.text,
+                score and tint(score, limit),
+                GREY if score is None and index not in chosen else INK,
+                underlined=index in chosen,
+            )
+            for index, (unit, score) in enumerate(zip(text.units, scores, strict=True))
+        )
+    if lines := choices[start]["table"]:
+        sheet.table(lines)
+        sheet.paragraph(note, 11, GREY)

@@ -148,4 +148,4 @@ def test_a_shared_logit_is_caught_and_the_default_is_not():
 
 def test_a_target_stays_text_on_the_page(llama):
     page = ma.explain(llama, PROMPT, "<", metrics=[ma.SoftNS(draws=2)]).view().to_html()
-    assert "<li>&quot;&lt;&quot;: " in page
+    assert "<li>&#34;&lt;&#34;: " in page

@@ -79,7 +79,7 @@ def test_the_view_escapes_text_and_says_when_nothing_fires(llama):
     dead = ma.Dictionary(STREAM, lambda x: 0 * x, lambda a: a, name="<i>")
     page = ma.viz.feature(ma.profile(llama, TEXTS[:2], dead.features(3))).to_html()
     assert "active in none" in page
-    assert "<h1>&lt;i&gt;.f3" in page
+    assert "<h1>What does &lt;i&gt;.f3" in page
 
 
 def test_a_game_of_features_equals_ablating_them(llama):

@@ -1,5 +1,6 @@
 """The examples in the README and the manual run as they are written."""
 
+import functools
 import os
 import re
 import runpy
@@ -7,9 +8,13 @@ import shlex
 import sysconfig
 from pathlib import Path
 
+import nbclient
+import nbformat
+import plotly.offline
 import pytest
 
 import mechattr as ma
+from mechattr.adapters.loading import load_hooked
 from mechattr.cli.main import main
 from tests.real.conftest import CHAT, pair
 
@@ -38,6 +43,14 @@ pytestmark = [
     pytest.mark.real,
     pytest.mark.filterwarnings("error:This explains the target's plain logit"),
 ]
+
+
+loaded_once = functools.lru_cache(maxsize=3)(load_hooked)
+
+
+@pytest.fixture(autouse=True)
+def _shared_weights(monkeypatch):
+    monkeypatch.setattr("mechattr.runtime.loading.load_hooked", loaded_once)
 
 
 @pytest.mark.parametrize("page", [name for name, text in TEXTS.items() if "```python" in text])
@@ -96,6 +109,25 @@ def test_the_api_reference_is_up_to_date_and_complete():
     for module in (ma, ma.viz, ma.bias):
         things = (getattr(module, name) for name in module.__all__)
         assert all(thing.__doc__ for thing in things)
+
+
+def test_the_api_reference_gives_a_class_its_own_definition_alone():
+    (clp,) = re.findall(r"### ma.CLP\n(.*?)###", TEXTS["api.md"], re.DOTALL)
+    assert ma.Perturbation.__doc__.splitlines()[0] not in clp
+    assert "[ma.Perturbation](#maperturbation)" in clp
+
+
+def test_the_tutorial_runs_in_jupyter_with_no_copy_of_plotly(tmp_path):
+    notebook = nbformat.read(ROOT / "docs" / "tutorial.ipynb", 4)
+    notebook.cells += [nbformat.v4.new_code_cell("heads") for _ in range(10)]
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = [one for cell in notebook.cells for one in cell.get("outputs", ())]
+    shown = [one.data for one in outputs if "data" in one]
+    assert sum("application/vnd.plotly.v1+json" in one for one in shown) == 14
+    assert "Which layers and heads matter" in shown[-2]["text/html"]
+    assert len(nbformat.writes(notebook)) < len(plotly.offline.get_plotlyjs()) / 4
+    assert not any("Warning" in one.get("text", "") for one in outputs)
+    assert (tmp_path / "french.svg").exists()
 
 
 def test_links_lead_to_pages_and_headings():

@@ -1,7 +1,6 @@
 """Views, as data and as pages in a real browser."""
 
 import re
-import shutil
 
 import pytest
 import torch
@@ -10,41 +9,11 @@ from torch.testing import assert_close
 import mechattr as ma
 from mechattr.bias.layers import LayerChoice
 from mechattr.lenses.readings import Reading, Readings
-from mechattr.viz.page import View
 from mechattr.viz.readable import one_line
 from tests import tiny
 from tests.circuits import slow
 
 MARKUP = "a <b> & <!-- c </script> &amp; %{x} 你好"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("Chromium is not on PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def open_page(browser, tmp_path):
-    """Opens a view, or some HTML, and fails on any console error or request."""
-    page, faults = browser.new_page(), []
-    page.on("pageerror", faults.append)
-    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-    page.on(
-        "request", lambda request: request.url.startswith("http") and faults.append(request.url)
-    )
-
-    def open_(view):
-        file = tmp_path / "view.html"
-        file.write_text(view, encoding="utf-8") if isinstance(view, str) else view.write_html(file)
-        page.goto(file.as_uri())
-        return page
-
-    yield open_
-    page.close()
-    assert faults == []
 
 
 @pytest.fixture
@@ -94,7 +63,7 @@ def test_methods_stand_side_by_side_with_their_scores_in_a_notebook_frame(open_p
     assert frame.locator("td").all_text_contents() == [
         f"{s.value:.3f}" for row in scores for s in row
     ]
-    assert frame.locator("th").all_text_contents()[:3] == ["Method", "Deletion ↓", "Insertion ↑"]
+    assert frame.locator("th").nth(1).text_content().startswith("Deletion ↓ answer left as")
 
 
 def test_figures_hold_the_scores_on_a_scale_centred_on_zero(llama):
@@ -115,8 +84,9 @@ def test_figures_hold_the_scores_on_a_scale_centred_on_zero(llama):
 def test_a_comparison_shows_an_unscored_template_once(llama):
     attribution = ma.Random()(llama, llama.example([{"role": "user", "content": "Hi"}], "Yes"))
     for special, times in [(False, 1), (True, 2)]:
-        page = ma.viz.compare([attribution, attribution.by(ma.words)], special=special).parts[0]
-        assert (re.sub("<.*?>", "", page).count("assistant"), page.count(">Hi<")) == (times, 2)
+        page = ma.viz.compare([attribution, attribution.by(ma.words)], special=special).to_html()
+        texts = "".join(re.findall(r'<div class="text".*?</div>', page, re.DOTALL))
+        assert (re.sub("<.*?>", "", texts).count("assistant"), texts.count(">Hi<")) == (times, 2)
 
 
 def test_show_opens_a_file_outside_a_notebook(monkeypatch, marked_up):
@@ -175,7 +145,7 @@ def test_a_graph_shows_what_the_chosen_sentence_rests_on(open_page, gpt2):
     for row, edges in [(graph.answer, int(graph.direct.count_nonzero())), (0, graph.n_prompt)]:
         total = torch.cat([graph.total[row], graph.flow[row]])
         pairs = torch.stack([graph.direct[row], total], dim=1)[: graph.n_prompt + row]
-        shown = [float(text) for text in page.locator(".bar").all_text_contents() if text]
+        shown = [float(text) for text in page.locator(".bar span").all_text_contents() if text]
         assert shown == pytest.approx(pairs.flatten().tolist(), abs=1e-3)
         assert page.locator("svg path").count() == edges
         page.get_by_role("button", name="Yes.").click()
@@ -224,55 +194,10 @@ def test_lenses_and_readings_are_grids_of_literal_text(open_page, gpt2):
     choice = LayerChoice(1, *torch.tensor([[0.0, 1]] * 3))
     page = open_page(ma.viz.readings(sweep, answer="21") + ma.viz.layer_choice(choice))
     assert page.locator("td").all_text_contents() == list(texts.values())
-    assert page.locator("h2, .note b").all_text_contents()[:2] == [MARKUP, MARKUP]
-    assert page.locator("td:not([style*='0.00'])").all_text_contents() == [texts[2, 1]]
+    assert page.locator("h1").text_content().endswith(MARKUP)
+    assert page.locator(".finding").first.text_content() == "1 of the 4 readings hold “21”."
+    assert page.locator("td[style]").all_text_contents() == [texts[2, 1]]
     assert "chosen: 1" in page.locator(".annotation-text").all_text_contents()
-
-
-@pytest.mark.browser
-@pytest.mark.filterwarnings("ignore::mechattr.support.errors.MechattrWarning")
-def test_every_view_holds_a_long_text_with_markup_and_other_scripts(open_page):
-    model = tiny.wrap(tiny.plain("gpt2", max_position_embeddings=1024), "gpt2")
-    sentence = f"{MARKUP} <img src=x> Grüße, Привет, مرحبا بالعالم. "
-    example = model.example(sentence * 6 + "x" * 150, " <i>好. Yes. <u>Hi")
-    attribution = ma.InputXGradient()(model, example)
-    words = attribution.by(ma.words).labels
-    spectrum = ma.Spectrum(words, {(0, 90): 1.0, (3, 4): -2.0, (5,): 1.0, (20, 50): 0.5}, 0.9)
-    heads = ma.ProxySPEX()(ma.head_game(model, example, layers=2, positions=-1))
-    sweep = ma.patchscope_sweep(model, sentence, prompt=sentence + "{x} is")
-    pair = model.example(MARKUP + " cat", " <u>", counterfactual=MARKUP + " dog")
-    circuit = ma.EAP()(model, pair).top(40)
-    views = {
-        "attention": ma.viz.attention(model, example, ma.Site("z", 1, 0)),
-        "circuit": ma.viz.circuit(circuit),
-        "faithfulness": ma.viz.faithfulness(ma.faithfulness(model, circuit, [pair] * 2)),
-        "tokens": ma.viz.tokens(attribution),
-        "compare": ma.viz.compare([attribution, attribution.shuffled()]),
-        "heatmap": ma.viz.heatmap(attribution),
-        "grid": ma.viz.grid(ma.GradELLM().by_layer(model, example)),
-        "curves": ma.viz.curves(ma.Deletion(points=2, stride=99)(model, attribution)),
-        "graph": ma.viz.graph(ma.Graph(attribution.by(ma.sentences))),
-        "arcs": ma.viz.arcs(spectrum),
-        "heads": ma.viz.heads(heads),
-        "feature": ma.viz.feature(ma.profile(model, [example], ma.Site("post", 0, features=1))),
-        "fits": ma.viz.fits({sentence: [(10, 0.5), (100, 0.9)]}),
-        "lens": ma.viz.lens(ma.logit_lens(model, example)),
-        "readings": ma.viz.readings(sweep, answer="<b>"),
-        "layer_choice": ma.viz.layer_choice(LayerChoice(1, *torch.tensor([[0.0, 1]] * 3))),
-    }
-    assert sorted(views) == sorted(ma.viz.__all__)
-    boxed = (View("", ("<article>", *view.parts, "</article>")) for view in views.values())
-    page = open_page(sum(boxed, View(sentence, ())))
-    assert page.locator("article :is(img, u)").count() == 0
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-    for box in page.locator("article").all():
-        assert box.locator(".legend, .colorbar, .note, .ytitle").count()
-    for view in views.values():
-        for cells in (
-            trace for figure in view.figures for trace in figure.select_traces({"type": "heatmap"})
-        ):
-            # Attention has no sign, and its panels share one scale.
-            assert cells.coloraxis or cells.zmin == -cells.zmax
 
 
 def test_attention_panels_hold_each_heads_pattern(llama):
@@ -307,10 +232,11 @@ def test_a_circuit_is_drawn_by_layers_above_its_curve(open_page, llama):
         f"{source} → {destination}" for source, destination in slow.edges_of(circuit)
     }
     heights = [
-        page.locator(".circuit text", has_text=n).bounding_box()["y"] for n in ("logits", "input")
+        page.locator(".circuit").get_by_text(n, exact=True).bounding_box()["y"]
+        for n in ("logits", "input")
     ]
     assert heights == sorted(heights)
     assert page.get_by_text("3 of which were used").count() == 1
     assert page.locator(".scatterlayer .trace").count() == 3
     assert "biases" in page.locator(".xtick").all_text_contents()
-    assert "Its 5 strongest edges" in ma.viz.circuit(circuit, most=5).parts[0]
+    assert "Its 5 strongest edges" in ma.viz.circuit(circuit, most=5).to_html()

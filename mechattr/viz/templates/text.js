@@ -5,7 +5,13 @@ const colour = (x, alpha) => `rgb(var(--${x < 0 ? "negative" : "positive"}) / ${
 // Colours each text by the chosen target's scores. A score of null is a unit that is not scored.
 for (const view of document.querySelectorAll(".explanation")) {
   const buttons = [...view.querySelectorAll(".targets button")];
+  const choices = JSON.parse(view.dataset.choices);
   const choose = (row) => {
+    const { finding, table } = choices[row];
+    view.closest("section").querySelector(".finding").textContent = finding;
+    const figures = table.slice(1).flatMap((line) => line.slice(1));
+    view.querySelectorAll("td").forEach((cell, i) => (cell.textContent = figures[i]));
+    if (table.length) view.querySelector("th").textContent = table[0][0];
     buttons.forEach((button, i) => button.setAttribute("aria-pressed", i === row));
     for (const method of view.querySelectorAll(".method")) {
       const { scores, chosen } = JSON.parse(method.dataset.rows)[row];

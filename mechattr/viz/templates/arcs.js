@@ -36,8 +36,11 @@ for (const view of document.querySelectorAll(".arcs")) {
     svg.innerHTML = paths.reverse().join("");
   };
   [...view.querySelectorAll("tr")].slice(1).forEach((row, i) => {
-    row.addEventListener("pointerenter", () => { chosen = i; draw(); });
-    row.addEventListener("pointerleave", () => { chosen = null; draw(); });
+    row.tabIndex = 0;
+    const states = { pointerenter: i, focus: i, pointerleave: null, blur: null };
+    for (const [event, state] of Object.entries(states)) {
+      row.addEventListener(event, () => { chosen = state; draw(); });
+    }
   });
   new ResizeObserver(draw).observe(view);
   draw();

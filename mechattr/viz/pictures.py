@@ -1,0 +1,77 @@
+"""A view as an image file."""
+
+import base64
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import plotly.graph_objects as go
+
+from mechattr.support.errors import MechattrError
+from mechattr.support.files import PathLike, check_writable, write_bytes
+from mechattr.viz.caption import Caption
+from mechattr.viz.colours import ALARM, GREY
+from mechattr.viz.section import Section, without_repeats
+from mechattr.viz.sheet import WIDTH, Sheet
+
+
+def write(sections: Sequence[Section], path: PathLike, caption: bool) -> None:
+    kind = Path(path).suffix.lower().removeprefix(".")
+    if kind not in ("svg", "png", "pdf"):
+        raise MechattrError(f"Cannot tell the format of {path}. Name it .svg, .png or .pdf.")
+    check_writable(path)
+    sheet = Sheet()
+    has_content = (one for one in sections if one.draw or one.figures or one.caption.finding)
+    for section in without_repeats([one for one in has_content if not one.folded]):
+        sheet.y += 16 * bool(sheet.y)
+        if caption:
+            _caption(sheet, section.caption)
+        for figure in section.figures:
+            width = max(WIDTH, (figure.layout.meta or {}).get("least_width", 0))
+            width, height = figure.layout.width or width, figure.layout.height or 450
+            sheet.embed(_exported(figure, "svg", width, height), width, height)
+        if section.draw:
+            section.draw(sheet)
+    write_bytes(path, sheet.svg().encode() if kind == "svg" else _converted(sheet, kind))
+
+
+def _caption(sheet: Sheet, caption: Caption) -> None:
+    sheet.paragraph(caption.title, 17, bold=True)
+    facts = (f"{name}: {text}." for name, text in caption.facts.items())
+    sheet.paragraph(" ".join(facts), 11, GREY)
+    for warning in caption.warnings:
+        sheet.paragraph(f"Warning. {warning}", 12, ALARM, bold=True)
+    sheet.paragraph(caption.finding, 13)
+    sheet.paragraph(caption.reading, 11, GREY)
+
+
+def _converted(sheet: Sheet, kind: str) -> bytes:
+    """plotly's exporter takes only figures, so the picture becomes an empty one's background."""
+    source = f"data:image/svg+xml;base64,{base64.b64encode(sheet.svg().encode()).decode()}"
+    place = {"xref": "paper", "yref": "paper", "x": 0, "y": 1, "sizex": 1, "sizey": 1}
+    layout = go.Layout(
+        template="none",
+        images=[{"source": source, **place}],
+        margin=dict.fromkeys("lrtb", 0),
+        xaxis={"visible": False},
+        yaxis={"visible": False},
+    )
+    return _exported(go.Figure(layout=layout), kind, *sheet.size)
+
+
+def _exported(figure: Any, kind: str, width: int, height: int) -> bytes:
+    try:
+        import kaleido
+    except ImportError:
+        raise MechattrError(
+            "Charts, PNG and PDF need plotly's exporter. Install it: pip install "
+            "'mechattr[images]'. Or open the page, and use its button."
+        ) from None
+    options = {"format": kind, "width": width, "height": height, "scale": 2 if kind == "png" else 1}
+    try:
+        # MathJax would come from the network, and would read "$5 or $6" as a formula.
+        return kaleido.calc_fig_sync(figure.to_dict(), opts=options, kopts={"mathjax": False})
+    except kaleido.errors.ChromeNotFoundError as error:
+        raise MechattrError(
+            "plotly's exporter needs Chrome or Chromium. Install one, or run plotly_get_chrome."
+        ) from error

@@ -1,0 +1,187 @@
+"""Vector drawing with no browser. A sheet is filled from the top down."""
+
+import itertools
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+import regex
+
+from mechattr.viz.colours import GREY, INK, RULE, swatches
+
+WIDTH, MARGIN = 760, 12
+_WIDEST_CELL, _WIDEST_HEADING = 230, 140
+_HELVETICA = {
+    0.22: "'ijl",
+    0.28: " !,./:;I[\\]ft|",
+    0.34: '"()-`r{}“”',
+    0.5: "*Jcksvxyz^",
+    0.67: "&ABEKPSVXY",
+    0.75: "CDGHNOQRUw",
+    0.9: "%@MWm…→",
+}
+_EMS = {character: width for width, some in _HELVETICA.items() for character in some}
+_NOT_IN_XML = regex.compile(r"[\p{Cc}\p{Cs}\ufffe\uffff]")
+
+
+class Piece(NamedTuple):
+    text: str
+    fill: str | None = None
+    ink: str = INK
+    underlined: bool = False
+
+
+class Box(NamedTuple):
+    x: float
+    y: float
+    width: float
+    height: float
+
+
+def width_of(text: str, size: float, bold: bool = False) -> float:
+    """About that in Helvetica. Each text is then stretched to it, so that any font fits."""
+
+    def ems(character: str) -> float:
+        if unicodedata.combining(character):
+            return 0
+        is_wide = unicodedata.east_asian_width(character) in "WF"
+        return 1 if is_wide else _EMS.get(character, 0.57)
+
+    return size * sum(map(ems, text)) * (1.06 if bold else 1)
+
+
+def wrapped(text: str, size: float, room: float, bold: bool = False) -> list[str]:
+    lines = [""]
+    for word in _breakable(text, size, room):
+        if word == "\n":
+            lines.append("")
+        elif width_of((lines[-1] + word).rstrip(), size, bold) > room and lines[-1]:
+            lines.append(word.lstrip(" "))
+        else:
+            lines[-1] += word
+    return lines
+
+
+def _breakable(text: str, size: float, room: float) -> Iterator[str]:
+    """Words with the spaces before them, and line breaks. A word past the room is cut up."""
+    for word in regex.findall(r"\n|[^\S\n]*\S+|[^\S\n]+", text):
+        yield from [word] if width_of(word, size, bold=True) < room else regex.findall(r"\X", word)
+
+
+class Sheet:
+    def __init__(self) -> None:
+        self.width, self.y = float(WIDTH), 0.0
+        self.root = ElementTree.Element("svg", {"font-family": "Helvetica, Arial, sans-serif"})
+
+    def add(self, tag: str, **attributes: object) -> ElementTree.Element:
+        """`stroke_width=2` stands for `stroke-width="2"`."""
+        spelled = {
+            name.replace("_", "-"): f"{value:.5g}" if isinstance(value, float) else str(value)
+            for name, value in attributes.items()
+        }
+        return ElementTree.SubElement(self.root, tag, spelled)
+
+    def box(self, box: Box, fill: str, **more: object) -> None:
+        self.add("rect", **box._asdict(), fill=fill, **more)
+
+    def text(
+        self, x: float, middle: float, text: str, size: float, ink: str = INK, bold: bool = False
+    ) -> None:
+        """One line that begins at `x`."""
+        x += width_of(text[: len(text) - len(text.lstrip())], size)
+        if shown := " ".join(text.split()):
+            shown = _NOT_IN_XML.sub("�", shown)
+            fit = {"textLength": width_of(shown, size, bold), "lengthAdjust": "spacingAndGlyphs"}
+            look = {"font_size": size, "fill": ink} | ({"font_weight": "bold"} if bold else {})
+            self.add("text", x=x, y=middle + 0.35 * size, **look, **fit).text = shown
+
+    def rule(self) -> None:
+        self.box(Box(0, self.y, self.width, 1), RULE)
+
+    def paragraph(self, text: str, size: float = 12, ink: str = INK, bold: bool = False) -> None:
+        for line in wrapped(text, size, WIDTH, bold) if text else ():
+            self.text(0, self.y + 0.7 * size, line, size, ink, bold)
+            self.y += 1.4 * size
+        self.y += 4 * bool(text)
+
+    def flow(
+        self, pieces: Iterable[Piece], left: float = 0, leading: float = 26, gap: float = 0
+    ) -> list[Box]:
+        """Running text on coloured grounds. It gives the place where each piece begins."""
+        size, x, boxes = 15, left, []
+        for piece in pieces:
+            own: list[Box] = []
+            for word in _breakable(piece.text.replace("\t", " "), size, WIDTH - left):
+                shown = "↵" if word == "\n" else word
+                width = width_of(shown, size)
+                if x + width > WIDTH:
+                    x, self.y = left, self.y + leading
+                own.append(box := Box(x, self.y + leading - 23, width, 21))
+                if piece.fill:
+                    self.box(box, piece.fill)
+                if piece.underlined:
+                    self.box(Box(x, box.y + 20, width, 2), INK)
+                self.text(x, box.y + 10.5, shown, size, piece.ink)
+                x = WIDTH if word == "\n" else x + width
+            boxes.append(own[0] if own else Box(x, self.y, 0, 0))
+            x += 1 + gap
+        self.y += leading + 4
+        return boxes
+
+    def scale(self, name: str, low: str, high: str, signed: bool = True) -> None:
+        """A heading, with a legend at its right."""
+        steps, middle = swatches(signed), self.y + 9
+        start = WIDTH - width_of(high, 11) - 5 - 10 * len(steps)
+        self.text(start - 5 - width_of(low, 11), middle, low, 11, GREY)
+        for index, fill in enumerate(steps):
+            self.box(Box(start + 10 * index, middle - 5, 10, 10), fill)
+        self.text(WIDTH - width_of(high, 11), middle, high, 11, GREY)
+        for line in wrapped(name, 13, start - 80, bold=True):
+            self.text(0, self.y + 9, line, 13, bold=True)
+            self.y += 18
+
+    def table(
+        self, lines: Sequence[Sequence[str]], fills: Sequence[Sequence[str | None]] = ()
+    ) -> None:
+        """The first line and the first column are headings. The sheet widens to hold it."""
+        cells = [
+            [wrapped(text, 12, _WIDEST_CELL if row else _WIDEST_HEADING) for text in line]
+            for row, line in enumerate(lines)
+        ]
+        widths = [
+            14 + max(width_of(part, 12, bold=True) for cell in column for part in cell)
+            for column in zip(*cells, strict=True)
+        ]
+        *lefts, right = itertools.accumulate(widths, initial=0.0)
+        self.width = max(self.width, right)
+        for row, line in enumerate(cells):
+            height = 6 + 16 * max(map(len, line))
+            for column, (cell, x) in enumerate(zip(line, lefts, strict=True)):
+                if fills and (fill := fills[row][column]):
+                    self.box(Box(x, self.y, widths[column], height), fill)
+                for index, part in enumerate(cell):
+                    self.text(x + 4, self.y + 11 + 16 * index, part, 12, bold=not (row and column))
+            self.y += height
+            self.box(Box(0, self.y - 1, right, 1), RULE)
+        self.y += 8
+
+    def embed(self, svg: bytes, width: float, height: float) -> None:
+        inner = ElementTree.fromstring(svg)
+        for element in inner.iter():
+            element.tag = element.tag.rpartition("}")[2]  # The root names the namespace, once.
+        self.add("g", transform=f"translate(0 {self.y:.0f})").append(inner)
+        self.width, self.y = max(self.width, width), self.y + height
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return round(self.width) + 2 * MARGIN, round(self.y) + 2 * MARGIN
+
+    def svg(self) -> str:
+        width, height = self.size
+        whole = ElementTree.Element("svg", self.root.attrib, xmlns="http://www.w3.org/2000/svg")
+        size = {"width": str(width), "height": str(height)}
+        whole.attrib |= size | {"viewBox": f"{-MARGIN} {-MARGIN} {width} {height}"}
+        ElementTree.SubElement(whole, "rect", size, x=str(-MARGIN), y=str(-MARGIN), fill="white")
+        whole.extend(self.root)
+        return ElementTree.tostring(whole, encoding="unicode")
