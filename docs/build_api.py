@@ -71,16 +71,22 @@ def _default(value: Any) -> _Shown:
 
 
 def docstring(thing: Any) -> str:
-    """A class also gets those of its bases, which describe the settings that it inherits."""
-    inherits = inspect.isclass(thing) and thing is not ma.Direction
-    owners = inspect.getmro(thing) if inherits else [thing]
-    texts = (
-        inspect.cleandoc(one.__doc__ or "")
-        for one in owners
-        if one is not Settings and one.__module__.startswith("mechattr")
-    )
-    generated = tuple(f"{one.__name__}(" for one in owners if dataclasses.is_dataclass(one))
-    return "\n\n".join(text for text in texts if text and not text.startswith(generated))
+    """Its own alone."""
+    text = inspect.cleandoc(thing.__doc__ or "")
+    return "" if text.startswith(f"{thing.__name__}(") else text  # A dataclass makes one up.
+
+
+def bases(thing: Any) -> list[type]:
+    """Those that describe settings which it inherits."""
+    if not (inspect.isclass(thing) and issubclass(thing, Settings)):
+        return []
+    owners = (one for one in thing.__mro__[1:] if one is not Settings and issubclass(one, Settings))
+    return [one for one in owners if docstring(one) and dataclasses.fields(one)]
+
+
+def link(base: type) -> str:
+    name = f"ma.{base.__name__}" if base.__name__ in ma.__all__ else base.__name__
+    return f"[{name}](#{name.replace('.', '').lower()})"
 
 
 def member_line(name: str, value: Any) -> str:
@@ -96,6 +102,8 @@ def entry(name: str, thing: Any, built: bool = True) -> Iterator[str]:
     if built and not (inspect.isclass(thing) and issubclass(thing, Exception)):
         yield f"`{name}{signature(thing)}`"
     yield docstring(thing)
+    if bases(thing):
+        yield f"For its other settings, see {' and '.join(map(link, bases(thing)))}."
     members = inspect.getmembers(thing) if inspect.isclass(thing) else []
     yield "\n".join(
         member_line(member, value)
@@ -114,6 +122,11 @@ def page() -> str:
         for name in sorted(module.__all__, key=str.casefold):
             if not inspect.ismodule(thing := getattr(module, name)):
                 parts += entry(f"{prefix}.{name}", thing)
+    parts.append("## Settings that several classes share")
+    shared = {base for name in ma.__all__ for base in bases(getattr(ma, name))}
+    for base in sorted(shared, key=lambda one: one.__name__):
+        if base.__name__ not in ma.__all__:
+            parts += [f"### {base.__name__}", docstring(base)]
     parts.append("## Returned, and not built directly")
     parts += (part for kind in RETURNED for part in entry(kind.__name__, kind, built=False))
     return "\n\n".join(filter(None, parts)) + "\n"
