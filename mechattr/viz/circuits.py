@@ -45,7 +45,7 @@ def circuit(circuit: Circuit, *, most: int = 80) -> View:
     subject, method = UNKNOWN, {}
     if ranking is not None:
         subject = Subject(ranking.origin, ranking.example, len(ranking.found_on))
-        method = {"Method": f"{ranking.method}, on {len(ranking.found_on)} pairs"}
+        method = {"Method": ranking.method}
     edges = sorted(_edges(circuit.graph, drawn, scores), key=lambda edge: abs(edge[3]))
     finding = f"The circuit has {len(circuit):,} of the model's {len(circuit.mask):,} edges."
     if ranking is not None and edges:

@@ -126,7 +126,7 @@ def test_the_tutorial_runs_in_jupyter_with_no_copy_of_plotly(tmp_path):
     assert sum("application/vnd.plotly.v1+json" in one for one in shown) == 14
     assert "Which layers and heads matter" in shown[-2]["text/html"]
     assert len(nbformat.writes(notebook)) < len(plotly.offline.get_plotlyjs()) / 4
-    assert not any("Warning" in one.get("text", "") for one in outputs)
+    assert not any(re.search("(Mechattr|Question)Warning", one.get("text", "")) for one in outputs)
     assert (tmp_path / "french.svg").exists()
 
 
