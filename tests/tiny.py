@@ -199,7 +199,8 @@ def wrap(weights, family, **options):
     """A copy as an `ma.Model`, since a bridge takes its model over."""
     with torch.random.fork_rng():
         hooked = hook_up(copy.deepcopy(weights), copy.deepcopy(tokenizer_of(family)))
-    hooked.cfg.source = family  # TransformerLens 3.9 would name it after a temporary folder.
+    if HAS_HOOKED_TRANSFORMER:  # It would be named after a temporary folder.
+        hooked.cfg.model_name = family
     return ma.Model(hooked, **options)
 
 

@@ -29,7 +29,8 @@ def test_the_main_job_prints_and_writes_what_the_library_computes(explain, llama
     assert_close(ma.Attribution.load("a.json").scores, expected.attribution.scores)
     for row in (expected.scores, expected.controls):
         assert " ".join([row[0].method, *(f"{s.value:.3f}" for s in row)]) in " ".join(out.split())
-        assert f"<td>{row[0].value:.3f}</td>" in (tmp_path / "a.html").read_text(encoding="utf-8")
+        page = (tmp_path / "a.html").read_text(encoding="utf-8")
+        assert f"<td>{row[0].steps[0]:.3f}</td>" in page
     assert len(expected.verdict) == 4
     assert all(str(finding) in out for finding in expected.verdict)
 

@@ -96,7 +96,7 @@ def test_a_function_is_stored_by_name_and_cannot_be_rescored(llama, tmp_path):
     saved.save(tmp_path / "a.json")
     loaded = ma.Attribution.load(tmp_path / "a.json")
     assert loaded.scores.equal(saved.scores)
-    assert "Target (seventh)" in ma.viz.tokens(loaded).to_html()
+    assert "the function seventh" in ma.viz.tokens(loaded).to_html()
     for metric in (ma.Deletion(), ma.PiSoftNC.small(), ma.RISE(), lambda m, a: m.score(a.example)):
         with pytest.raises(ma.MechattrError, match="function 'seventh'.*only its name"):
             ma.evaluate(llama, [loaded], [metric])
