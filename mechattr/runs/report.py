@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -64,7 +65,11 @@ def page(
 
 
 def _facts(header: Header, examples: Mapping[int, Sequence[Attribution]]) -> dict[str, str]:
-    named = [f"{one.source} ({one.rows:,} rows)" if one.rows else one.source for one in header.data]
+    named = []
+    for data in header.data:
+        # The page is sent to others, to whom the folders of this machine mean nothing.
+        name = Path(data.source).name if Path(data.source).is_absolute() else data.source
+        named.append(f"{name} ({data.rows:,} rows)" if data.rows else name)
     task = {key: value for key, value in header.task.items() if value is not None}
     first = next((found[0] for found in examples.values()), None)
     own = facts(Subject(first.origin, first.example)) if first else {}

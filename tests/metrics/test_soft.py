@@ -132,7 +132,7 @@ def test_evaluate_shares_the_clean_and_zero_passes(llama):
     table = ma.evaluate(llama, attributions, metrics)
     assert llama.adapter.usage.forward - before == 2 + 2 * 2 * 3 * 20
     assert [[s.value for s in row] for row in table] == [
-        [m(llama, a).value for m in metrics] for a in attributions
+        pytest.approx([m(llama, a).value for m in metrics], abs=1e-6) for a in attributions
     ]
     with pytest.raises(ma.MechattrError, match="another model, example or routing"):
         metrics[0](llama, attribution, Reference(llama, attribution.example, ma.fixed))

@@ -28,7 +28,7 @@ def test_a_run_first_shows_its_data_its_first_example_and_its_passes(llama, tmp_
     assert shown in capsys.readouterr().err
     header = json.loads((tmp_path / "run" / "run.json").read_bytes())
     assert header["data"] == [{"source": str(file), "rows": 4}]
-    assert f"{file} (4 rows)" in run.report().to_html()
+    assert ">a.csv (4 rows)" in run.report().to_html()
 
 
 def test_rows_that_were_cut_from_the_data_are_named(llama, tmp_path):

@@ -14,6 +14,7 @@ from mechattr.adapters import linear
 from tests import tiny
 
 close = functools.partial(assert_close, atol=1e-4, rtol=1e-4)
+needs_layers = pytest.mark.skipif(not tiny.IS_BRIDGE, reason="A HookedTransformer has no nn.Linear")
 
 
 @pytest.fixture(params=[False, True], ids=["torch", "oneDNN"], scope="module", autouse=True)
@@ -76,6 +77,7 @@ def test_second_derivatives_transforms_and_training_still_work():
     close(*(torch.autograd.grad(f(x).sum(), module.weight)[0] for f in (forward, module)))
 
 
+@needs_layers
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
 def test_methods_give_the_same_scores(family, monkeypatch):
     hooked = tiny.model(family).hooked
@@ -87,6 +89,7 @@ def test_methods_give_the_same_scores(family, monkeypatch):
         close(method(fast, example).scores, method(plain, example).scores)
 
 
+@needs_layers
 def test_a_targets_backward_pass_multiplies_no_later_position(monkeypatch):
     model, rows, product = ma.Model(tiny.model("llama").hooked, batch_size=1), [], linear.product
     example = model.example(list(range(10, 15)), [7, 8, 9])
