@@ -8,6 +8,7 @@ from mechattr.bias.layers import choose_layer
 from mechattr.bias.priors import frequency_gaps, frequency_regression, split
 from mechattr.bias.show import controls, show_rate
 from mechattr.bias.task import Noun, Task
+from mechattr.bias.two_ways import two_way, two_way_sweep
 
 __all__ = [
     "PROMPTS",
@@ -21,4 +22,6 @@ __all__ = [
     "frequency_regression",
     "show_rate",
     "split",
+    "two_way",
+    "two_way_sweep",
 ]

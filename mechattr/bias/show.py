@@ -1,20 +1,17 @@
 """Show Rate, and the controls that tell reading a state from pushing away from the prior."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import pandas as pd
 
-from mechattr.bias.task import Nouns, Task, last_states
+from mechattr.bias.sources import Context, layer_pair, patches_from
+from mechattr.bias.task import Nouns, Task
 from mechattr.lenses.decoding import Decoding
-from mechattr.lenses.mapping import mapped
-from mechattr.lenses.reader import Patch, Reader
-from mechattr.lenses.states import layers_of
+from mechattr.lenses.reader import Reader
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError, unknown
 from mechattr.support.intervals import interval
-
-Context = Literal["contextual", "usual", "none", "another noun"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +33,7 @@ def show_rate(
     nouns: Nouns,
     *,
     layer: int,
+    into_layer: int | None = None,
     decode: Decoding | None = None,
     context: Context = "contextual",
     into: Model | None = None,
@@ -45,22 +43,15 @@ def show_rate(
 
     The source states the "contextual" attribute, the "usual" one, or "none". With "another noun",
     the state is that of the next noun, with no attribute, and BALOR still contrasts with this one.
+    The state goes in after block `into_layer`, by default `layer`.
     """
-    listed, (layer,) = task.checked(nouns), layers_of(model, [layer])
+    listed, pair = task.checked(nouns), layer_pair(model, into or model, layer, into_layer)
     if context not in get_args(Context):
         raise unknown("context", context, get_args(Context))
-    reader, shift = (
-        Reader(into or model, task.target, decode, max_tokens),
-        context == "another noun",
-    )
-    if shift and len(listed) < 2:
+    if context == "another noun" and len(listed) < 2:
         raise MechattrError("The state of another noun needs two nouns or more.")
-    sources = [task.context(noun.noun, getattr(noun, context, None)) for noun in listed]
-    states = last_states(model, sources, [layer]).roll(-shift, dims=0)
-    patches = [
-        Patch(layer, mapped(None, state, layer, layer, into or model), noun.noun)
-        for state, noun in zip(states, listed, strict=True)
-    ]
+    reader = Reader(into or model, task.target, decode, max_tokens)
+    patches = patches_from(model, reader, task, listed, [context], [pair])
     table = pd.DataFrame(listed).assign(text=[one.output for one in reader.read(patches)])
     table["named"] = table["text"].map(task.named)
     table["hit"], usual = (table["named"] == table[column] for column in ("contextual", "usual"))

@@ -22,10 +22,16 @@ def run(argv: Sequence[str]) -> None:
         "--prompt",
         help='with {x} for the state, as in "The color of {x} is" (default: describe it)',
     )
+    add("--answers", nargs="+", metavar="TEXT", help="two or more, whose probabilities are shown")
     add("--layers", "--layer", type=int, nargs="+", metavar="N", help="default: all")
     add("--into-layer", type=int, metavar="N", help="default: the layer that is read")
     add("--alpha", type=float, default=1.0, help="BALOR's push from the prior (default: 1)")
     add("--mode", choices=["shared", "divided"], default="shared", help="BALOR's mode")
+    add(
+        "--bare",
+        metavar="TEXT",
+        help="the source without its context, to patch BALOR's contrast from (our variant)",
+    )
     add("--out", action="append", default=[], type=Path, metavar="FILE", help="a .html page")
     arguments.add_model(parser)
     arguments.add_answer(parser, 8, readout="")
@@ -39,6 +45,8 @@ def run(argv: Sequence[str]) -> None:
 
     plain = ma.Decoding(temperature=options.temperature, seed=options.seed or 0)
     balor = ma.BALOR(options.alpha, options.mode, **dataclasses.asdict(plain))
+    if options.bare is not None:
+        balor = dataclasses.replace(balor, contrast="patched")
     prompt = options.prompt or ma.Scope.entity_description().prompt
     sweep = functools.partial(
         ma.patchscope_sweep,
@@ -49,8 +57,9 @@ def run(argv: Sequence[str]) -> None:
         layers=options.layers,
         into_layers="same" if options.into_layer is None else options.into_layer,
         max_tokens=options.max_tokens,
+        answers=options.answers,
     )
-    patched, contrasted = sweep(decode=plain), sweep(decode=balor)
+    patched, contrasted = sweep(decode=plain), sweep(decode=balor, plain=options.bare)
     terminal.readings(patched, contrasted)
     for path in options.out:
         (ma.viz.readings(patched) + ma.viz.readings(contrasted)).write_html(path)

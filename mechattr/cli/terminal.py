@@ -16,7 +16,7 @@ from mechattr.core.units import text_of
 from mechattr.explanations.explanation import Explanation
 from mechattr.graphs.graph import Graph, node_name
 from mechattr.interactions.spectrum import Spectrum
-from mechattr.lenses.readings import Readings
+from mechattr.lenses.readings import Reading, Readings
 from mechattr.runtime.model import Model
 from mechattr.viz.colours import NEGATIVE, POSITIVE
 from mechattr.viz.readable import fit_of, headings, one_line, readable
@@ -93,14 +93,26 @@ def interactions(spectrum: Spectrum, order: int, top: int) -> None:
 
 
 def readings(patched: Readings, contrasted: Readings) -> None:
+    pairs = list(zip(patched, contrasted, strict=True))
     rows = [
-        [
-            str(one.layer) if one.layer == one.into_layer else f"{one.layer} → {one.into_layer}",
-            *(one_line(text, 200) for text in (one.unpatched, one.text, other.text)),
-        ]
-        for one, other in zip(patched, contrasted, strict=True)
+        [_layers(one), *(one_line(text, 200) for text in (one.unpatched, one.text, other.text))]
+        for one, other in pairs
     ]
     lines([["layer", "unpatched", "patched", "BALOR"], *rows], patched.title)
+    if unpatched := pairs[0][0].unpatched_answers:
+        names = [inert(one_line(answer.strip(), 40)) for answer in unpatched]
+        rows = [["no patch", *_shares(unpatched), *[""] * len(names)]]
+        rows += [[_layers(a), *_shares(a.answers), *_shares(b.answers)] for a, b in pairs]
+        header = ["layer", *names, *(f"{name}, BALOR" for name in names)]
+        lines([header, *rows], "Each answer's probability, given that one of them is said")
+
+
+def _layers(one: Reading) -> str:
+    return str(one.layer) if one.layer == one.into_layer else f"{one.layer} → {one.into_layer}"
+
+
+def _shares(answers: dict[str, float]) -> list[str]:
+    return [f"{share:.2f}" for share in answers.values()]
 
 
 def table(scores: Sequence[Sequence[Score]]) -> None:

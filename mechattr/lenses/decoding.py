@@ -49,12 +49,16 @@ class BALOR(Decoding):
     counts no more once it has ended. With `plausible`, only tokens with at least that share of
     the top probability under T are allowed.
 
-    It pushes away from the prior whatever the state holds: see `ma.bias.controls`.
+    `contrast="patched"` is our variant, and not the paper's. T* is then patched too, with the
+    word's state from a source that gives it no context, so the effect of patching cancels as well.
+
+    It pushes away from the prior whatever the state holds: see `ma.bias.two_way`.
     """
 
     alpha: _NotNegative = 1.0
     mode: Literal["shared", "divided"] = "shared"
     plausible: Share | None = None
+    contrast: Literal["word", "patched"] = "word"
 
     def combine(
         self, patched: Float[Tensor, "batch vocab"], plain: Float[Tensor, "batch vocab"]
@@ -65,6 +69,10 @@ class BALOR(Decoding):
             return combined
         least = patched.amax(dim=1, keepdim=True) + math.log(self.plausible)
         return combined.where(patched >= least, -math.inf)
+
+
+def patches_its_contrast(decode: Decoding | None) -> bool:
+    return isinstance(decode, BALOR) and decode.contrast == "patched"
 
 
 def as_decoding(decode: object) -> Decoding:

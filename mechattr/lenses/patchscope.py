@@ -12,7 +12,8 @@ from mechattr.core.indices import Indices
 from mechattr.core.site import Site
 from mechattr.core.subject import Subject
 from mechattr.core.units import group, words
-from mechattr.lenses.decoding import Decoding
+from mechattr.lenses import answers as candidates
+from mechattr.lenses.decoding import Decoding, patches_its_contrast
 from mechattr.lenses.mapping import StateMap, mapped, matching_layer
 from mechattr.lenses.reader import Patch, Reader
 from mechattr.lenses.readings import Reading, Readings
@@ -47,6 +48,7 @@ def patchscope(
     max_tokens: int | None = None,
     decode: Decoding | None = None,
     plain: str | None = None,
+    answers: Sequence[str] | None = None,
 ) -> Reading:
     """Take the state after block `layer` from `source`, patch it into `prompt`, and generate.
 
@@ -55,6 +57,8 @@ def patchscope(
     default it asks for a description. It runs on `into`, by default the same model, and is patched
     after block `into_layer`, by default at the same depth, with `mapping(state)`. `decode` is
     `ma.BALOR(...)` or `ma.Decoding(...)`; BALOR contrasts with the source's word, or with `plain`.
+    For `contrast="patched"`, `plain` is the source without its context: "Here is a broccoli".
+    With `answers`, such as ["purple", "green"], the reading also has the probability of each.
 
     `source` may also be one neuron, direction or feature, and then needs no `layer`. The state is
     what it writes, made as long as the placeholder's own, and by default goes in after block 0.
@@ -67,9 +71,8 @@ def patchscope(
         into_layer = 0  # Alone it is unlike any state, and the early blocks make the most of it.
     reader, chosen = Reader(into or model, prompt, decode, max_tokens), layers_of(model, [layer])
     pairs = _pairs(model, into or model, chosen, "same" if into_layer is None else [into_layer])
-    states, own_word = _source(model, source, word, position, chosen)
-    patches = _patches(reader, states, pairs, mapping, plain or own_word, isinstance(source, Site))
-    (reading,) = _read(reader, pairs, patches, [])
+    patches = _prepared(model, reader, pairs, source, word, position, mapping, plain)
+    (reading,) = _read(reader, pairs, patches, answers, [])
     return reading
 
 
@@ -87,6 +90,7 @@ def patchscope_sweep(
     max_tokens: int | None = None,
     decode: Decoding | None = None,
     plain: str | None = None,
+    answers: Sequence[str] | None = None,
 ) -> Readings:
     """`patchscope` from each of `layers` into each of `into_layers`, in batches.
 
@@ -99,18 +103,50 @@ def patchscope_sweep(
     pairs = _pairs(model, into or model, chosen, into_layers)
     if into_layers is None or (layers is None and isinstance(into_layers, str)):
         pairs = [pair for pair in pairs if pair[1] <= reader.last_useful_layer] or pairs
-    states, own_word = _source(model, source, word, position, chosen)
-    patches = _patches(reader, states, pairs, mapping, plain or own_word, isinstance(source, Site))
+    patches = _prepared(model, reader, pairs, source, word, position, mapping, plain)
     is_text = not (isinstance(source, Site) or is_vector(source))
     example = as_example(model, cast(Prompt, source)).without_target() if is_text else None
     subject = Subject(model.origin(), example)
-    return dataclasses.replace(_read(reader, pairs, patches, None), subject=subject)
+    return dataclasses.replace(_read(reader, pairs, patches, answers, None), subject=subject)
 
 
 def _pairs(model: Model, into: Model, layers: list[int], ends: Any) -> list[tuple[int, int]]:
     if isinstance(ends, str) and ends == "same":
         return [(layer, matching_layer(model, into, layer)) for layer in layers]
     return [(layer, end) for layer in layers for end in layers_of(into, ends)]
+
+
+def _prepared(
+    model: Model,
+    reader: Reader,
+    pairs: list[tuple[int, int]],
+    source: Any,
+    word: str | None,
+    position: Indices,
+    mapping: StateMap | None,
+    plain: str | None,
+) -> list[Patch]:
+    layers, is_a_feature = list(dict.fromkeys(a for a, _ in pairs)), isinstance(source, Site)
+    states, own_word = _source(model, source, word, position, layers)
+    if not patches_its_contrast(reader.decode):
+        return _patches(reader, states, pairs, mapping, plain or own_word, is_a_feature)
+    if is_a_feature or position is not None or not plain:
+        raise MechattrError(
+            "BALOR's patched contrast reads one word in two sources. Name it by `word`, not by "
+            "position or feature, and give the source without its context as `plain`, as in "
+            "plain='Here is a broccoli'."
+        )
+    if positions_of(as_example(model, plain), word, None) == [0]:
+        raise MechattrError(
+            "`plain` would be read at the first position, whose state is unlike any other. Give "
+            "the whole source without its context, as in plain='Here is a broccoli'."
+        )
+    bare, _ = _source(model, plain, word, None, layers)
+    own, contrasts = (_patches(reader, s, pairs, mapping, own_word, False) for s in (states, bare))
+    return [
+        dataclasses.replace(patch, bare=contrast.states)
+        for patch, contrast in zip(own, contrasts, strict=True)
+    ]
 
 
 def _source(
@@ -159,17 +195,34 @@ def _patches(
 
 
 def _read(
-    reader: Reader, pairs: list[tuple[int, int]], patches: list[Patch], logits: list[Tensor] | None
+    reader: Reader,
+    pairs: list[tuple[int, int]],
+    patches: list[Patch],
+    answers: Sequence[str] | None,
+    logits: list[Tensor] | None,
 ) -> Readings:
     word = patches[0].word
+    *scores, unpatched_scores = _log_probs(reader, [*patches, None], answers)
     *outputs, unpatched = reader.read([*patches, None], logits)
+    first = logits[0] if logits else None
     cells = {
         pair: Reading(
-            one.output, unpatched.output, *pair, one.targets, logits[0] if logits else None
+            one.output, unpatched.output, *pair, one.targets, first, own_scores, unpatched_scores
         )
-        for pair, one in zip(pairs, outputs, strict=True)
+        for pair, one, own_scores in zip(pairs, outputs, scores, strict=True)
     }
     title = f"{repr(word) if word else 'The state'} read through {reader.prompt.text!r}"
     if reader.decode != Decoding():
         title += f", with {describe(reader.decode)}"
     return Readings(cells, unpatched.output, title)
+
+
+def _log_probs(
+    reader: Reader, patches: list[Patch | None], answers: Sequence[str] | None
+) -> list[dict[str, float]]:
+    if answers is None:
+        return [{} for _ in patches]
+    listed = candidates.checked(answers)
+    texts = [candidates.spaced(reader.prompt, answer) for answer in listed]
+    found = reader.log_probs(patches, candidates.encode(reader.adapter, reader.prompt, texts))
+    return [dict(zip(listed, row, strict=True)) for row in found.tolist()]

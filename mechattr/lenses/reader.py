@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -12,14 +11,15 @@ from torch import Tensor
 from mechattr.core.example import Example
 from mechattr.core.intervention import NO_EDITS, Edit, Intervention, Place, overwrite
 from mechattr.core.site import Site
-from mechattr.lenses.decoding import BALOR, Decoding, as_decoding
+from mechattr.lenses.answers import Tokens, paths
+from mechattr.lenses.contrast import Contrast
+from mechattr.lenses.decoding import BALOR, Decoding, as_decoding, patches_its_contrast
 from mechattr.lenses.scope import ScopePrompt, as_scope
 from mechattr.lenses.states import decoder
 from mechattr.runtime.budget import in_batches
-from mechattr.runtime.generation import Stream, by_length, is_stop, streams_per_batch
+from mechattr.runtime.generation import Stream, by_length, streams_per_batch
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError, warn
-from mechattr.support.numerics import widen
 from mechattr.support.seeds import stream
 from mechattr.text import prompts
 
@@ -32,6 +32,8 @@ class Patch:
     states: Float[Tensor, "_slot d_model"]
     word: str | None = None
     """The plain word, for BALOR. It also names the row's random stream."""
+    bare: Float[Tensor, "1 d_model"] | None = None
+    """The word's state with no context, for BALOR's patched contrast."""
 
 
 class Reader:
@@ -44,7 +46,8 @@ class Reader:
         if self.max_tokens < 1:
             raise MechattrError("max_tokens must be at least 1.")
         self.prompt, self.slots = self.scope.encode(self.adapter)
-        self.size = streams_per_batch(self.model, self.prompt, self.max_tokens, self.slots[0])
+        streams_per_batch(self.model, self.prompt, self.max_tokens)  # Refuses a long one at once.
+        self._plain: dict[str | None, Example] = {}
 
     @property
     def last_useful_layer(self) -> int:
@@ -76,7 +79,34 @@ class Reader:
         self, patches: Sequence[Patch | None], first_logits: list[Tensor] | None = None
     ) -> list[Example]:
         """The prompt with its continuation, for each patch. None is the unpatched prompt."""
-        adapter, real = self.adapter, list(filter(None, patches))
+        self._check(patches)
+
+        def run(rows: slice) -> list[list[int]]:
+            return self._decode(patches[rows], first_logits)
+
+        size = self._batch_size(patches, self.max_tokens)
+        outputs = itertools.chain.from_iterable(in_batches(len(patches), size, run, "readings"))
+        return [prompts.with_target(self.adapter, self.prompt, ids) for ids in outputs]
+
+    def log_probs(
+        self, patches: Sequence[Patch | None], answers: Sequence[Tokens]
+    ) -> Float[Tensor, "patch answer"]:
+        """Of each whole answer: after BALOR, and before any temperature, `top_k` or `ban`."""
+        if isinstance(self.decode, BALOR) and self.decode.plausible is not None:
+            raise MechattrError(
+                "`plausible` can rule out every answer, and then they cannot be compared. Leave "
+                "it out."
+            )
+        self._check(patches)
+
+        def run(rows: slice) -> Tensor:
+            return self._score(patches[rows], answers)
+
+        size = self._batch_size(patches, max(map(len, answers)))
+        return torch.cat(list(in_batches(len(patches), size, run, "readings")))
+
+    def _check(self, patches: Sequence[Patch | None]) -> None:
+        real = list(filter(None, patches))
         if wrong := {len(patch.states) for patch in real} - {1, len(self.slots)}:
             raise MechattrError(
                 f"There are {min(wrong)} states for {len(self.slots)} placeholders. Give one "
@@ -87,56 +117,85 @@ class Reader:
                 "A patch after the last block changes no other position, and the placeholder is "
                 "not the prompt's last token. Choose an earlier `into_layer`."
             )
-        words = dict.fromkeys(patch.word for patch in real if isinstance(self.decode, BALOR))
-        plain = {word: self.scope.with_word(adapter, word) for word in words}
-        sizes = [streams_per_batch(self.model, one, self.max_tokens) for one in plain.values()]
 
-        def run(rows: slice) -> list[list[int]]:
-            batch = patches[rows]
-            contrasts = {i: plain[p.word] for i, p in enumerate(batch) if p and p.word in plain}
-            return self._decode(batch, contrasts, first_logits)
+    def _batch_size(self, patches: Sequence[Patch | None], steps: int) -> int:
+        size = streams_per_batch(self.model, self.prompt, steps, self.slots[0])
+        if not isinstance(self.decode, BALOR):
+            return size
+        if not patches_its_contrast(self.decode):
+            for word in {patch.word for patch in patches if patch}:
+                size = min(size, streams_per_batch(self.model, self._with_word(word), steps))
+        return max(1, size // 2)
 
-        size = max(1, min([self.size, *sizes]) // 2) if plain else self.size
-        outputs = itertools.chain.from_iterable(in_batches(len(patches), size, run, "readings"))
-        return [prompts.with_target(adapter, self.prompt, ids) for ids in outputs]
+    def _with_word(self, word: str | None) -> Example:
+        if word not in self._plain:
+            self._plain[word] = self.scope.with_word(self.adapter, word)
+        return self._plain[word]
+
+    def _stream(self, patches: Sequence[Patch | None], steps: int) -> Stream:
+        rows = [self.prompt] * len(patches)
+        return Stream(self.model, rows, steps, self.edits(patches), self.slots[0])
+
+    def _contrast(self, patches: Sequence[Patch | None], steps: int) -> Contrast:
+        real = {row: patch for row, patch in enumerate(patches) if patch}
+        streams = []
+        if real and patches_its_contrast(self.decode):
+            streams.append((list(real), self._stream(list(map(_bare, real.values())), steps)))
+        elif isinstance(self.decode, BALOR):
+            plain = {row: self._with_word(patch.word) for row, patch in real.items()}
+            for rows in by_length(plain):
+                batch = [plain[row] for row in rows]
+                streams.append((rows, Stream(self.model, batch, steps, shared=_alike(batch))))
+        return Contrast(self.decode, streams, self._rngs("plain", patches))
+
+    def _rngs(self, name: str, patches: Sequence[Patch | None]) -> list[torch.Generator]:
+        return [stream(name, self.decode.seed, patch and patch.word) for patch in patches]
 
     def _decode(
-        self,
-        patches: Sequence[Patch | None],
-        contrasts: dict[int, Example],
-        first_logits: list[Tensor] | None,
+        self, patches: Sequence[Patch | None], first_logits: list[Tensor] | None
     ) -> list[list[int]]:
-        decode: Any = self.decode
-        model, steps, rows = self.model, self.max_tokens, [self.prompt] * len(patches)
-        patched = Stream(model, rows, steps, self.edits(patches), self.slots[0])
-        plain = []
-        for group in by_length(contrasts):
-            tokens = torch.stack([contrasts[row].tokens for row in group])
-            shared = int((tokens == tokens[0]).all(dim=0).cumprod(dim=0).sum())
-            plain.append(
-                (group, Stream(model, [contrasts[r] for r in group], steps, shared=shared))
-            )
-        own_rngs, plain_rngs = (
-            [stream(name, decode.seed, patch and patch.word) for patch in patches]
-            for name in ("patched", "plain")
-        )
-        ended = torch.zeros(len(patches), 1, dtype=torch.bool)
+        steps, rngs = self.max_tokens, self._rngs("patched", patches)
+        patched, contrast = self._stream(patches, steps), self._contrast(patches, steps)
 
         def choose(logits: Tensor) -> Tensor:
-            logits, priors = widen(logits), [one.logits() for _, one in plain]
-            for (group, _), prior in zip(plain, priors, strict=True):
-                logits[group] = decode.combine(
-                    logits[group], logits[group].where(ended[group], prior)
-                )
+            logits = contrast.apply(logits)
             if first_logits is not None and patched.tokens.shape[1] == self.prompt.n_prompt:
                 first_logits.extend(logits)
-            chosen = decode.choose(logits, own_rngs)
-            for (group, one), prior in zip(plain, priors, strict=True):
-                ids = chosen[group]
-                if decode.mode == "divided":
-                    ids = decode.choose(prior, [plain_rngs[row] for row in group])
-                    ended[group] |= is_stop(model, ids)[:, None]
-                one.append(ids)
+            chosen = self.decode.choose(logits, rngs)
+            contrast.follow(chosen)
             return chosen
 
         return patched.finish(steps, choose)
+
+    def _score(
+        self, patches: Sequence[Patch | None], answers: Sequence[Tokens]
+    ) -> Float[Tensor, "patch answer"]:
+        last_token: dict[Tokens, Tensor] = {}  # By the beginning of an answer that it ends.
+        for fed in paths(answers):
+            steps = len(fed) + 1
+            patched, contrast = self._stream(patches, steps), self._contrast(patches, steps)
+            for step in range(steps):
+                log_probs = contrast.apply(patched.logits()).log_softmax(dim=1)
+                for answer in answers:
+                    if len(answer) > step and answer[:step] == fed[:step]:
+                        last_token[answer[: step + 1]] = log_probs[:, answer[step]].clone()
+                if step < len(fed):
+                    ids = torch.full((len(patches),), fed[step])
+                    patched.append(ids)
+                    contrast.follow(ids)
+        totals = [
+            torch.stack([last_token[answer[: end + 1]] for end in range(len(answer))]).sum(dim=0)
+            for answer in answers
+        ]
+        return torch.stack(totals, dim=1)
+
+
+def _bare(patch: Patch) -> Patch:
+    assert patch.bare is not None
+    return Patch(patch.layer, patch.bare, patch.word)
+
+
+def _alike(batch: Sequence[Example]) -> int:
+    """How many positions prompts of one length share at their beginning."""
+    tokens = torch.stack([example.tokens for example in batch])
+    return int((tokens == tokens[0]).all(dim=0).cumprod(dim=0).sum())

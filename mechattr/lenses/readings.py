@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechattr.core.subject import UNKNOWN, Subject
+from mechattr.lenses.answers import shares
 from mechattr.support.display import Drawn
 from mechattr.support.errors import MechattrError
 
@@ -23,6 +24,18 @@ class Reading:
     tokens: tuple[int, ...] = field(repr=False)
     logits: Float[Tensor, "vocab"] | None = field(default=None, repr=False)
     """Those that the first token was chosen from. A sweep does not keep them."""
+    log_probs: Mapping[str, float] = field(default_factory=dict, repr=False)
+    """Of each of the `answers` that were asked for, as a whole."""
+    unpatched_log_probs: Mapping[str, float] = field(default_factory=dict, repr=False)
+
+    @property
+    def answers(self) -> dict[str, float]:
+        """Each answer's probability, given that one of them is said."""
+        return shares(self.log_probs)
+
+    @property
+    def unpatched_answers(self) -> dict[str, float]:
+        return shares(self.unpatched_log_probs)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,9 +60,11 @@ class Readings(Drawn):
         return iter(self.cells.values())
 
     def frame(self) -> pd.DataFrame:
-        """A line for each pair of layers, with its reading's `text`."""
+        """A line for each pair of layers, with its reading's `text`, and any `p(answer)`."""
         lines = [(*pair, cell.text, self.unpatched) for pair, cell in self.cells.items()]
-        return pd.DataFrame(lines, columns=["layer", "into_layer", "text", "unpatched"])
+        texts = pd.DataFrame(lines, columns=["layer", "into_layer", "text", "unpatched"])
+        answers = pd.DataFrame([cell.answers for cell in self])
+        return texts.join(answers.rename(columns=lambda answer: f"p({answer.strip()})"))
 
     def hits(self, answer: str) -> dict[tuple[int, int], bool]:
         """Whether each text holds `answer`, spaces and letter case aside."""

@@ -54,7 +54,10 @@ def lens(lens: Lens) -> View:
 
 
 def readings(readings: Readings, *, answer: str | None = None) -> View:
-    """Source layers by target layers. Readings that hold `answer` are coloured."""
+    """Source layers by target layers. Readings that hold `answer` are coloured.
+
+    If they were read with `answers`, the probabilities of those are shown too.
+    """
     require(readings, Readings)
     layers, ends = (sorted(set(axis)) for axis in zip(*readings.cells, strict=True))
     hits = {} if answer is None else readings.hits(answer)
@@ -76,7 +79,52 @@ def readings(readings: Readings, *, answer: str | None = None) -> View:
         "nothing about the state." + f" Orange ones hold {quoted(answer or '')}." * bool(hits),
         _about_readings(readings, answer),
     )
-    return _grid(caption, header, names, rows, "phrases")
+    view = _grid(caption, header, names, rows, "phrases")
+    return _answers(readings) + view if next(iter(readings)).log_probs else view
+
+
+def _answers(readings: Readings) -> View:
+    """Every answer by layer; for a grid of layers, the first answer."""
+    listed = list(readings)
+    unpatched = listed[0].unpatched_answers
+    answers, first = list(unpatched), next(iter(unpatched))
+    layers, ends = (sorted(set(axis)) for axis in zip(*readings.cells, strict=True))
+
+    def cell(shares: dict[str, float], answer: str) -> _Cell:
+        every = "\n".join(f"{one_line(name.strip())} {p:.3f}" for name, p in shares.items())
+        return _Cell(f"{shares[answer]:.2f}", every, tint(shares[answer], 1))
+
+    if len(listed) == len(layers):
+        header = ["layer → into", *(one_line(answer.strip(), 40) for answer in answers)]
+        names = ["no patch", *(f"{one.layer} → {one.into_layer}" for one in listed)]
+        each = [unpatched, *(one.answers for one in listed)]
+        rows = [[cell(shares, answer) for answer in answers] for shares in each]
+        shown = "each answer"
+    else:
+        header, names = ["from layer", *(f"into {end}" for end in ends)], list(map(str, layers))
+        rows = [[cell(readings[a, b].answers, first) for b in ends] for a in layers]
+        shown = quoted(first.strip())
+    caption = Caption(
+        f"Which answer does this hidden state favour? {readings.title}",
+        facts(readings.subject) | {"Answers": ", ".join(quoted(a.strip()) for a in answers)},
+        "The state is taken from one layer and put into the other prompt at a layer of its own. "
+        f"Each cell is the probability of {shown}, given that one of the answers is said.",
+        _about_answer(readings, first),
+    )
+    return _grid(caption, header, names, rows, "tokens", "Probability among the answers")
+
+
+def _about_answer(readings: Readings, answer: str) -> str:
+    listed, name = list(readings), quoted(answer.strip())
+    best = max(listed, key=lambda one: one.answers[answer])
+    unpatched = f"with no patch it has {best.unpatched_answers[answer]:.2f}."
+    if len(listed) == 1:
+        return f"{name} has a probability of {best.answers[answer]:.2f}; {unpatched}"
+    leads = sum(one.answers[answer] == max(one.answers.values()) for one in listed)
+    return (
+        f"{name} leads in {leads} of the {len(listed)} readings. It is likeliest from layer "
+        f"{best.layer} into {best.into_layer}, at {best.answers[answer]:.2f}; {unpatched}"
+    )
 
 
 def _about_readings(readings: Readings, answer: str | None) -> str:
@@ -84,6 +132,8 @@ def _about_readings(readings: Readings, answer: str | None) -> str:
     if answer is not None:
         hits = sum(readings.hits(answer).values())
         return f"{hits} of the {len(texts)} readings hold {quoted(answer)}."
+    if len(texts) == 1:
+        return f"The reading is {quoted(texts[0], 200)}."
     changed = collections.Counter(text for text in texts if text != readings.unpatched)
     finding = f"The patch changes {changed.total()} of the {len(texts)} readings"
     for text, count in changed.most_common(1):
@@ -110,7 +160,8 @@ def layer_choice(choice: "LayerChoice") -> View:
         "LD (logit difference) is how far the state favours the attribute in its context over the "
         "usual one. GSA (gradient similarity alignment) is how well what the context changed in "
         "the state would move the reading that way. The score mixes the two; higher is better.",
-        f"Layer {choice.layer} has the highest score.",
+        f"Layer {choice.layer} has the highest score"
+        + (f", patched into layer {choice.into_layer}." if choice.into_layers else "."),
     )
     return View.of(caption, figures=figures)
 

@@ -107,6 +107,42 @@ def test_ld_and_gsa_under_swapped_labels(decoder, monkeypatch):
     assert_close(swapped.gsa, choice.gsa, atol=1e-4, rtol=0)
 
 
+def test_the_choice_of_a_target_layer_follows_finite_differences():
+    model = tiny.model("llama", torch.float64)
+    sources = ["a blue grass", "a green grass"]
+    own, usual = ma.bias.task.last_states(model, sources, [0, 1])
+    blue, green = (model.example("The", f" {word}").targets[0] for word in ("blue", "green"))
+
+    def gsa(layer, end):
+        steps = 1e-2 * torch.eye(tiny.WIDTH, dtype=torch.float64)
+        moved, logits = torch.cat([own[layer] + steps, own[layer] - steps]), []
+        Reader(model, TASK.target, None, 1).read([Patch(end, h[None]) for h in moved], logits)
+        up, down = torch.stack([z[blue] - z[green] for z in logits]).chunk(2)
+        return float(torch.cosine_similarity(up - down, own[layer] - usual[layer], dim=0))
+
+    expected = torch.tensor([[gsa(layer, end) for end in (0, 1)] for layer in (0, 1)])
+    choice = ma.bias.choose_layer(model, TASK, NOUNS[:1], weight=0, into_layers=None)
+    assert_close(choice.gsa.float(), expected.amax(dim=1), atol=5e-3, rtol=0)
+    assert (choice.layer, choice.into_layer) == divmod(int(expected.argmax()), 2)
+    assert choice.frame()["into_layer"].tolist() == expected.argmax(dim=1).tolist()
+    for end in (0, 1):
+        one = ma.bias.choose_layer(model, TASK, NOUNS[:1], into_layers=[end])
+        assert_close(one.gsa.float(), expected[:, end], atol=5e-3, rtol=0)
+        assert one.into_layer == end
+    same = ma.bias.choose_layer(model, TASK, NOUNS[:1])
+    assert same.into_layer == same.layer
+
+
+def test_show_rate_patches_into_another_layer_with_a_patched_contrast(llama):
+    settings = {"layer": 1, "into_layer": 0, "decode": ma.BALOR(3, contrast="patched")}
+    found = ma.bias.controls(llama, TASK, NOUNS, max_tokens=4, **settings).by_context
+    for context, source in {"contextual": "a hot sky", "another noun": "a zebra"}.items():
+        one = ma.patchscope(
+            llama, source, None, TASK.target, plain="a sky", max_tokens=4, **settings
+        )
+        assert found[context].readings["text"][1] == one.text
+
+
 def test_the_regression_recovers_planted_odds_with_no_penalty():
     rng = np.random.default_rng(0)
     z = rng.normal(size=20_000)
@@ -171,6 +207,7 @@ def test_bad_tasks_and_nouns_say_why(llama):
         (lambda: ma.bias.show_rate(llama, TASK, [], layer=0), "one or more"),
         (lambda: ma.bias.show_rate(llama, TASK, NOUNS, layer=5), "no layer 5"),
         (lambda: ma.bias.choose_layer(llama, shared, [("cat", "zebra", "zoo")]), "same token"),
+        (lambda: ma.bias.choose_layer(llama, TASK, NOUNS, into_layers=[2]), "last block"),
         (lambda: ma.bias.frequency_regression([1, 2], [True, True]), "both kinds"),
     ]:
         with pytest.raises(ma.MechattrError, match=message):
