@@ -11,7 +11,7 @@ import pytest
 import mechattr as ma
 from tests import tiny
 from tests.circuits import slow
-from tests.experiments.test_studies import EXPERIMENTS
+from tests.experiments.test_studies import STUDIES
 from tests.real.conftest import pair
 
 pytestmark = pytest.mark.study
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.study
 
 @pytest.fixture
 def study(monkeypatch):
-    monkeypatch.syspath_prepend(EXPERIMENTS)
+    monkeypatch.syspath_prepend(STUDIES)
     return importlib.import_module("circuits_study")
 
 

@@ -8,14 +8,14 @@ import torch
 
 import mechattr as ma
 from tests import planted
-from tests.experiments.test_studies import EXPERIMENTS, options_for, saved
+from tests.experiments.test_studies import STUDIES, options_for, saved
 
 pytestmark = pytest.mark.study
 
 
 @pytest.fixture
 def module(monkeypatch):
-    monkeypatch.syspath_prepend(EXPERIMENTS)
+    monkeypatch.syspath_prepend(STUDIES)
     return importlib.import_module
 
 

@@ -4,6 +4,7 @@ import argparse
 import functools
 import importlib
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -17,6 +18,7 @@ import mechattr as ma
 from tests import tiny
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
+STUDIES = EXPERIMENTS / "studies"
 TEXTS = ["a dull film , the grass is green .", "a good movie and good food in Paris !"]
 CLAIMS = [
     f"The {thing} is blue." for thing in "sky grass cat dog film movie food news user".split()
@@ -34,7 +36,7 @@ pytestmark = pytest.mark.study
 
 @pytest.fixture
 def module(monkeypatch):
-    monkeypatch.syspath_prepend(EXPERIMENTS)
+    monkeypatch.syspath_prepend(STUDIES)
     return importlib.import_module
 
 
@@ -50,7 +52,7 @@ def run_study(module, tmp_path, monkeypatch):
         saved(family, tmp_path / "model", **changes)
         paths = [f"--model={tmp_path / 'model'}", f"--data={tmp_path}", f"--out={tmp_path / 'out'}"]
         monkeypatch.setattr(sys, "argv", [script, *paths, "--rows=2"])
-        runpy.run_path(str(EXPERIMENTS / script), run_name="__main__")
+        runpy.run_path(str(STUDIES / script), run_name="__main__")
         runs = {file.parent.name: ma.Run(file.parent) for file in tmp_path.glob("out/*/run.json")}
         assert [reason for one in runs.values() for reason in one.failures()["reason"]] == []
         return runs, (tmp_path / "out" / "findings.md").read_text(encoding="utf-8")
@@ -182,6 +184,19 @@ def test_each_bias_task_has_valid_nouns_and_other_ones_as_examples(module, tmp_p
         assert not {noun.noun for noun in case.task.checked(case.nouns)} & {
             n for _, n in case.shots
         }
+
+
+def test_earlier_commands_start_the_scripts_in_their_folders(tmp_path):
+    forwarders = sorted(EXPERIMENTS.glob("[a-z]*.py"))
+    assert len(forwarders) == 11
+    for file in forwarders:
+        (script,) = re.findall(r'run\("(.*)"\)', file.read_text(encoding="utf-8"))
+        assert (EXPERIMENTS / script).is_file()
+        assert Path(script).name == file.name
+    command = [sys.executable, EXPERIMENTS / "cage_study.py", "--out=a", "--preset=none"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.returncode == 2
+    assert "invalid choice: 'none'" in done.stderr
 
 
 def test_the_benchmark_finds_that_each_peer_agrees(tmp_path):

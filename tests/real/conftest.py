@@ -7,6 +7,7 @@ import mechattr as ma
 
 GPT2 = "openai-community/gpt2"
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+READER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
@@ -21,6 +22,13 @@ def pair(name):
     except OSError:
         pytest.skip(f"{name} cannot be downloaded")
     return weights.eval(), ma.load(name, device="cpu")
+
+
+def require(name):
+    try:
+        transformers.AutoConfig.from_pretrained(name)
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
 
 
 def example(name):

@@ -16,7 +16,7 @@ import pytest
 import mechattr as ma
 from mechattr.adapters.loading import load_hooked
 from mechattr.cli.main import main
-from tests.real.conftest import CHAT, pair
+from tests.real.conftest import CHAT, READER, require
 
 ROOT = Path(__file__).parents[2]
 TEXTS = {
@@ -93,8 +93,9 @@ def test_the_run_and_its_report(tmp_path, monkeypatch, capsys):
 @pytest.mark.filterwarnings("default::mechattr.support.errors.MechattrWarning")
 @pytest.mark.parametrize("command", COMMANDS)
 def test_commands(command, tmp_path, monkeypatch, capsys):
-    if CHAT in command:
-        pair(CHAT)  # Skips where it cannot be downloaded.
+    for name in (CHAT, READER):
+        if name in command:
+            require(name)
     monkeypatch.chdir(tmp_path)
     assert main(shlex.split(command)) == 0
     heading = {"interactions": "not + bad", "patchscope": "BALOR"}.get(
@@ -102,6 +103,16 @@ def test_commands(command, tmp_path, monkeypatch, capsys):
     )
     assert heading in capsys.readouterr().out
     assert [path.name for path in tmp_path.iterdir()] == re.findall(r"--out (\S+)", command)
+
+
+@pytest.mark.parametrize(("color", "found"), [("purple", [0.32, 0.81]), ("green", [0.18, 0.10])])
+def test_the_patchscope_command_reads_the_stated_color(color, found, tmp_path, monkeypatch, capsys):
+    require(READER)
+    monkeypatch.chdir(tmp_path)
+    (command,) = re.findall(r"^mechattr (.*)", TEXTS["patchscopes.md"], re.MULTILINE)
+    assert main(shlex.split(command.replace("a purple", f"a {color}"))) == 0
+    shares = re.findall(r"0\.\d\d", capsys.readouterr().out)
+    assert [float(shares[-4]), float(shares[-2])] == pytest.approx(found, abs=0.015)
 
 
 def test_the_api_reference_is_up_to_date_and_complete():
@@ -155,8 +166,8 @@ def test_links_lead_to_pages_and_headings():
 def test_worked_scripts(script, found, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
-    monkeypatch.syspath_prepend(ROOT / "experiments")
-    file = ROOT / "experiments" / f"{script}.py"
+    monkeypatch.syspath_prepend(ROOT / "experiments" / "examples")
+    file = ROOT / "experiments" / "examples" / f"{script}.py"
     runpy.run_path(str(file), run_name="__main__")
     assert re.search(found, capfd.readouterr().out, re.DOTALL)
     assert Path(f"{script}.html").exists()

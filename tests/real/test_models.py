@@ -53,7 +53,8 @@ def test_real_tokenizers_on_the_hard_cases():
 def test_the_experiment_finds_that_its_head_matters(monkeypatch):
     pair(GPT2)
     monkeypatch.setattr(sys, "argv", ["patch_one_head.py"])
-    found = runpy.run_path(str(Path(__file__).parents[2] / "experiments" / "patch_one_head.py"))
+    examples = Path(__file__).parents[2] / "experiments" / "examples"
+    found = runpy.run_path(str(examples / "patch_one_head.py"))
     clean, patched = (
         found["views"][name].score(found["examples"]) for name in ("clean", "patched")
     )

@@ -146,7 +146,8 @@ def _coda_colors() -> Iterator[Row]:
     commit = "nala-cub/coda/602744564b2bc771baee3bbc3d5648d2edd954f5"
     counts = pd.read_csv(f"{_GITHUB}/{commit}/projects/coda/data/ngram-counts-gbc.csv")
     counts = counts.set_index("class_id")[list(COLORS)]
-    rows = datasets.load_dataset("corypaik/coda", split="train", revision="refs/convert/parquet")
+    splits = "train+validation+test"  # Each holds other objects.
+    rows = datasets.load_dataset("corypaik/coda", split=splits, revision="refs/convert/parquet")
     for row in {row["class_id"]: row for row in rows}.values():
         yield {
             "object": row["display_name"].lower(),
