@@ -97,12 +97,14 @@ def main() -> int:
     add = parser.add_argument
     add("--model", help="a model to use in place of the random one")
     add("--device", default="cuda")
-    add("--dtype", default="bfloat16")
+    add("--dtype", help="default: bfloat16, and float32 on a CPU")
     add("--no-tests", action="store_true")
     sizes = {"prompt": 1024, "targets": 128, "prompts": 256, "pairs": 100, "repeats": 3}
     for name, default in sizes.items():
         add(f"--{name}", type=int, default=default, metavar="N", help="default: %(default)s")
     options = parser.parse_args()
+    # A CPU without bfloat16 instructions takes minutes over one large product in it.
+    options.dtype = options.dtype or ("float32" if options.device == "cpu" else "bfloat16")
     if options.device != "cpu" and not torch.cuda.is_available():
         parser.error("torch sees no GPU.")
     status = 0
