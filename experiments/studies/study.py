@@ -15,6 +15,7 @@ import scipy.stats
 
 import mechattr as ma
 
+Statistic = Callable[..., Any]
 _WORKERS = {"--workers": {"type": int, "metavar": "N", "help": "run on Ray"}}
 
 
@@ -92,7 +93,7 @@ def by_row(run: Any, metric: str, value: Any = "value", shuffled: bool = False) 
     return table[list(frame["method"].unique())]
 
 
-def interval(*samples: Any, statistic: Callable[..., Any] = np.mean) -> tuple[float, float, float]:
+def interval(*samples: Any, statistic: Statistic = np.mean) -> tuple[float, float, float]:
     """A statistic of paired samples, with a 95% interval from 1,000 resamples of the rows."""
     columns = tuple(pd.concat(samples, axis=1).dropna().to_numpy().T)
     if len(columns[0]) < 2:
@@ -109,8 +110,8 @@ def interval(*samples: Any, statistic: Callable[..., Any] = np.mean) -> tuple[fl
     return statistic(*columns), *found.confidence_interval
 
 
-def figure(values: Any) -> str:
-    return "{:.3f} [{:.3f}, {:.3f}]".format(*interval(values))
+def figure(values: Any, statistic: Statistic = np.mean) -> str:
+    return "{:.3f} [{:.3f}, {:.3f}]".format(*interval(values, statistic=statistic))
 
 
 def lead(values: pd.DataFrame, what: str, one: str, *others: str) -> dict[str, Any]:
@@ -118,19 +119,19 @@ def lead(values: pd.DataFrame, what: str, one: str, *others: str) -> dict[str, A
     return {f"{what}, {one} less {other}": values[one] - values[other] for other in others}
 
 
-def finding(claim: str, contrasts: Mapping[str, Any]) -> list[str]:
+def finding(claim: str, contrasts: Mapping[str, Any], statistic: Statistic = np.mean) -> list[str]:
     """A line for a claim that holds if each contrast, a difference for each row, is above 0.
 
     It is reproduced if every interval is above 0, and not reproduced if one is below. The contrast
     shown is the one that decides, or the nearest to deciding against the claim.
     """
-    bounds = {name: interval(values) for name, values in contrasts.items()}
+    bounds = {name: interval(values, statistic=statistic) for name, values in contrasts.items()}
     refuted = [name for name in bounds if bounds[name][2] < 0]
     shown = min(refuted or bounds, key=lambda name: bounds[name][2 if refuted else 1])
     held = all(low > 0 for _, low, _ in bounds.values())
     verdict = "reproduced" if held else "not reproduced" if refuted else "undecided"
     values = contrasts[shown]
-    return [claim, f"{shown}: {figure(values)}", str(values.count()), verdict]
+    return [claim, f"{shown}: {figure(values, statistic)}", str(values.count()), verdict]
 
 
 def absence(claim: str, contrast: Mapping[str, Any]) -> list[str]:
