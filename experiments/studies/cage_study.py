@@ -32,15 +32,19 @@ class Preset:
     reply: str | None
     attention_x_ig: tuple[int, int | None]
     """Its steps, and its rows: it costs a backward pass for every step and generated token."""
+    faithfulness_rows: int | None = None
+    """How many rows of each task get RISE and MAS. Coverage varies more, and takes every row."""
+    dtype: str = "float32"
 
 
 PRESETS = {
     "two-cores": Preset(
-        {"Facts": (8, 16), "Math": (8, 33), "MoreHopQA": (8, 112)},
+        {"Facts": (64, 16), "Math": (64, 48), "MoreHopQA": (16, 130)},
         facts=6,
         max_tokens=64,
         reply="Let's think step by step.",
-        attention_x_ig=(5, 2),
+        attention_x_ig=(5, 4),
+        faithfulness_rows=16,
     ),
     "paper": Preset(
         {"Facts": (500, None), "Math": (500, None), "MoreHopQA": (150, None)},
@@ -48,6 +52,7 @@ PRESETS = {
         max_tokens=512,
         reply=None,
         attention_x_ig=(20, None),
+        dtype="bfloat16",
     ),
 }
 # As the authors' code runs them, and AttnLRP, which the paper does not.
@@ -98,7 +103,7 @@ def random_order(model: Any, example: Any) -> Any:
 
 
 def runs(options: argparse.Namespace) -> dict[str, Any]:
-    load = functools.partial(ma.load, options.model, dtype="bfloat16")
+    load = functools.partial(ma.load, options.model, dtype=options.preset.dtype)
     steps, few = options.preset.attention_x_ig
     model, done = load(), {}
     tasks = {name: cage_tasks.examples(name, model, options) for name in cage_tasks.TASKS}
@@ -110,16 +115,13 @@ def runs(options: argparse.Namespace) -> dict[str, Any]:
             for name, base in bases.items():
                 read = Variants(base, of).read
                 methods |= {f"{name}, {v}": functools.partial(read, *VARIANTS[v]) for v in VARIANTS}
+            settings = {"methods": methods, "controls": (), "workers": options.workers}
+            run = functools.partial(ma.run, load, examples, out=options.out / task.lower())
+            if examples[0].gold:
+                run(metrics={"Coverage": ma.Coverage(of=of)}, limit=limit, **settings)
             metrics = {"RISE": ma.RISE(of=of), "MAS": ma.MAS(of=of)}
-            done[task] = ma.run(
-                load,
-                examples,
-                methods=methods,
-                metrics=metrics | ({"Coverage": ma.Coverage(of=of)} if examples[0].gold else {}),
-                out=options.out / task.lower(),
-                limit=limit,
-                controls=(),
-                workers=options.workers,
+            done[task] = run(
+                metrics=metrics, limit=limit or options.preset.faithfulness_rows, **settings
             )
     return done
 
@@ -185,11 +187,14 @@ def report(options: argparse.Namespace) -> Iterator[str]:
         difference = scores(done, metric, "CAGE") - scores(done, metric, than)
         return SIGNS[metric] * difference.drop(columns="AttnLRP").mean(axis=1)
 
+    yield study.findings(
+        finding("Control: CAGE beats a random order", {f"{metric} better by": better(metric, None)})
+        for metric in SIGNS
+    )
     header = ["Gain over the row", "Published", "Mean [95%]", "Largest", "Wins", "Row at 0"]
     yield study.table(header, (gains(done, metric) for metric in SIGNS))
     rivals = {
         "the row baseline": "row",
-        "a random order": None,
         "unnormalised weights": "not normalised",
         "signed weights": "signed",
     }
@@ -197,6 +202,11 @@ def report(options: argparse.Namespace) -> Iterator[str]:
         finding(f"CAGE beats {name}", {f"{metric} better by": better(metric, variant)})
         for name, variant in rivals.items()
         for metric in SIGNS
+    )
+    by_task = better("Coverage", "row").groupby(level=0)
+    yield study.findings(
+        finding(f"CAGE beats the row baseline on {task}", {"Coverage better by": values})
+        for task, values in by_task
     )
     columns = {}
     for metric in SIGNS:
