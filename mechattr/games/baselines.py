@@ -31,6 +31,17 @@ def by_model(
     return default if choice is None else choice
 
 
+def ends_a_text(model: Model, baseline: Baseline | None) -> bool:
+    """Whether it is a decoder's mark between documents, which often serves as UNK and PAD too."""
+    tokenizer = model.adapter.tokenizer
+    if not model.adapter.is_causal or tokenizer is None:
+        return False
+    is_role = isinstance(baseline, str) and baseline in _ROLES
+    token = getattr(tokenizer, f"{baseline}_token_id", None) if is_role else baseline
+    marks = tokenizer.eos_token_id, tokenizer.get_added_vocab().get("<|endoftext|>")
+    return isinstance(token, int) and token in marks
+
+
 def embeddings(
     model: Model, example: Example, baseline: Baseline, special: bool = False
 ) -> Float[Tensor, "pos d_model"]:

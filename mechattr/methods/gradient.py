@@ -105,8 +105,13 @@ class GradientMethod(BatchedMethod):
             scores = on_all_positions(example, size if self.norm else signed) * visible
             results.append(Attribution(example, scores, rows=own_rows))
             if rises is not None:
-                _check_completeness(results[-1], signed.sum(dim=1), rises[:count, index])
+                totals, rise = signed.sum(dim=1), rises[:count, index]
+                _check_completeness(results[-1], totals, rise, self._gap_advice(model))
         return results
+
+    def _gap_advice(self, model: Model) -> str:
+        """How to close a completeness gap, if there is a way."""
+        return ""
 
     def grid(self, model: Model, example: Example, site: Site | str, axes: Axes = None) -> Grid:
         """The same score for `model.score(example)` at any site: [layer, (head,) pos, (feature)].
@@ -153,7 +158,7 @@ def _sum_and_norm(product: Float[Tensor, "*axes d_model"]) -> Float[Tensor, "*ax
 
 
 def _check_completeness(
-    result: Attribution, totals: Float[Tensor, "row"], rise: Float[Tensor, "row"]
+    result: Attribution, totals: Float[Tensor, "row"], rise: Float[Tensor, "row"], advice: str
 ) -> None:
     gap = totals - rise
     # Below this, the difference of two readouts is rounding.
@@ -164,7 +169,8 @@ def _check_completeness(
         "relative_gap": share,
     }
     if share > LARGE_GAP:
-        result.flags += (f"the completeness gap is {share:.0%} of f(input) - f(baseline)",)
+        flag = f"the completeness gap is {share:.0%} of f(input) - f(baseline)"
+        result.flags += (f"{flag} ({advice})" if advice else flag,)
 
 
 @dataclass(frozen=True, kw_only=True)

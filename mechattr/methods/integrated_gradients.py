@@ -112,6 +112,11 @@ class IntegratedGradients(GradientMethod):
         at = functools.partial(trace, model, examples, names, clean=clean, goes_back=False)
         return Terms.between(at(edits=list(map(feed, starts))), at(), slopes)
 
+    def _gap_advice(self, model: Model) -> str:
+        if baselines.ends_a_text(model, self.baseline):
+            return "a decoder may jump on the path from its end-of-text token; try baseline='mean'"
+        return "raise max_steps to refine the path"
+
     def _quadrature(self) -> tuple[Float[Tensor, "node"], Float[Tensor, "node"]]:
         """Nodes in [0, 1], and weights that add up to 1."""
         if self.rule == "gauss":

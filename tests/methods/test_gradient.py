@@ -82,6 +82,18 @@ def test_the_completeness_gap_is_stored_warned_of_and_closed_by_more_steps():
     assert_close(fine.scores.sum(dim=1), rise(weights, example, 20), atol=1e-3, rtol=0)
 
 
+def test_a_gap_names_its_way_out(llama, bert):
+    def flag(model, baseline):
+        with pytest.warns(ma.MechattrWarning, match="completeness gap is"):
+            found = ma.IntegratedGradients(steps=1, baseline=baseline)(model, tiny.example(model))
+        return found.flags[-1]
+
+    for ending in ("eos", llama.hooked.tokenizer.eos_token_id):
+        assert "try baseline='mean'" in flag(llama, ending)
+    for model, baseline in [(llama, None), (llama, 20), (bert, "pad")]:
+        assert "raise max_steps" in flag(model, baseline)
+
+
 @gap_is_fine
 def test_the_inseq_preset_is_the_norm_for_the_probability_from_unk():
     weights, model = tiny.pair("llama")
