@@ -32,6 +32,8 @@ class Preset:
     reply: str | None
     attention_x_ig: tuple[int, int | None]
     """Its steps, and its rows: it costs a backward pass for every step and generated token."""
+    ig_rows: int | None = None
+    """How many rows of each task get IG, which costs four times all the cheaper methods."""
     faithfulness_rows: int | None = None
     """How many rows of each task get RISE and MAS. Coverage varies more, and takes every row."""
     dtype: str = "float32"
@@ -39,12 +41,13 @@ class Preset:
 
 PRESETS = {
     "two-cores": Preset(
-        {"Facts": (64, 16), "Math": (64, 48), "MoreHopQA": (16, 130)},
+        {"Facts": (64, 16), "Math": (64, 48), "MoreHopQA": (12, 130)},
         facts=6,
         max_tokens=64,
         reply="Let's think step by step.",
-        attention_x_ig=(5, 4),
-        faithfulness_rows=16,
+        attention_x_ig=(5, 2),
+        ig_rows=24,
+        faithfulness_rows=12,
     ),
     "paper": Preset(
         {"Facts": (500, None), "Math": (500, None), "MoreHopQA": (150, None)},
@@ -64,6 +67,8 @@ BASES: dict[str, Any] = {
     "AttnLRP": ma.AttnLRP(),
 }
 SLOW = "Attention x IG"
+JUDGED = ["Perturbation", "CLP", "Infill", "IG"]
+"""The paper's base methods that have rows enough for a verdict."""
 VARIANTS = {
     "CAGE": ("normalised", "total"),
     "row": ("normalised", "row"),
@@ -108,7 +113,12 @@ def runs(options: argparse.Namespace) -> dict[str, Any]:
     model, done = load(), {}
     tasks = {name: cage_tasks.examples(name, model, options) for name in cage_tasks.TASKS}
     del model
-    for bases, limit in [(BASES, None), ({SLOW: ma.AttentionXIG(steps=steps)}, few)]:
+    by_cost = [
+        ({name: base for name, base in BASES.items() if name != "IG"}, None),
+        ({"IG": BASES["IG"]}, options.preset.ig_rows),
+        ({SLOW: ma.AttentionXIG(steps=steps)}, few),
+    ]
+    for bases, limit in by_cost:
         for task, examples in tasks.items():
             of = cage_tasks.EXPLAINED_FACTS if task == "Facts" else None
             methods: dict[str, Any] = {"Random order": random_order}
@@ -120,9 +130,8 @@ def runs(options: argparse.Namespace) -> dict[str, Any]:
             if examples[0].gold:
                 run(metrics={"Coverage": ma.Coverage(of=of)}, limit=limit, **settings)
             metrics = {"RISE": ma.RISE(of=of), "MAS": ma.MAS(of=of)}
-            done[task] = run(
-                metrics=metrics, limit=limit or options.preset.faithfulness_rows, **settings
-            )
+            limits = filter(None, [limit, options.preset.faithfulness_rows])
+            done[task] = run(metrics=metrics, limit=min(limits, default=None), **settings)
     return done
 
 
@@ -178,17 +187,25 @@ def gains(done: dict[str, Any], metric: str) -> list[str]:
     return [metric, PUBLISHED[metric], gain, largest, wins, str(len(found) - len(finite))]
 
 
+def leads(done: dict[str, Any], metric: str, than: str | None) -> pd.DataFrame:
+    """How much better CAGE is than a variant, or with none than a random order."""
+    return SIGNS[metric] * (scores(done, metric, "CAGE") - scores(done, metric, than))[JUDGED]
+
+
+def verdict(claim: str, metric: str, table: pd.DataFrame) -> list[str]:
+    """Each base method counts alike, however many rows it has. Whole rows are resampled."""
+    table = table.dropna(how="all")
+    rows = pd.Series(range(len(table)))
+    return finding(claim, {f"{metric} better by": rows}, lambda at: table.iloc[at].mean().mean())
+
+
 def report(options: argparse.Namespace) -> Iterator[str]:
     done = runs(options)
     for task, run in done.items():
         run.report().write_html(options.out / f"{task.lower()}.html")
 
-    def better(metric: str, than: str | None) -> Any:
-        difference = scores(done, metric, "CAGE") - scores(done, metric, than)
-        return SIGNS[metric] * difference.drop(columns="AttnLRP").mean(axis=1)
-
     yield study.findings(
-        finding("Control: CAGE beats a random order", {f"{metric} better by": better(metric, None)})
+        verdict("Control: CAGE beats a random order", metric, leads(done, metric, None))
         for metric in SIGNS
     )
     header = ["Gain over the row", "Published", "Mean [95%]", "Largest", "Wins", "Row at 0"]
@@ -199,14 +216,16 @@ def report(options: argparse.Namespace) -> Iterator[str]:
         "signed weights": "signed",
     }
     yield study.findings(
-        finding(f"CAGE beats {name}", {f"{metric} better by": better(metric, variant)})
+        verdict(f"CAGE beats {name}", metric, leads(done, metric, variant))
         for name, variant in rivals.items()
         for metric in SIGNS
     )
-    by_task = better("Coverage", "row").groupby(level=0)
+    coverage = leads(done, "Coverage", "row")
+    families = {"perturbation": JUDGED[:-1], "IG": JUDGED[-1:]}
     yield study.findings(
-        finding(f"CAGE beats the row baseline on {task}", {"Coverage better by": values})
-        for task, values in by_task
+        verdict(f"... the row baseline on {task}, with {family}", "Coverage", part[bases])
+        for task, part in coverage.groupby(level=0)
+        for family, bases in families.items()
     )
     columns = {}
     for metric in SIGNS:
