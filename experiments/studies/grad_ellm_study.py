@@ -38,7 +38,8 @@ class Preset:
     """Wrong answers count as 0, and the report pages pool steps. Findings pair rows regardless."""
 
 
-_SMALL, _PUBLISHED = {"stride": 5, "draws": 4}, {"stride": 5, "signed": "raw"}
+_SHARED: dict[str, Any] = {"stride": 5, "follow": "prediction"}  # Whatever a method reads.
+_SMALL, _PUBLISHED = _SHARED | {"draws": 4}, _SHARED | {"signed": "raw"}
 PRESETS = {
     "two-cores": Preset(
         {"sst2": (150, 20), "imdb": (12, 32), "boolq": (12, 40)}
@@ -102,8 +103,8 @@ def metrics(preset: Preset) -> dict[str, Any]:
         f"{NS}, fixed": ma.PiSoftNS(routing=ma.fixed, **preset.pi_soft),
         "Soft-NC": ma.SoftNC(**preset.soft),
         "Soft-NS": ma.SoftNS(**preset.soft),
-        "Deletion": ma.Deletion(stride=5),
-        "Insertion": ma.Insertion(stride=5),
+        "Deletion": ma.Deletion(**_SHARED),
+        "Insertion": ma.Insertion(**_SHARED),
     }
 
 

@@ -17,7 +17,8 @@ STEPS = (16, 128)
 def measure(model: Any, examples: list[Any]) -> Iterator[dict[str, Any]]:
     """A record for each example and baseline."""
     vocabulary = model.embed(torch.arange(model.hooked.cfg.d_vocab)[:, None])[:, 0]
-    starts = {"unk": vocabulary[model.hooked.tokenizer.unk_token_id], "mean": vocabulary.mean(0)}
+    unknown = vocabulary[model.hooked.tokenizer.unk_token_id]
+    starts: dict[Any, torch.Tensor] = {"unk": unknown, "mean": vocabulary.mean(0)}
     for example in examples:
         for baseline, start in starts.items():
             record = {"Baseline": baseline, **_along(model, example, start)}

@@ -48,10 +48,10 @@ def run_study(module, tmp_path, monkeypatch):
         (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     monkeypatch.setattr("mechattr.methods.span_ablation.masked_lm_fill", lambda *_: " cat")
 
-    def run(script, family, **changes):
+    def run(script, family, *flags, **changes):
         saved(family, tmp_path / "model", **changes)
         paths = [f"--model={tmp_path / 'model'}", f"--data={tmp_path}", f"--out={tmp_path / 'out'}"]
-        monkeypatch.setattr(sys, "argv", [script, *paths, "--rows=2"])
+        monkeypatch.setattr(sys, "argv", [script, *paths, *flags, "--rows=2"])
         runpy.run_path(str(STUDIES / script), run_name="__main__")
         runs = {file.parent.name: ma.Run(file.parent) for file in tmp_path.glob("out/*/run.json")}
         assert [reason for one in runs.values() for reason in one.failures()["reason"]] == []
@@ -67,12 +67,78 @@ def test_the_encoder_study(run_study):
     assert f"Comprehensiveness, IG less Rollout: {lead:.3f} [" in text
 
 
-def test_the_grad_ellm_study(run_study, monkeypatch):
+def test_the_grad_ellm_study(run_study, module, monkeypatch):
     # Its 32 steps for each target would take most of the time, and it has tests of its own.
-    monkeypatch.setattr(ma.ReAGent, "inseq", lambda: ma.ReAGent(steps=2, probes=2))
+    methods = module("grad_ellm_methods").METHODS
+    monkeypatch.setitem(methods, "ReAGent", ma.ReAGent(steps=2, probes=2))
     runs, text = run_study("grad_ellm_study.py", "llama")
-    means = runs["tellmewhy"].summary().set_index(["metric", "method"])["mean"]["π-Soft-NC"]
-    assert f"| tellmewhy | 2 | – | {means['Grad-ELLM'] - means['Input x Gradient']:.3f} [" in text
+    frame = runs["sst2"].frame().query("metric == 'π-Soft-NS' and not shuffled")
+    means = frame.groupby("method")["value"].mean()
+    lead = means["Control: occlusion"] - means["Random"]
+    assert f"π-Soft-NS, mean, Control: occlusion less Random: {lead:.3f} [" in text
+    found = runs["sst2"].attributions(0)
+    readouts = [found[name].example.readout for name in ("Grad-ELLM", "Grad-ELLM, log-odds")]
+    assert readouts == ["logit", "log_odds"]
+    assert "\n| unk | " in text
+
+
+def test_the_path_that_the_study_inspects_is_the_one_that_ig_integrates(module, llama, monkeypatch):
+    paths = module("ig_paths")
+    monkeypatch.setattr(paths, "POINTS", 2)
+    example = llama.example("The sky is", target=" blue", readout="log_prob")
+    for record in paths.measure(llama, [example]):
+        with warnings.catch_warnings(action="ignore"):
+            ig = ma.IntegratedGradients(baseline=record["Baseline"])(llama, example)
+        (rise,) = ig.checks["rise"]
+        assert record["Largest jump in log-probability"] == pytest.approx(abs(rise), abs=1e-4)
+
+
+def test_a_heavy_tail_turns_the_mean_and_not_the_median(module):
+    values = pd.DataFrame({"a": [1.0] * 40 + [-50.0] * 10, "b": 0.0})
+    compared = module("grad_ellm_tables").compared
+    verdicts = [compared("", values, "", name, "a", "b")[-1] for name in ("median", "mean")]
+    assert verdicts == ["reproduced", "not reproduced"]
+
+
+def test_a_base_method_with_few_rows_counts_as_much_as_another(module):
+    table = pd.DataFrame({"many": [0.0] * 60, "few": [1.0] * 20 + [float("nan")] * 40})
+    _, ours, count, _ = module("cage_study").verdict("", "Coverage", table)
+    assert (ours, count) == ("Coverage better by: 0.500 [0.500, 0.500]", "60")
+
+
+STAND_IN = """
+import types
+
+class FlashTrace:
+    def __init__(self, model, tokenizer):
+        self.tokenizer = tokenizer
+
+    def trace(self, *, prompt, target, output_span, reasoning_span):
+        # It points at the prompt's copies of the span that it is asked about.
+        split = lambda text: self.tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True
+        )["offset_mapping"]
+        first, last = (split(target)[end] for end in output_span)
+        start, scores = first[0], [0.0] * len(split(prompt))
+        for piece in filter(None, map(str.strip, target[start : last[1]].split("."))):
+            at = prompt.find(piece)
+            for index, (begin, end) in enumerate(split(prompt)):
+                scores[index] += at >= 0 and begin <= at < end
+        return types.SimpleNamespace(scores=scores)
+"""
+
+
+@pytest.mark.filterwarnings("ignore:The graph of")
+def test_the_flashtrace_study_asks_about_the_sentences_that_it_scores(
+    run_study, module, tmp_path, monkeypatch
+):
+    (tmp_path / "flashtrace.py").write_text(STAND_IN)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr("cage_tasks.TASKS", {"Facts": module("cage_tasks").TASKS["Facts"]})
+    runs, text = run_study("flashtrace_study.py", "llama", f"--peer={sys.executable}")
+    means = runs["facts"].summary().set_index(["metric", "method"])["mean"]["Coverage"]
+    assert means["FlashTrace"] == 1
+    assert f"| CAGE, AttnLRP | {means['CAGE, AttnLRP'] - 1:.3f} [" in text
 
 
 def test_the_cage_study(run_study):
