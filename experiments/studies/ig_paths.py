@@ -9,7 +9,7 @@ import torch
 
 import mechattr as ma
 
-ROWS = 12
+ROWS = 8
 POINTS = 65
 STEPS = (16, 128)
 
