@@ -38,8 +38,9 @@ def ends_a_text(model: Model, baseline: Baseline | None) -> bool:
         return False
     is_role = isinstance(baseline, str) and baseline in _ROLES
     token = getattr(tokenizer, f"{baseline}_token_id", None) if is_role else baseline
-    marks = tokenizer.eos_token_id, tokenizer.get_added_vocab().get("<|endoftext|>")
-    return isinstance(token, int) and token in marks
+    if not isinstance(token, int):
+        return False
+    return token in (tokenizer.eos_token_id, tokenizer.get_added_vocab().get("<|endoftext|>"))
 
 
 def embeddings(
