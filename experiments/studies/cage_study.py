@@ -135,10 +135,15 @@ def runs(options: argparse.Namespace) -> dict[str, Any]:
     return done
 
 
+def by_task(done: dict[str, Any], metric: str) -> pd.DataFrame:
+    """(task, row) by method, over the tasks that have the metric."""
+    tables = {task: by_row(run, metric) for task, run in done.items()}
+    return pd.concat({task: table for task, table in tables.items() if len(table)})
+
+
 def scores(done: dict[str, Any], metric: str, variant: str | None) -> pd.DataFrame:
     """(task, row) by base method. With no variant, each column is the random order's."""
-    tables = {task: by_row(run, metric) for task, run in done.items()}
-    joined = pd.concat({task: table for task, table in tables.items() if len(table)})
+    joined = by_task(done, metric)
     names = {base: f"{base}, {variant}" if variant else "Random order" for base in [*BASES, SLOW]}
     return pd.DataFrame({base: joined.get(name, np.nan) for base, name in names.items()})
 

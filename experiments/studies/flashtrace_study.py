@@ -111,10 +111,8 @@ def report(options: argparse.Namespace) -> Iterator[str]:
     model = ma.load(options.model, device="cpu")
     done = {task: measure(options, model, task) for task in cage_tasks.TASKS}
     seconds = pd.concat({task: times for task, (_, times) in done.items()})
-    scores = {}
-    for metric in SIGNS:
-        tables = {task: study.by_row(run, metric) for task, (run, _) in done.items()}
-        scores[metric] = pd.concat({task: table for task, table in tables.items() if len(table)})
+    runs = {task: run for task, (run, _) in done.items()}
+    scores = {metric: cage_study.by_task(runs, metric) for metric in SIGNS}
 
     def better(one: str, other: str) -> list[str]:
         leads = (sign * (scores[m][one] - scores[m][other]) for m, sign in SIGNS.items())

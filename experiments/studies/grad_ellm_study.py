@@ -108,10 +108,9 @@ def metrics(preset: Preset) -> dict[str, Any]:
     }
 
 
-def runs(options: argparse.Namespace, layers: int) -> dict[str, Any]:
+def runs(options: argparse.Namespace, load: Any, layers: int) -> dict[str, Any]:
     preset, every = options.preset, metrics(options.preset)
     main = {name: every[name] for name in (NC, NS)}
-    load = functools.partial(ma.load, options.model, dtype=preset.dtype)
 
     def run(name: str, methods: Any, metrics: Any, limit: int | None = None) -> Any:
         out, asked = options.out / name, task(name, preset)
@@ -150,7 +149,7 @@ def report(options: argparse.Namespace) -> Iterator[str]:
     negation(model := load(), options)
     layers = model.hooked.cfg.n_layers
     del model  # The workers load their own.
-    done = runs(options, layers)
+    done = runs(options, load, layers)
     for name, run in done.items():
         run.report().write_html(options.out / f"{name}.html")
     yield from grad_ellm_tables.everything(done)

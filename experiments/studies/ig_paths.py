@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 import mechattr as ma
+from mechattr.games import baselines
 
+BASELINES: tuple[baselines.Baseline, ...] = ("unk", "mean")
 ROWS = 8
 POINTS = 65
 STEPS = (16, 128)
@@ -16,12 +18,9 @@ STEPS = (16, 128)
 
 def measure(model: Any, examples: list[Any]) -> Iterator[dict[str, Any]]:
     """A record for each example and baseline."""
-    vocabulary = model.embed(torch.arange(model.hooked.cfg.d_vocab)[:, None])[:, 0]
-    unknown = vocabulary[model.hooked.tokenizer.unk_token_id]
-    starts: dict[Any, torch.Tensor] = {"unk": unknown, "mean": vocabulary.mean(0)}
     for example in examples:
-        for baseline, start in starts.items():
-            record = {"Baseline": baseline, **_along(model, example, start)}
+        for baseline in BASELINES:
+            record = {"Baseline": baseline, **_along(model, example, baseline)}
             for steps in STEPS:
                 ig = ma.IntegratedGradients.inseq()
                 with warnings.catch_warnings(action="ignore", category=ma.MechattrWarning):
@@ -30,8 +29,9 @@ def measure(model: Any, examples: list[Any]) -> Iterator[dict[str, Any]]:
             yield record
 
 
-def _along(model: Any, example: Any, start: torch.Tensor) -> dict[str, float]:
+def _along(model: Any, example: Any, baseline: baselines.Baseline) -> dict[str, float]:
     moved = (~example.special[: example.n_prompt]).nonzero()[:, 0].tolist()
+    start = baselines.embeddings(model, example, baseline)[moved[0]]  # The same at each.
 
     def at(share: float) -> Any:
         site = ma.Site("embed", positions=moved)

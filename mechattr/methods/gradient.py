@@ -97,7 +97,7 @@ class GradientMethod(BatchedMethod):
         total = sum(terms.slopes(backward), torch.zeros(()))
         found = (_sum_and_norm(total) if waits else total).cpu()
         rises = None if terms.rise is None else (sums * terms.rise).sum(dim=-1)
-        results = []
+        advice, results = self._gap_advice(model), []
         for index, (example, own_rows) in enumerate(zip(examples, rows, strict=True)):
             count = len(own_rows)
             signed, size = found[:count, index, : len(example.tokens)].unbind(dim=-1)
@@ -105,8 +105,7 @@ class GradientMethod(BatchedMethod):
             scores = on_all_positions(example, size if self.norm else signed) * visible
             results.append(Attribution(example, scores, rows=own_rows))
             if rises is not None:
-                totals, rise = signed.sum(dim=1), rises[:count, index]
-                _check_completeness(results[-1], totals, rise, self._gap_advice(model))
+                _check_completeness(results[-1], signed.sum(dim=1), rises[:count, index], advice)
         return results
 
     def _gap_advice(self, model: Model) -> str:

@@ -80,6 +80,11 @@ def test_the_grad_ellm_study(run_study, module, monkeypatch):
     readouts = [found[name].example.readout for name in ("Grad-ELLM", "Grad-ELLM, log-odds")]
     assert readouts == ["logit", "log_odds"]
     assert "\n| unk | " in text
+    each = [
+        runs[name].summary().set_index(["metric", "method"])["mean"]["π-Soft-NC", "Grad-ELLM"]
+        for name in ("sst2", "imdb", "boolq", "tellmewhy", "wikibio")
+    ]
+    assert "| Grad-ELLM | " + " | ".join(f"{mean:.3f}" for mean in each) + " |" in text
 
 
 def test_the_path_that_the_study_inspects_is_the_one_that_ig_integrates(module, llama, monkeypatch):
