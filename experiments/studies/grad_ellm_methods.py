@@ -1,6 +1,7 @@
 """The methods of the Grad-ELLM study, by the names that its tables use."""
 
 import dataclasses
+import math
 from typing import Any
 
 import mechattr as ma
@@ -22,15 +23,24 @@ BASELINES: dict[str, Any] = {
 }
 """The paper's own. Its findings are judged against these alone."""
 
-METHODS: dict[str, Any] = {
-    OURS: ma.GradELLM(),
-    PUBLISHED: ma.GradELLM.published(),
-    LOG_ODDS: ma.GradELLM(readout="log_odds"),
+COMPARED: dict[str, Any] = {OURS: ma.GradELLM(), **BASELINES}
+
+VARIANTS = {PUBLISHED: ma.GradELLM.published(), LOG_ODDS: ma.GradELLM(readout="log_odds")}
+
+BEYOND: dict[str, Any] = {
     RECOMMENDED: dataclasses.replace(ma.GradELLM.recommended(), readout="log_odds"),
     "AttnLRP": ma.AttnLRP(),
     CONVERGED: dataclasses.replace(BASELINES["IG"], baseline="mean", steps=32, max_steps=256),
-    **BASELINES,
 }
 
 CONTROL = {OCCLUSION: ma.Occlusion(baseline="zero", readout="kl")}
 """It measures, token by token, what the metrics measure. One that cannot see this sees nothing."""
+
+
+def ablations(layers: int) -> dict[str, Any]:
+    return {
+        "Last layer": ma.GradELLM(layers=1),
+        "Last quarter": ma.GradELLM(layers=math.ceil(layers / 4)),
+        "All layers": ma.GradELLM(layers=layers),
+        "No loosening": ma.GradELLM(loosen=False),
+    }

@@ -8,7 +8,6 @@ The paper's preset is for a GPU and a model such as meta-llama/Llama-3.1-8B-Inst
 import argparse
 import dataclasses
 import functools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +15,7 @@ import grad_ellm_tables
 import ig_paths
 import public_data
 import study
-from grad_ellm_methods import CONTROL, METHODS, NC, NS
+from grad_ellm_methods import BEYOND, COMPARED, CONTROL, NC, NS, VARIANTS, ablations
 
 import mechattr as ma
 
@@ -25,41 +24,47 @@ import mechattr as ma
 class Preset:
     sizes: dict[str, tuple[int, int | None]]
     """For each data set, the number of rows and the most words that one may have."""
-    every_metric_on: tuple[str, ...]
-    """The others have π-Soft-NC and π-Soft-NS alone."""
-    ablation_rows: int
+    in_depth: tuple[str, ...]
+    """The others have only the paper's methods, on π-Soft-NC and π-Soft-NS."""
+    depth_rows: int
+    """How many of their first rows have the other metrics, and the methods beyond the paper's."""
     max_tokens: int
+    stride: int
     soft: dict[str, Any]
     pi_soft: dict[str, Any]
     dtype: str = "float32"
+    ablations: bool = False
     begin_answers: bool = False
     """A small model does not come to the point unless its answer is begun for it."""
     as_published: bool = False
     """Wrong answers count as 0, and the report pages pool steps. Findings pair rows regardless."""
 
 
-_SHARED: dict[str, Any] = {"stride": 5, "follow": "prediction"}  # Whatever a method reads.
-_SMALL, _PUBLISHED = _SHARED | {"draws": 4}, _SHARED | {"signed": "raw"}
+_PUBLISHED = {"signed": "raw"}
 PRESETS = {
     "two-cores": Preset(
         {"sst2": (150, 20), "imdb": (12, 32), "boolq": (12, 40)}
         | {"tellmewhy": (12, 32), "wikibio": (12, None)},
-        every_metric_on=("sst2",),
-        ablation_rows=32,
-        max_tokens=6,
-        soft=_SMALL,
-        pi_soft=_SMALL | {"grid": ma.PiSoftNC.small().grid},
+        in_depth=("sst2",),
+        depth_rows=24,
+        max_tokens=3,
+        stride=2,
+        soft={"draws": 2},
+        # For the same time, more rows narrow an interval more than more draws do.
+        pi_soft={"draws": 1, "grid": ma.PiSoftNC.small().grid},
         begin_answers=True,
     ),
     "paper": Preset(
         dict.fromkeys(["sst2", "imdb", "boolq"], (200, None))
         | dict.fromkeys(["tellmewhy", "wikibio"], (20, None)),
-        every_metric_on=("sst2", "imdb", "boolq", "tellmewhy", "wikibio"),
-        ablation_rows=200,
+        in_depth=("sst2", "imdb", "boolq", "tellmewhy", "wikibio"),
+        depth_rows=200,
         max_tokens=64,
+        stride=5,
         soft=_PUBLISHED,
         pi_soft=_PUBLISHED | {"unreachable": "saturate"},
         dtype="bfloat16",
+        ablations=True,
         as_published=True,
     ),
 }
@@ -96,16 +101,18 @@ def rows(name: str, options: argparse.Namespace) -> list[public_data.Row]:
 
 
 def metrics(preset: Preset) -> dict[str, Any]:
-    return {
-        NC: ma.PiSoftNC(**preset.pi_soft),
-        NS: ma.PiSoftNS(**preset.pi_soft),
-        f"{NC}, fixed": ma.PiSoftNC(routing=ma.fixed, **preset.pi_soft),
-        f"{NS}, fixed": ma.PiSoftNS(routing=ma.fixed, **preset.pi_soft),
-        "Soft-NC": ma.SoftNC(**preset.soft),
-        "Soft-NS": ma.SoftNS(**preset.soft),
-        "Deletion": ma.Deletion(**_SHARED),
-        "Insertion": ma.Insertion(**_SHARED),
+    shared: dict[str, Any] = {"stride": preset.stride, "follow": "prediction"}  # Not a readout.
+    soft, pi_soft = shared | preset.soft, shared | preset.pi_soft
+    every = {
+        NC: ma.PiSoftNC(**pi_soft),
+        NS: ma.PiSoftNS(**pi_soft),
+        f"{NC}, fixed": ma.PiSoftNC(routing=ma.fixed, **pi_soft),
+        f"{NS}, fixed": ma.PiSoftNS(routing=ma.fixed, **pi_soft),
+        "Soft-NC": ma.SoftNC(**soft),
+        "Soft-NS": ma.SoftNS(**soft),
+        "Deletion": ma.Deletion(**shared),
     }
+    return every | ({"Insertion": ma.Insertion(**shared)} if preset.as_published else {})
 
 
 def runs(options: argparse.Namespace, load: Any, layers: int) -> dict[str, Any]:
@@ -120,17 +127,15 @@ def runs(options: argparse.Namespace, load: Any, layers: int) -> dict[str, Any]:
         wrong: Any = "zero" if preset.as_published and asked.label else "keep"
         return ma.Run(out, wrong=wrong, pooled=preset.as_published)
 
-    done = {
-        name: run(name, METHODS | CONTROL, every if name in preset.every_metric_on else main)
-        for name in preset.sizes
-    }
-    ablations = {
-        "Last layer": ma.GradELLM(layers=1),
-        "Last quarter": ma.GradELLM(layers=math.ceil(layers / 4)),
-        "All layers": ma.GradELLM(layers=layers),
-        "No loosening": ma.GradELLM(loosen=False),
-    }
-    done["sst2"] = run("sst2", ablations, main, preset.ablation_rows)
+    done = {}
+    for name in preset.sizes:
+        ours = VARIANTS if name in preset.in_depth else {}
+        done[name] = run(name, COMPARED | ours | CONTROL, main)
+    for name in preset.in_depth:
+        run(name, COMPARED | VARIANTS | CONTROL, every, preset.depth_rows)
+        done[name] = run(name, BEYOND, main, preset.depth_rows)
+    if preset.ablations:
+        done["sst2"] = run("sst2", ablations(layers), main)
     return done
 
 
@@ -139,7 +144,8 @@ def negation(model: Any, options: argparse.Namespace) -> None:
     asked = task("sst2", dataclasses.replace(options.preset, begin_answers=True))
     asked = dataclasses.replace(asked, label=None, target=" negative")
     out = options.out / "negation"
-    found = ma.run(model, [NEGATION], methods=METHODS, task=asked, out=out).attributions(0)
+    methods = COMPARED | VARIANTS | BEYOND
+    found = ma.run(model, [NEGATION], methods=methods, task=asked, out=out).attributions(0)
     view = ma.viz.compare([one.by(ma.words) for one in found.values()], special=False)
     view.write_html(out.with_suffix(".html"))
 
