@@ -30,7 +30,7 @@ VARIANTS = {PUBLISHED: ma.GradELLM.published(), LOG_ODDS: ma.GradELLM(readout="l
 BEYOND: dict[str, Any] = {
     RECOMMENDED: dataclasses.replace(ma.GradELLM.recommended(), readout="log_odds"),
     "AttnLRP": ma.AttnLRP(),
-    CONVERGED: dataclasses.replace(BASELINES["IG"], baseline="mean", steps=32, max_steps=256),
+    CONVERGED: dataclasses.replace(BASELINES["IG"], baseline="mean", steps=64, max_steps=256),
 }
 
 CONTROL = {OCCLUSION: ma.Occlusion(baseline="zero", readout="kl")}

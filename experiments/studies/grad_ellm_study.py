@@ -8,6 +8,7 @@ The paper's preset is for a GPU and a model such as meta-llama/Llama-3.1-8B-Inst
 import argparse
 import dataclasses
 import functools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -43,10 +44,10 @@ class Preset:
 _PUBLISHED = {"signed": "raw"}
 PRESETS = {
     "two-cores": Preset(
-        {"sst2": (150, 20), "imdb": (12, 32), "boolq": (12, 40)}
-        | {"tellmewhy": (12, 32), "wikibio": (12, None)},
+        {"sst2": (150, 20), "imdb": (12, 22), "boolq": (12, 31)}
+        | {"tellmewhy": (12, 30), "wikibio": (12, None)},
         in_depth=("sst2",),
-        depth_rows=24,
+        depth_rows=16,
         max_tokens=3,
         stride=2,
         soft={"draws": 2},
@@ -123,7 +124,10 @@ def runs(options: argparse.Namespace, load: Any, layers: int) -> dict[str, Any]:
         out, asked = options.out / name, task(name, preset)
         settings = {"task": asked, "out": out, "workers": options.workers, "limit": limit}
         settings["controls"] = {"Soft-NS"} & set(metrics)
-        ma.run(load, rows(name, options), methods=methods, metrics=metrics, **settings)
+        with warnings.catch_warnings():
+            if limit:  # The folder's other rows are the same study's.
+                warnings.filterwarnings("ignore", "This run ends after row")
+            ma.run(load, rows(name, options), methods=methods, metrics=metrics, **settings)
         wrong: Any = "zero" if preset.as_published and asked.label else "keep"
         return ma.Run(out, wrong=wrong, pooled=preset.as_published)
 

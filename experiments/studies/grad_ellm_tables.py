@@ -2,7 +2,8 @@
 
 π-Soft-NC has a heavy tail under either routing: a text with few dimensions left can move the
 prediction further than a zeroed one. So it is judged by the median of the paired differences, and
-by the paper's mean as well. Fixed routing is judged by the median alone.
+by the paper's mean as well. Where the two differ, the verdict is that of the mean if the positive
+control passes by the mean, and else that of the median. Fixed routing is judged by the median alone.
 """
 
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ import pandas as pd
 import study
 from grad_ellm_methods import (
     BASELINES,
+    BEYOND,
     CONVERGED,
     IXG,
     LOG_ODDS,
@@ -37,14 +39,35 @@ def everything(done: dict[str, Any]) -> Iterator[str]:
     yield from ["The paper's findings, on SST-2", study.findings(claims(main))]
     yield from ["... and on all five data sets", study.findings(across(done))]
     yield from ["Our own questions, on SST-2", study.findings(ours(main))]
-    every = {metric: by_row(main, metric) for metric in study.frame_of(main)["metric"].unique()}
-    yield from ["SST-2: means", study.means(every | {"Retained": retained(main)})]
-    medians = {metric: values.median() for metric, values in every.items()}
-    yield from ["SST-2: medians", study.shown(pd.DataFrame(medians).rename_axis("Method"))]
-    for metric in (NC, NS):
-        yield f"{metric}: means on each data set"
-        yield study.means({name: by_row(run, metric) for name, run in done.items()})
+    for metric, statistic in JUDGED[:3]:
+        yield f"{metric}: the {statistic} on each data set"
+        yield summarised({name: all_rows(run, metric) for name, run in done.items()}, statistic)
+    for name, run in done.items():
+        if tables := in_depth(run):
+            for statistic in STATISTICS:
+                yield f"{name}: the {statistic} on the {len(tables[NS])} rows with every metric"
+                yield summarised(tables, statistic)
     yield from ["The model's answers, and IG's completeness", study.shown(data_sets(done))]
+
+
+def summarised(tables: dict[str, pd.DataFrame], statistic: str) -> str:
+    columns = {name: table.agg(statistic) for name, table in tables.items()}
+    return study.shown(pd.concat(columns, axis=1).rename_axis("Method"))
+
+
+def all_rows(run: Any, metric: str) -> pd.DataFrame:
+    """The methods that every row has: a column must not set one sample beside another."""
+    return by_row(run, metric).drop(columns=list(BEYOND), errors="ignore")
+
+
+def in_depth(run: Any) -> dict[str, pd.DataFrame]:
+    """Each metric's table, on the rows that have them all."""
+    frame = study.frame_of(run)
+    rows = frame.query("metric == 'Soft-NS'")["row"].unique()
+    if not len(rows):
+        return {}
+    tables = {metric: by_row(run, metric) for metric in frame["metric"].unique()}
+    return {name: table.loc[rows] for name, table in (tables | {"Retained": retained(run)}).items()}
 
 
 def compared(
@@ -123,8 +146,9 @@ def ours(run: Any) -> Iterator[list[str]]:
         ("Log-odds is a better readout than the logit", LOG_ODDS, OURS),
         ("Our preset beats the paper's method", RECOMMENDED, OURS),
         ("An IG that converges is more faithful", CONVERGED, "IG"),
-        ("Loosening helps", OURS, "No loosening"),
     ]
+    if "No loosening" in by_row(run, NS):
+        questions.append(("Loosening helps", OURS, "No loosening"))
     for claim, one, other in questions:
         for metric, statistic in [(NC, "median"), (NS, "mean")]:
             yield compared(claim, by_row(run, metric), metric, statistic, one, other)
@@ -155,7 +179,7 @@ def data_sets(done: dict[str, Any]) -> pd.DataFrame:
             "Right": correct(run).mean(),
         }
         for method in ("IG", CONVERGED):
-            gaps = np.array([one[method].checks["relative_gap"] for one in found])
-            lines[name][f"{method}: gap under 5%"] = np.mean(gaps <= 0.05)
-            lines[name][f"{method}: median gap"] = np.median(gaps)
+            if gaps := [one[method].checks["relative_gap"] for one in found if method in one]:
+                lines[name][f"{method}: gap under 5%"] = np.mean(np.array(gaps) <= 0.05)
+                lines[name][f"{method}: median gap"] = np.median(gaps)
     return pd.DataFrame(lines).T.rename_axis("Data set")

@@ -69,7 +69,7 @@ def test_the_encoder_study(run_study):
 
 def test_the_grad_ellm_study(run_study, module, monkeypatch):
     # Its 32 steps for each target would take most of the time, and it has tests of its own.
-    methods = module("grad_ellm_methods").METHODS
+    methods = module("grad_ellm_methods").COMPARED
     monkeypatch.setitem(methods, "ReAGent", ma.ReAGent(steps=2, probes=2))
     runs, text = run_study("grad_ellm_study.py", "llama")
     frame = runs["sst2"].frame().query("metric == 'π-Soft-NS' and not shuffled")
@@ -85,6 +85,18 @@ def test_the_grad_ellm_study(run_study, module, monkeypatch):
         for name in ("sst2", "imdb", "boolq", "tellmewhy", "wikibio")
     ]
     assert "| Grad-ELLM | " + " | ".join(f"{mean:.3f}" for mean in each) + " |" in text
+
+
+@pytest.mark.filterwarnings("ignore::mechattr.MechattrWarning")
+def test_a_table_of_the_grad_ellm_study_compares_methods_on_the_same_rows(module, llama, tmp_path):
+    tables = module("grad_ellm_tables")
+    run = functools.partial(ma.run, llama, TEXTS, out=tmp_path, task=ma.Task(max_tokens=1))
+    main = {tables.NS: ma.PiSoftNS.small()}
+    run(methods={"Random": ma.Random()}, metrics=main)
+    run(methods={"Random": ma.Random()}, metrics={"Soft-NS": ma.SoftNS()}, limit=1)
+    done = run(methods={"AttnLRP": ma.AttnLRP()}, metrics=main, limit=1)
+    assert tables.all_rows(done, tables.NS).count().to_dict() == {"Random": 2}
+    assert tables.in_depth(done)[tables.NS].count().to_dict() == {"Random": 1, "AttnLRP": 1}
 
 
 def test_the_path_that_the_study_inspects_is_the_one_that_ig_integrates(module, llama, monkeypatch):
