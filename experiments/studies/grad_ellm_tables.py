@@ -3,7 +3,7 @@
 π-Soft-NC has a heavy tail under either routing: a text with few dimensions left can move the
 prediction further than a zeroed one. So it is judged by the median of the paired differences, and
 by the paper's mean as well. Where the two differ, the verdict is that of the mean if the positive
-control passes by the mean, and else that of the median. Fixed routing is judged by the median alone.
+control passes by the mean, and else that of the median. Fixed routing has the median alone.
 """
 
 from collections.abc import Iterator
