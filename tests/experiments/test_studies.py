@@ -1,6 +1,7 @@
 """The studies from end to end on tiny models, their verdicts, and their public sources."""
 
 import argparse
+import dataclasses
 import functools
 import importlib
 import json
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from torch.testing import assert_close
 
 import mechattr as ma
 from tests import tiny
@@ -85,6 +87,21 @@ def test_the_grad_ellm_study(run_study, module, monkeypatch):
         for name in ("sst2", "imdb", "boolq", "tellmewhy", "wikibio")
     ]
     assert "| Grad-ELLM | " + " | ".join(f"{mean:.3f}" for mean in each) + " |" in text
+
+
+@pytest.mark.filterwarnings("ignore::mechattr.MechattrWarning")
+def test_the_papers_preset_ablates_grad_ellm(module, llama, tmp_path, monkeypatch):
+    study = module("grad_ellm_study")
+    monkeypatch.setattr(study, "COMPARED", {})
+    monkeypatch.setattr(study, "rows", lambda *_: [ROW | {"text": TEXTS[0]}])
+    preset = dataclasses.replace(study.PRESETS["paper"], sizes={"sst2": (1, None)}, in_depth=())
+    options = argparse.Namespace(preset=preset, out=tmp_path, workers=None)
+    found = study.runs(options, llama, layers=3)["sst2"].attributions(0)
+    for name, method in [
+        ("Last layer", ma.GradELLM(layers=1)),
+        ("No loosening", ma.GradELLM(loosen=False)),
+    ]:
+        assert_close(found[name].scores, method(llama, found[name].example).scores)
 
 
 @pytest.mark.filterwarnings("ignore::mechattr.MechattrWarning")
