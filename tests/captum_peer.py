@@ -11,7 +11,7 @@ from tests import tiny
 METHODS = {
     "Saliency": ma.Saliency(),
     "InputXGradient": ma.InputXGradient(),
-    "IntegratedGradients": ma.IntegratedGradients(),
+    "IntegratedGradients": ma.IntegratedGradients(steps=50),
     "DeepLIFT": ma.DeepLIFT(rules="captum"),
     "Occlusion": ma.Occlusion(),
 }
@@ -28,11 +28,8 @@ class Readouts(torch.nn.Module):
 
 def captum_scores(name, weights, tokenizer, example):
     x, table = tiny.plain_embeddings(weights, example)[None], weights.get_input_embeddings()
-    fill = table(torch.arange(table.num_embeddings)).mean(dim=0)
-    if example.is_classification:
-        fill = table(
-            torch.tensor(tokenizer.mask_token_id if name == "Occlusion" else tokenizer.pad_token_id)
-        )
+    space = tokenizer.encode(" ", add_special_tokens=False)
+    fill = table(torch.tensor(tokenizer.mask_token_id if example.is_classification else space[0]))
     baseline, f = (
         torch.where(example.special[:, None], x, fill.detach()),
         Readouts(weights, example),

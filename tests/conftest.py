@@ -64,5 +64,3 @@ def pytest_collection_modifyitems(items):
 def pytest_configure(config):
     # Not in pyproject.toml, which would import the package before jaxtyping can instrument it.
     config.addinivalue_line("filterwarnings", "error::mechattr.support.errors.MechattrWarning")
-    # Most tests explain the default readout on purpose. Those of this warning turn it back on.
-    config.addinivalue_line("filterwarnings", "ignore:This explains the target's plain logit")

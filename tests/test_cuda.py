@@ -105,7 +105,7 @@ def features(model):
     return torch.cat([one.flatten().float() for one in found])
 
 
-@pytest.mark.filterwarnings("ignore:.*(fit is poor|poorly)")
+@pytest.mark.filterwarnings("ignore:.*fit is poor")
 @pytest.mark.parametrize("compute", [edits, grids, heads, lenses, bias, features])
 def test_the_rest(decoder, compute):
     same(decoder, compute)

@@ -226,7 +226,11 @@ def model(family, dtype=torch.float32):
 
 
 def example(model, prompt="The sky is blue and the grass", **options):
-    """Three targets in a decoder, and the predicted class in a classifier."""
+    """Three targets in a decoder, and the predicted class in a classifier.
+
+    It reads the logit, as `plain_values` does.
+    """
+    options.setdefault("readout", "logit")
     is_classifier = hasattr(model.hooked.cfg, "classes")
     return model.example(prompt, None if is_classifier else " is green .", **options)
 

@@ -13,11 +13,9 @@ def run(script: str, *arguments: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--inseq", metavar="PYTHON", help="an interpreter that has Inseq")
-    parser.add_argument("--earlier", metavar="FOLDER", help="a checkout of an earlier release")
     options = parser.parse_args()
     run("speed.py", *(["--inseq", options.inseq] if options.inseq else []))
-    earlier = ["--earlier", options.earlier] if options.earlier else []
-    run("many.py", "--models", "openai-community/gpt2", "--rows", "50", *earlier)
+    run("many.py", "--models", "openai-community/gpt2", "--rows", "50")
     run("command.py")
 
 

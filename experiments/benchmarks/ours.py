@@ -62,7 +62,7 @@ def cage(model: Any, case: Any) -> torch.Tensor:
     one = example(model, case)
     runs = itertools.pairwise(case.cuts)
     spans = {str(a): (one.offsets[a][0], one.offsets[b - 1][1]) for a, b in runs}
-    direct = ma.cage(model, one, units=spans, mode="raw").direct
+    direct = ma.cage(model, one, ma.Perturbation(baseline="eos"), units=spans, mode="raw").direct
     return torch.cat([row[: case.cuts.index(case.n_prompt) + i] for i, row in enumerate(direct)])
 
 
@@ -99,13 +99,21 @@ many_gradients = functools.partial(_many, ma.InputXGradient())
 many_grad_ellm = functools.partial(_many, ma.GradELLM())
 
 
+_DELETION = ma.Deletion(baseline="zero")
+
+
 def a_run(model: Any, case: Any) -> list[float]:
     examples = _short_examples(model, case, case.rows)
     with tempfile.TemporaryDirectory() as folder:
-        run = ma.run(
-            model, examples, methods=ma.InputXGradient(), metrics=ma.Deletion(), out=folder
-        )
+        run = ma.run(model, examples, methods=ma.InputXGradient(), metrics=_DELETION, out=folder)
         return run.frame()["value"].tolist()
+
+
+def evaluated(model: Any, case: Any) -> list[float]:
+    """What `a_run` computes, with nothing stored."""
+    found = ma.attribute(model, ma.InputXGradient(), _short_examples(model, case, case.rows))
+    both = [each for one in found for each in (one, one.shuffled())]
+    return [score.value for (score,) in ma.evaluate(model, both, [_DELETION])]
 
 
 def own_gradients(model: Any, case: Any) -> torch.Tensor:

@@ -39,7 +39,7 @@ WORK: dict[str, Callable[[Any, Any], Any]] = {
     "Attention": scores(ma.Attention()),
     "Rollout": scores(ma.Rollout()),
     "Input x Gradient": scores(ma.InputXGradient()),
-    "Occlusion of 8 spans": scores(ma.Occlusion(units=quarters)),
+    "Occlusion of 8 spans": scores(ma.Occlusion(units=quarters, baseline="mean")),
     "π-Soft-NS, a pass a target": functools.partial(pi_soft, ma.dynamic),
     "The same, fixed routing": functools.partial(pi_soft, ma.fixed),
 }
@@ -49,7 +49,7 @@ RANKED = {
     "Value Zeroing": ma.ValueZeroing(),
     "Saliency": ma.Saliency(),
     "Input x Gradient": ma.InputXGradient(),
-    "Occlusion": ma.Occlusion(),
+    "Occlusion": ma.Occlusion(baseline="mean"),
 }
 
 

@@ -7,7 +7,6 @@ A request and a reply are each a line of JSON. A side is a module with `load(cas
 import ctypes
 import importlib
 import json
-import os
 import re
 import subprocess
 import sys
@@ -22,12 +21,9 @@ import torch
 
 
 class Worker:
-    def __init__(self, python: str, checkout: str | None = None) -> None:
-        """With a `checkout`, it imports mechattr from there."""
-        pipe, env = subprocess.PIPE, os.environ | {"PYTHONPATH": checkout} if checkout else None
-        self.process = subprocess.Popen(
-            [python, __file__], stdin=pipe, stdout=pipe, text=True, env=env
-        )
+    def __init__(self, python: str) -> None:
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen([python, __file__], stdin=pipe, stdout=pipe, text=True)
 
     def __call__(self, side: str, job: str, case: dict[str, Any]) -> dict[str, Any]:
         assert self.process.stdin

@@ -15,9 +15,9 @@ print("On held-out sentences:", sae.check(model, held_out))
 # Find. With a zero baseline, a feature's score estimates what ablating it would cost.
 ASK = "Most people who live in {} speak"
 example = model.example(ASK.format("France"), " French", foil=" German")
-grid = ma.InputXGradient().grid(model, example, sae.features(positions="after_first"))
+grid = ma.InputXGradient().grid(model, example, sae.features())
 ranked = grid.sum("pos")
-rebuilt = model.under(ma.ablate(sae.error(positions="after_first"))).score(example)
+rebuilt = model.under(ma.ablate(sae.error())).score(example)
 print(f"French less German: {model.score(example):.2f}, and without the error term {rebuilt:.2f}")
 
 # Confirm. Every other active feature is the control.

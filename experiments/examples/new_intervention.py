@@ -18,7 +18,7 @@ def look_elsewhere(pattern: torch.Tensor) -> torch.Tensor:
 model = ma.load("openai-community/gpt2")
 # `pointwise` says that each query is treated on its own, which keeps the fast paths.
 no_sink = ma.Site("pattern", layers=range(9, 12)).edit(look_elsewhere, pointwise=True)
-example = model.example("The Eiffel Tower is in the city of", target=" Paris", readout="log_odds")
+example = model.example("The Eiffel Tower is in the city of", target=" Paris")
 metrics = [ma.PiSoftNC.small(), ma.PiSoftNS.small()]
 
 attributions, scores = [], []

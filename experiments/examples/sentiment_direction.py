@@ -38,9 +38,9 @@ print("How much more 'great' leads 'terrible' after praise than after blame:")
 print(f"  the model {plain:.2f}, without the direction {removed:.2f}")
 print(f"  without a random one {min(controls):.2f} to {max(controls):.2f}")
 
-fact = model.example("Paris is the capital of", " France", readout="log_prob")
+fact = model.example("Paris is the capital of", " France")
 with_it, without_it = model.sweep(fact, edits[:2])
-print(f"An unrelated fact's log-probability: {with_it:.2f}, and without it {without_it:.2f}")
+print(f"An unrelated fact's log-odds: {with_it:.2f}, and without it {without_it:.2f}")
 
 reviews = [example.prompt for example in praise + blame]
 pages = ma.viz.feature(ma.profile(model, reviews, sentiment, k=5))

@@ -116,7 +116,7 @@ def runs(options: argparse.Namespace) -> dict[str, Any]:
     by_cost = [
         ({name: base for name, base in BASES.items() if name != "IG"}, None),
         ({"IG": BASES["IG"]}, options.preset.ig_rows),
-        ({SLOW: ma.AttentionXIG(steps=steps)}, few),
+        ({SLOW: ma.AttentionXIG(steps=steps, baseline="eos")}, few),
     ]
     for bases, limit in by_cost:
         for task, examples in tasks.items():
@@ -129,9 +129,10 @@ def runs(options: argparse.Namespace) -> dict[str, Any]:
             run = functools.partial(ma.run, load, examples, out=options.out / task.lower())
             if examples[0].gold:
                 run(metrics={"Coverage": ma.Coverage(of=of)}, limit=limit, **settings)
-            metrics = {"RISE": ma.RISE(of=of), "MAS": ma.MAS(of=of)}
+            metrics = {"RISE": ma.RISE(of=of, baseline="eos"), "MAS": ma.MAS(of=of, baseline="eos")}
             limits = filter(None, [limit, options.preset.faithfulness_rows])
-            done[task] = run(metrics=metrics, limit=min(limits, default=None), **settings)
+            run(metrics=metrics, limit=min(limits, default=None), **settings)
+            done[task] = ma.Run(options.out / task.lower())
     return done
 
 

@@ -26,9 +26,10 @@ def examples(name: str, model: Any, options: argparse.Namespace) -> list[Any]:
         reply=None if supplied else preset.reply,
         gold_column="gold" if "gold" in rows[0] else None,
         max_tokens=preset.max_tokens,
+        readout="logit",  # For AttnLRP. The paper's own methods read the log-probability.
     )
     out = options.out / f"{name.lower()}-outputs"
-    run = ma.run(model, rows, methods=[ma.Uniform()], task=task, out=out)
+    run = ma.run(model, rows, methods=[ma.Uniform()], metrics=[], task=task, out=out)
     for failure in run.failures().itertuples():
         raise ma.MechattrError(f"{name}, row {failure.row}: {failure.reason}")
     found = (run.attributions(row)["Uniform"].example for row in range(len(rows)))

@@ -34,7 +34,7 @@ OTHERS = {
     "AttnLRP, norm": ma.AttnLRP(norm=True),
     "GIM, norm": ma.GIM(norm=True),
     "Input x Gradient, norm": ma.InputXGradient(norm=True),
-    "Occlusion": ma.Occlusion(units=ma.words),
+    "Occlusion": ma.Occlusion(units=ma.words, baseline="mean"),
     "Attention": ma.Attention(),
     "Rarest word": known_causes.rarest_word,
     "Random": ma.Random(),
@@ -45,10 +45,10 @@ METRICS: dict[str, Any] = {
     "π-Soft-NS": ma.PiSoftNS.small(),
     "π-Soft-NC, fixed": ma.PiSoftNC.small(ma.fixed),
     "π-Soft-NS, fixed": ma.PiSoftNS.small(ma.fixed),
-    "Deletion": ma.Deletion(),
-    "Insertion": ma.Insertion(),
-    "Comprehensiveness": ma.Comprehensiveness(),
-    "Sufficiency": ma.Sufficiency(),
+    "Deletion": ma.Deletion(baseline="zero"),
+    "Insertion": ma.Insertion(baseline="zero"),
+    "Comprehensiveness": ma.Comprehensiveness(baseline="zero"),
+    "Sufficiency": ma.Sufficiency(baseline="zero"),
 }
 
 

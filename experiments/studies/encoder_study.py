@@ -52,16 +52,22 @@ def runs(options: argparse.Namespace) -> dict[str, Any]:
         raise ma.MechattrError("This study needs a classifier with two classes.")
     *fewer, budget = preset.kernel_budgets
     perturbing = {
-        "IG": ma.IntegratedGradients(),
-        "Partition SHAP": ma.PartitionSHAP(),
-        "KernelSHAP": ma.KernelSHAP(budget=budget),
+        "IG": ma.IntegratedGradients(steps=50, baseline="pad"),
+        "Partition SHAP": ma.PartitionSHAP(baseline="mask"),
+        "KernelSHAP": ma.KernelSHAP(budget=budget, baseline="mask"),
     }
-    others = {"Rollout": ma.Rollout(), "Occlusion": ma.Occlusion(), "Random": ma.Random()}
+    others = {
+        "Rollout": ma.Rollout(),
+        "Occlusion": ma.Occlusion(baseline="mask"),
+        "Random": ma.Random(),
+    }
 
     def example(row: public_data.Row) -> Any:
         (predicted,) = model.example(row["text"]).targets
         gold = row.get("rationale_spans", ())
-        return model.example(row["text"], predicted, foil=1 - predicted, gold=gold, id=row["id"])
+        return model.example(
+            row["text"], predicted, foil=1 - predicted, readout="logit", gold=gold, id=row["id"]
+        )
 
     def run(part: str, methods: Any, metrics: Any, data: str = "sst2") -> Any:
         rows = study.sample(options, data, lambda row: row["text"], *preset.sizes[part])
@@ -77,11 +83,11 @@ def runs(options: argparse.Namespace) -> dict[str, Any]:
 
     methods = perturbing | others
     faithfulness: dict[str, Any] = {
-        "Comprehensiveness": ma.Comprehensiveness(),
+        "Comprehensiveness": ma.Comprehensiveness(baseline="mask"),
         "Comprehensiveness, deleting": ma.Comprehensiveness(baseline="delete"),
-        "Sufficiency": ma.Sufficiency(),
-        "Deletion": ma.Deletion(),
-        "Insertion": ma.Insertion(),
+        "Sufficiency": ma.Sufficiency(baseline="mask"),
+        "Deletion": ma.Deletion(baseline="mask"),
+        "Insertion": ma.Insertion(baseline="mask"),
         "π-Soft-NC": preset.pi_soft[0],
         "π-Soft-NS": preset.pi_soft[1],
     }
@@ -95,7 +101,9 @@ def runs(options: argparse.Namespace) -> dict[str, Any]:
     done["faithfulness"] = run("faithfulness", methods, faithfulness)
     rationales = {"AUPRC": ma.AUPRC(signed="abs"), "F1": ma.TokenF1(signed="abs")}
     done["rationales"] = run("rationales", methods, rationales, "eraser_movie_sentences")
-    budgets = {f"KernelSHAP, {few} passes": ma.KernelSHAP(budget=few) for few in fewer}
+    budgets = {
+        f"KernelSHAP, {few} passes": ma.KernelSHAP(budget=few, baseline="mask") for few in fewer
+    }
     run("stability", methods, {"Inputs": ma.InputStability()})
     run("stability", methods | budgets, {"Seeds": ma.SeedStability(runs=preset.seeds)})
     done["stability"] = run("stability", perturbing, {"Baselines": ma.BaselineStability()})

@@ -8,7 +8,6 @@ The paper's preset is for a GPU and a model such as meta-llama/Llama-3.1-8B-Inst
 import argparse
 import dataclasses
 import functools
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -111,9 +110,11 @@ def metrics(preset: Preset) -> dict[str, Any]:
         f"{NS}, fixed": ma.PiSoftNS(routing=ma.fixed, **pi_soft),
         "Soft-NC": ma.SoftNC(**soft),
         "Soft-NS": ma.SoftNS(**soft),
-        "Deletion": ma.Deletion(**shared),
+        "Deletion": ma.Deletion(baseline="zero", **shared),
     }
-    return every | ({"Insertion": ma.Insertion(**shared)} if preset.as_published else {})
+    return every | (
+        {"Insertion": ma.Insertion(baseline="zero", **shared)} if preset.as_published else {}
+    )
 
 
 def runs(options: argparse.Namespace, load: Any, layers: int) -> dict[str, Any]:
@@ -124,10 +125,7 @@ def runs(options: argparse.Namespace, load: Any, layers: int) -> dict[str, Any]:
         out, asked = options.out / name, task(name, preset)
         settings = {"task": asked, "out": out, "workers": options.workers, "limit": limit}
         settings["controls"] = {"Soft-NS"} & set(metrics)
-        with warnings.catch_warnings():
-            if limit:  # The folder's other rows are the same study's.
-                warnings.filterwarnings("ignore", "This run ends after row")
-            ma.run(load, rows(name, options), methods=methods, metrics=metrics, **settings)
+        ma.run(load, rows(name, options), methods=methods, metrics=metrics, **settings)
         wrong: Any = "zero" if preset.as_published and asked.label else "keep"
         return ma.Run(out, wrong=wrong, pooled=preset.as_published)
 
@@ -149,8 +147,10 @@ def negation(model: Any, options: argparse.Namespace) -> None:
     asked = dataclasses.replace(asked, label=None, target=" negative")
     out = options.out / "negation"
     methods = COMPARED | VARIANTS | BEYOND
-    found = ma.run(model, [NEGATION], methods=methods, task=asked, out=out).attributions(0)
-    view = ma.viz.compare([one.by(ma.words) for one in found.values()], special=False)
+    found = ma.run(
+        model, [NEGATION], methods=methods, metrics=[], task=asked, out=out
+    ).attributions(0)
+    view = ma.viz.compare([one.by(ma.words) for one in found.values()])
     view.write_html(out.with_suffix(".html"))
 
 

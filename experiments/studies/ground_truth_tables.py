@@ -8,11 +8,10 @@ import scipy.stats
 import study
 from cause_measures import CHOSEN
 from known_causes import CHOOSE, REPORT, TASKS
+from planted_shortcuts import has_learned
 
 _SETTING = ["rules", "similarity", "depth"]
 _PAIRING = ["method", "readout"]
-# A planted model counts if it is right with its plant, and no better than a coin without it.
-_LEARNED, _GUESSING = 0.98, 0.6
 
 
 def best_setting(records: pd.DataFrame) -> tuple[Any, str, float]:
@@ -169,7 +168,7 @@ def _fillers(records: pd.DataFrame) -> Iterator[str]:
 def _planted(records: pd.DataFrame) -> Iterator[str]:
     models = records.groupby(["shortcut", "seed"], sort=False)
     models = models[["accuracy", "accuracy without"]].first()
-    models["counted"] = (models["accuracy"] >= _LEARNED) & (models["accuracy without"] <= _GUESSING)
+    models["counted"] = has_learned(models["accuracy"], models["accuracy without"])
     columns = {"accuracy": "mean", "accuracy without": "mean", "counted": "sum"}
     yield "The trained models:"
     yield _cells(models.groupby("shortcut", sort=False).agg(columns).round(2))

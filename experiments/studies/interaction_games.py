@@ -57,7 +57,7 @@ def spaced(text: str) -> list[tuple[int, int]]:
 
 def review_game(classifier: Any, row: Row) -> ma.Game:
     """The logit of the last class, the positive one, with absent words as [UNK]."""
-    example = classifier.example(row["text"], classifier.hooked.cfg.classes[-1])
+    example = classifier.example(row["text"], classifier.hooked.cfg.classes[-1], readout="logit")
     return ma.token_game(classifier, example, spaced, baseline="unk")
 
 
@@ -72,11 +72,13 @@ def question_game(model: Any, row: Row, sentences: int | None) -> ma.Game:
         prompt += texts[index] + "\n"
     prompt += f"\nQuestion: {row['question']}\nAnswer:"
     example = model.example(prompt, f" {row['answer']}", readout="log_prob", spans=spans)
-    return ma.token_game(model, example, list(spans))
+    return ma.token_game(model, example, list(spans), baseline="mean")
 
 
 def pruning_game(classifier: Any, rows: list[Row], layers: list[int], value: Any) -> Any:
     classes = classifier.hooked.cfg.classes
     labels = {"negative": classes[0], "positive": classes[-1]}
-    examples = [classifier.example(row["text"], labels[row["label_text"]]) for row in rows]
+    examples = [
+        classifier.example(row["text"], labels[row["label_text"]], readout="logit") for row in rows
+    ]
     return ma.head_game(classifier, examples, layers, value=value)

@@ -119,7 +119,7 @@ def shapley_errors(game: ma.Game, judge: int) -> Records:
     for calls in (100, 1000):
         estimators: dict[str, Any] = {
             "KernelSHAP": ma.KernelSHAP(budget=calls),
-            "ProxySPEX": ma.ProxySPEX(budget=calls),
+            "ProxySPEX": ma.ProxySPEX(budget=calls, estimator="spectrum"),
             "From the trees": ma.ProxySPEX(budget=calls, estimator="trees"),
             "RegressionMSR": ma.ProxySPEX(budget=calls, estimator="msr"),
         }

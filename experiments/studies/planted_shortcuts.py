@@ -4,6 +4,7 @@ After Bastings et al. (arXiv 2111.07367). Every other token is drawn at random, 
 rare as the plants but decide nothing.
 """
 
+import dataclasses
 import random
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -169,6 +170,11 @@ def _accuracy(weights: Any, rows: list[Planted]) -> float:
     return float((_logits(weights, rows).argmax(dim=-1) == _answers(rows)).float().mean())
 
 
+def has_learned(accuracy: Any, accuracy_without: Any) -> Any:
+    """A model counts if it is right with its plant, and no better than a coin without it."""
+    return (accuracy >= 0.98) & (accuracy_without <= 0.6)
+
+
 def measure(
     name: str, seed: int, steps: int, count: int, methods: Mapping[tuple[str, str], Any]
 ) -> Iterator[dict[str, Any]]:
@@ -188,6 +194,8 @@ def measure(
     for index, row in enumerate(rows[:count]):
         example = _example(model, row)
         for (method_name, readout), method in methods.items():
+            if name != "Recall" and isinstance(method, ma.Occlusion):
+                method = dataclasses.replace(method, baseline="mask")  # An encoder's own filler.
             found = _precision(method(model, example.reading(readout)))
             yield about | {"row": index, "method": method_name, "readout": readout, **found}
 

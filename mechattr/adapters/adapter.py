@@ -1,13 +1,12 @@
 """One face for every kind of model. Each kind fills in how it is called and how it caches."""
 
 import collections
-import contextlib
 import functools
 import itertools
 import operator
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,14 +18,15 @@ from transformer_lens.hook_points import HookPoint
 from transformers.activations import NewGELUActivation
 
 from mechattr.adapters.hooks import Hook
-from mechattr.adapters.inside import replace_attribute
 from mechattr.adapters.linear import large_layers
+from mechattr.adapters.undo import Undo
 from mechattr.adapters.wiring import Wiring
 from mechattr.core.address import Layout
 from mechattr.core.edges import EdgeGraph
 from mechattr.core.example import Example
 from mechattr.core.readouts import Head
 from mechattr.support.errors import MechattrError
+from mechattr.support.files import public_name
 
 Hooked = Any
 """A `TransformerBridge`, a `HookedTransformer` or our `HookedClassifier`."""
@@ -68,10 +68,11 @@ class Adapter:
     def __init__(self, hooked: Hooked) -> None:
         self.hooked, self.cfg = hooked, hooked.cfg
         self._usage_by_thread = collections.defaultdict[int, Usage](Usage)
-        self.warned_of_plain_logit = False
         self.chat_options: dict[str, Any] = {}
-        self.vetted = weakref.WeakKeyDictionary[object, set[int]]()
-        """Each dictionary whose fit was measured, with the features that misfire at position 0."""
+        self.vetted = weakref.WeakSet[object]()
+        """The dictionaries that were seen to fit."""
+        self.misfiring = weakref.WeakKeyDictionary[object, bool]()
+        """For each dictionary, whether it misfires at position 0."""
         if not self.is_classifier and (
             self.cfg.attention_dir != "causal" or "blocks.0.hook_resid_pre" not in hooked.hook_dict
         ):
@@ -155,7 +156,7 @@ class Adapter:
     def _n_neurons(self) -> int:
         return self.cfg.d_mlp or 0
 
-    def _get_ready(self, hooks: Sequence[Hook], undo: contextlib.ExitStack) -> None:
+    def _get_ready(self, hooks: Sequence[Hook], undo: Undo) -> None:
         """Whatever else these hooks need, in order to fire and to act."""
 
     @property
@@ -183,10 +184,13 @@ class Adapter:
     @property
     def about(self) -> dict[str, Any]:
         """The model's name, hub revision and precision, as far as they are known."""
-        return {
-            "name": getattr(self.cfg, "source", None)
+        name = (
+            getattr(self.cfg, "source", None)
             or getattr(self.config, "name_or_path", None)
-            or getattr(self.cfg, "model_name", None),
+            or getattr(self.cfg, "model_name", None)
+        )
+        return {
+            "name": name and public_name(str(name)),
             "revision": getattr(self.cfg, "revision", None),
             "dtype": str(self.embedding.dtype).removeprefix("torch."),
         }
@@ -253,24 +257,17 @@ class Adapter:
     def activation_cache(self, activations: dict[str, Tensor]) -> Any:
         return transformer_lens.ActivationCache(activations, self.hooked)
 
-    @contextlib.contextmanager
-    def frozen(self) -> Iterator[None]:
-        """A graph that is built meanwhile leaves out the weights, and what only they would need."""
-        with self.lock:
-            trained = [weight for weight in self.weights if weight.requires_grad]
-            try:
-                for weight in trained:
-                    weight.requires_grad = False
-                yield
-            finally:
-                for weight in trained:
-                    weight.requires_grad = True
+    def freeze(self, undo: Undo) -> None:
+        """A graph that is built meanwhile leaves out the weights. Hold the `lock`."""
+        trained = [weight for weight in self.weights if weight.requires_grad]
+        undo.later(_set_trained, trained, True)
+        _set_trained(trained, False)
 
-    @contextlib.contextmanager
-    def running(self, hooks: Sequence[Hook], first_layer: int = 0) -> Iterator[None]:
-        """Eval mode and `hooks` for one pass, after which the model is as it was found.
+    def attach(self, hooks: Sequence[Hook], first_layer: int, undo: Undo) -> set[str]:
+        """Eval mode and `hooks` for one pass. Hold the `lock`.
 
-        The blocks below `first_layer` hand their input on untouched.
+        The blocks below `first_layer` hand their input on untouched. Each hook's name leaves the
+        set that is returned when that hook runs.
         """
         silent: set[str] = {hook.name for hook in hooks}
 
@@ -280,28 +277,25 @@ class Adapter:
             result = hook.fn(x if shape is None else shape.convert(x))
             return result if shape is None or result is None else shape.revert(result)
 
-        with self.lock, contextlib.ExitStack() as undo:
-            for module in self.modules:
-                if module.training:
-                    module.training = False
-                    undo.callback(setattr, module, "training", True)
-            for module, forward in self._faster.items():
-                if "forward" not in vars(module):
-                    replace_attribute(module, "forward", forward, undo)
-            for layer in range(first_layer):
-                replace_attribute(self.hooked.blocks[layer], "forward", _hand_on, undo)
-            early = [hook for hook in reversed(hooks) if hook.first]
-            later = sorted((hook for hook in hooks if not hook.first), key=lambda hook: hook.last)
-            for hook in (*early, *later):
-                point, fn = self.layout.point(hook.name), functools.partial(call, hook)
-                undo.enter_context(point.register_forward_hook(fn, prepend=hook.first))
-            self._get_ready(hooks, undo)
-            yield
-        if silent:
-            raise MechattrError(
-                f"{', '.join(sorted(silent))} did not run in this pass. Some points need a switch, "
-                "such as model.hooked.set_use_attn_result(True) for `result`."
-            )
+        for module in self.modules:
+            if module.training:
+                undo.replace(module, "training", False)
+        for module, forward in self._faster.items():
+            if "forward" not in vars(module):
+                undo.replace(module, "forward", forward)
+        for layer in range(first_layer):
+            undo.replace(self.hooked.blocks[layer], "forward", _hand_on)
+        early = sorted((hook for hook in hooks if hook.first), key=lambda hook: hook.last)[::-1]
+        later = sorted((hook for hook in hooks if not hook.first), key=lambda hook: hook.last)
+        for hook in (*early, *later):
+            undo.hook(self.layout.point(hook.name), functools.partial(call, hook), hook.first)
+        self._get_ready(hooks, undo)
+        return silent
+
+
+def _set_trained(weights: Sequence[nn.Parameter], is_trained: bool) -> None:
+    for weight in weights:
+        weight.requires_grad = is_trained
 
 
 def rows_of(x: Tensor, rows: Sequence[int]) -> Tensor:

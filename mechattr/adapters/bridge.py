@@ -1,6 +1,5 @@
 """TransformerLens's `TransformerBridge`, which wraps the Hugging Face model."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,8 @@ from transformers import DynamicCache
 
 from mechattr.adapters.adapter import Adapter, Cache, Hooked, rows_of
 from mechattr.adapters.hooks import Hook
-from mechattr.adapters.inside import Inside, Router, Softmax, replace_attribute
+from mechattr.adapters.inside import Inside, Router, Softmax
+from mechattr.adapters.undo import Undo
 from mechattr.adapters.wiring import Block, Norm, Wiring
 from mechattr.core.site import NEURONS, hook_name, kind_of
 from mechattr.support.errors import MechattrError
@@ -97,14 +97,14 @@ class BridgeAdapter(Adapter):
         counts = (weight.numel() // self.cfg.d_model for weight in weights if weight is not None)
         return next(counts, self.cfg.d_mlp or 0)
 
-    def _get_ready(self, hooks: Sequence[Hook], undo: contextlib.ExitStack) -> None:
+    def _get_ready(self, hooks: Sequence[Hook], undo: Undo) -> None:
         names = {hook.name for hook in hooks}
         for inside in {self._inside[name] for name in names & self._inside.keys()}:
             inside.open(undo)
         for name in names:
             # A point that carries a multiplier fires only for hooks that TransformerLens added.
             if name.endswith(("hook_embed", "hook_attn_out", "hook_mlp_out")):
-                replace_attribute(self.points[name], "has_hooks", _yes, undo)
+                undo.replace(self.points[name], "has_hooks", _yes)
         for name in {hook.name for hook in hooks if not hook.watches}:
             if name.endswith("hook_resid_mid"):
                 _reach_the_skip_connection(self.points[name], undo)
@@ -115,9 +115,10 @@ class BridgeAdapter(Adapter):
         idle = {layer.get_submodule("base_layer") for layer in layers}
         if not idle:
             return
-        with contextlib.ExitStack() as undo, torch.no_grad(), self.running([]):
+        with self.lock, torch.no_grad(), Undo() as undo, undo:
+            self.attach([], 0, undo)
             for base in idle:
-                undo.enter_context(base.register_forward_hook(lambda own, *_: idle.discard(own)))
+                undo.hook(base, lambda own, *_: idle.discard(own))
             self.forward(
                 torch.zeros(1, 1, dtype=torch.long, device=self.embedding.device), [1], None
             )
@@ -201,12 +202,10 @@ def _yes(*_: object, **__: object) -> bool:
     return True
 
 
-def _reach_the_skip_connection(point: nn.Module, undo: contextlib.ExitStack) -> None:
+def _reach_the_skip_connection(point: nn.Module, undo: Undo) -> None:
     """A bridge's `hook_resid_mid` is only the input of the MLP's norm: write the edit back.
 
     The block holds the same tensor as its residual stream, so both paths then see the edit.
     """
-    copy = point.register_forward_hook(lambda _, __, x: x.clone(), prepend=True)
-    write_back = point.register_forward_hook(lambda _, inputs, x: inputs[0].copy_(x))
-    undo.enter_context(copy)
-    undo.enter_context(write_back)
+    undo.hook(point, lambda _, __, x: x.clone(), prepend=True)
+    undo.hook(point, lambda _, inputs, x: inputs[0].copy_(x))

@@ -1,6 +1,5 @@
 """TransformerLens 3's `HookedTransformer`."""
 
-import contextlib
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from mechattr.adapters.adapter import Adapter, Cache, rows_of
 from mechattr.adapters.hooks import Hook
+from mechattr.adapters.undo import Undo
 from mechattr.adapters.wiring import Block, Norm, Wiring
 from mechattr.core.site import EMBED, after_w_o, mlp_input
 from mechattr.support.numerics import widen
@@ -52,10 +52,10 @@ class HookedAdapter(Adapter):
             return self.embedding[tokens.to(self.embedding.device)]
         return super().embed(tokens)
 
-    def _get_ready(self, hooks: Sequence[Hook], undo: contextlib.ExitStack) -> None:
+    def _get_ready(self, hooks: Sequence[Hook], undo: Undo) -> None:
         if self.cfg.post_embedding_ln:
             point, norm = self.points[EMBED], self.hooked.embed.ln
-            undo.enter_context(norm.register_forward_pre_hook(lambda _, x: point(x[0])))
+            undo.pre_hook(norm, lambda _, x: point(x[0]))
 
     def wiring(self) -> Wiring:
         blocks = []

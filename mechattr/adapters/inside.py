@@ -1,11 +1,12 @@
 """Hook points inside a Hugging Face module's own code, where a bridge has none that can edit."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from mechattr.adapters.undo import Undo
 
 Around = Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]
 """Takes the place of an operation. It gets the operation and its first argument."""
@@ -24,25 +25,14 @@ class _AroundFirst(TorchFunctionMode):
         return self.around(lambda x: func(x, *args[1:], **kwargs), args[0])
 
 
-def replace_attribute(module: nn.Module, name: str, value: Any, undo: contextlib.ExitStack) -> None:
-    own = vars(module)
-    if name in own:  # accelerate puts a `forward` there, to move the inputs to the right device.
-        undo.callback(own.update, {name: own[name]})
-    else:
-        undo.callback(own.pop, name, None)
-    own[name] = value
-
-
-def _intercept(
-    module: nn.Module, operation: str, around: Around, undo: contextlib.ExitStack
-) -> None:
+def _intercept(module: nn.Module, operation: str, around: Around, undo: Undo) -> None:
     forward = module.forward
 
     def intercepted(*args: Any, **kwargs: Any) -> Any:
         with _AroundFirst(operation, around):
             return forward(*args, **kwargs)
 
-    replace_attribute(module, "forward", intercepted, undo)
+    undo.replace(module, "forward", intercepted)
 
 
 class Inside:
@@ -50,7 +40,7 @@ class Inside:
 
     points: dict[str, nn.Module]
 
-    def open(self, undo: contextlib.ExitStack) -> None:
+    def open(self, undo: Undo) -> None:
         raise NotImplementedError
 
 
@@ -63,7 +53,7 @@ class Softmax(Inside):
             {"attn_scores": nn.Identity(), "pattern": nn.Identity()},
         )
 
-    def open(self, undo: contextlib.ExitStack) -> None:
+    def open(self, undo: Undo) -> None:
         scores, pattern = self.points.values()
         _intercept(self.attention, "softmax", lambda softmax, x: pattern(softmax(scores(x))), undo)
 
@@ -74,7 +64,7 @@ class Router(Inside):
     def __init__(self, block: nn.Module, router: nn.Module) -> None:
         self.block, self.router, self.points = block, router, {"router": nn.Identity()}
 
-    def open(self, undo: contextlib.ExitStack) -> None:
+    def open(self, undo: Undo) -> None:
         batches: list[int] = []
 
         def around(linear: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -82,7 +72,5 @@ class Router(Inside):
             by_position = logits.reshape(batches[-1], -1, logits.shape[-1])
             return self.points["router"](by_position).reshape(logits.shape)
 
-        undo.enter_context(
-            self.block.register_forward_pre_hook(lambda _, x: batches.append(len(x[0])))
-        )
+        undo.pre_hook(self.block, lambda _, x: batches.append(len(x[0])))
         _intercept(self.router, "linear", around, undo)

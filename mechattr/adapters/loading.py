@@ -51,7 +51,8 @@ def load_hooked(
     with torch.random.fork_rng(devices=[]):
         hooked = hook_up(weights, tokenizer)
     name = os.fspath(name)
-    hooked.cfg.source, hooked.cfg.revision = name, _commit(name, revision)  # Runs record them.
+    source = os.path.abspath(name) if os.path.isdir(name) else name
+    hooked.cfg.source, hooked.cfg.revision = source, _commit(name, revision)  # Runs record them.
     return hooked
 
 

@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechattr.adapters.undo import Undo
 from mechattr.bias.task import Noun, Nouns, Task, last_states
 from mechattr.core.indices import Indices
 from mechattr.core.subject import UNKNOWN, Subject
@@ -125,7 +126,8 @@ def lead_gradients(
     model, prompt = reader.model, reader.prompt
 
     def run(layers: slice) -> Tensor:
-        with differentiable(), model.adapter.frozen():
+        with differentiable(), model.adapter.lock, Undo() as undo, undo:
+            model.adapter.freeze(undo)
             live = states[layers].clone().requires_grad_()
             patches = [
                 Patch(layer if into_layer is None else into_layer, state[None])

@@ -11,7 +11,7 @@ from mechattr.circuits.pairs import wiring_of
 from mechattr.core.example import NO_FOIL, Example
 from mechattr.core.grid import Grid
 from mechattr.core.intervention import overwrite
-from mechattr.core.readouts import readout_name
+from mechattr.core.readouts import Readout, readout_name
 from mechattr.core.site import IN_THE_STREAM, Site, hook_name, one_site
 from mechattr.methods.cells import checked, mean_grid
 from mechattr.runtime import budget
@@ -23,6 +23,7 @@ from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
 
 _IN_THE_STREAM = ("z", *IN_THE_STREAM)
+_LINEAR = ("logit", "log_odds", "log_prob")
 _METHOD = "direct effect"
 
 
@@ -33,6 +34,9 @@ def direct_effects(model: Model, examples: Examples, site: Site | str | None = N
     stream has there, and the unembedding. The weights need no folding, and the examples no
     counterfactual. With no site, the axis "site" has the input, every head and MLP, and "biases",
     which sum to `model.score`. Under edits it also has "edits": what they add to the stream.
+
+    Log-odds are the target's logit less its rivals', weighted by their probabilities, less the
+    entropy of those weights, which goes to "biases". A log-probability is split likewise.
     """
     wiring, listed = wiring_of(model), checked(model, examples)
     for example in listed:
@@ -62,18 +66,13 @@ def direct_effects(model: Model, examples: Examples, site: Site | str | None = N
 
 
 def _require_linear(example: Example) -> None:
-    is_a_difference = example.readout == "log_prob" and example.has_foil and not example.whole_foil
-    if (
-        example.target_set
-        or example.foil_set
-        or not (example.readout == "logit" or is_a_difference)
-    ):
+    if example.target_set or example.foil_set or example.readout not in _LINEAR:
         what = readout_name(example.readout)
         if example.target_set or example.foil_set:
             what += " of a set of tokens"
         raise MechattrError(
-            f"Direct effects add up to a logit or a difference of two, and not to the {what}. Use "
-            "example.reading('logit') with single tokens, or ma.path_patching to 'logits'."
+            f"Direct effects add up to a logit or a difference of logits, and not to the {what}. "
+            "Use example.reading('logit') with single tokens, or ma.path_patching to 'logits'."
         )
 
 
@@ -99,8 +98,9 @@ def _each(
         sequences, owners = sequences_of(batch)
         seen = record(model, sequences, [Site(name) for name in points])
         rows, positions, ids, signs = _terms(batch, sequences, owners, site)
+        readouts = [sequences[row].readout for row in rows]
         read = {name: x[rows, positions][:, None] for name, x in seen.items()}
-        direction, constant = _direction(wiring, widen(read[last]), ids, signs)
+        direction, constant = _direction(wiring, widen(read[last]), ids, signs, readouts)
         parts = [_along(wiring, name, read[name], direction) for name in wanted]
         if site is None:
             biases = _along(wiring, last, _biases(wiring, read), direction)
@@ -121,8 +121,10 @@ def _terms(
     for row, (sequence, owner) in enumerate(zip(sequences, owners, strict=True)):
         example, sign = examples[owner], 1 if row < len(examples) else -1
         counted = example.total(torch.eye(len(example.targets))).bool()
+        if sign < 0:
+            counted = example.pairing.any(dim=0)
         if site is not None:
-            counted &= torch.isin(sequence.read_positions, site.position_indices(example))
+            counted &= torch.isin(sequence.read_positions, site.position_indices(sequence.whole))
         if not counted.any():
             raise MechattrError(
                 f"{site} is not at a position that is read, so it has no direct effect. Position "
@@ -137,18 +139,32 @@ def _terms(
 
 
 def _direction(
-    wiring: Wiring, stream: Float[Tensor, "term 1 d_model"], ids: Tensor, signs: Tensor
+    wiring: Wiring,
+    stream: Float[Tensor, "term 1 d_model"],
+    ids: Tensor,
+    signs: Tensor,
+    readouts: Sequence[Readout],
 ) -> tuple[Float[Tensor, "term 1 d_model"], Float[Tensor, "term"]]:
-    """Each signed logit, as the product of the stream with a direction, plus a constant.
+    """Each signed readout, as the product of the stream with a direction, plus a constant.
 
     A soft cap scales all that makes up a logit as it scales the logit.
     """
-    norm, columns = wiring.final_norm, wiring.w_u[:, ids].T.to(stream)[:, None]
-    direction = norm.centred(columns * norm.gain.to(stream)) * norm.unit(stream)[1]
-    constant = columns[:, 0] @ norm.bias.to(stream) + wiring.b_u[ids].to(stream)
-    logits = (direction * stream).sum(dim=(1, 2)) + constant
-    factors = signs.to(stream) * (wiring.capped(logits) / logits).where(logits != 0, 1)
-    return direction * factors[:, None, None], constant * factors
+    norm, w_u = wiring.final_norm, wiring.w_u.to(stream)
+    gain, scale = norm.gain.to(stream), norm.unit(stream)[1]
+    offsets = norm.bias.to(stream) @ w_u + wiring.b_u.to(stream)
+    raw = (norm.centred(stream) * scale * gain)[:, 0] @ w_u + offsets
+    logits = wiring.capped(raw)
+    weights = torch.nn.functional.one_hot(ids, raw.shape[1]).to(stream)
+    entropies = stream.new_zeros(len(ids))
+    for term, readout in enumerate(readouts):
+        if readout != "logit":
+            is_no_rival = weights[term].bool() & (readout == "log_odds")
+            rivals = logits[term].masked_fill(is_no_rival, -torch.inf).softmax(dim=0)
+            weights[term] -= rivals
+            entropies[term] = torch.special.entr(rivals).sum()
+    weights *= signs.to(stream)[:, None] * (logits / raw).where(raw != 0, 1)
+    direction = norm.centred((weights @ w_u.T)[:, None] * gain) * scale
+    return direction, weights @ offsets - signs.to(stream) * entropies
 
 
 def _along(wiring: Wiring, name: str, x: Tensor, direction: Tensor) -> Float[Tensor, "term unit"]:

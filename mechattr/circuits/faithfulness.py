@@ -24,7 +24,7 @@ from mechattr.runtime.scoring import totals
 from mechattr.runtime.sweeps import Pending, results, together
 from mechattr.support.display import Drawn
 from mechattr.support.errors import MechattrError, warn
-from mechattr.support.intervals import ratio_interval
+from mechattr.support.intervals import numbered, ratio_interval
 from mechattr.support.seeds import stream
 
 SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
@@ -111,7 +111,8 @@ def faithfulness(
 
     clean, corrupted, *others = scores_under(model, graph, listed, masks).double().numpy().T
     _require_a_gap(clean, corrupted)
-    found = [Estimate(*ratio_interval(one - corrupted, clean - corrupted)) for one in others]
+    pairs = numbered((one.text, one.counterfactual.text, one.target_labels) for one in listed)
+    found = [Estimate(*ratio_interval(x - corrupted, clean - corrupted, pairs)) for x in others]
     columns = {"clean": clean, "corrupted": corrupted, "circuit": others[0], "random": others[1]}
     scores = pd.DataFrame({"prompt": [example.prompt for example in listed], **columns})
     found_on = set(circuit.scores.found_on if circuit.scores else ())

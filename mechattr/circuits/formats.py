@@ -16,7 +16,8 @@ from mechattr.support.errors import MechattrError
 from mechattr.support.files import PathLike
 
 FORMAT, VERSION = "mechattr.circuit", 1
-_MOST_HEADS = 2**14
+_MOST_CELLS = 2**26
+"""Sources times destinations. The tables of edges take about 1 GB then."""
 _Size = Annotated[int, pydantic.Field(ge=1)]
 
 
@@ -74,8 +75,13 @@ def load(path: PathLike) -> tuple[EdgeGraph, Tensor, dict[str, Any] | None]:
 def _parts(data: Any) -> tuple[EdgeGraph, Tensor, dict[str, Any] | None]:
     stored = _Circuit.model_validate(data)
     graph = EdgeGraph(**dict(stored.graph))
-    if graph.n_layers * graph.n_heads > _MOST_HEADS or graph.n_heads % graph.n_kv_heads:
-        raise MechattrError(f"its model has over {_MOST_HEADS} heads, or uneven groups of them")
+    sources = 1 + graph.n_layers * (graph.n_heads + 1)
+    if sources * graph.n_layers * (sum(graph.head_counts) + 1) > _MOST_CELLS:
+        raise MechattrError(
+            f"its model has too many heads: the limit is {_MOST_CELLS:,} sources times destinations"
+        )
+    if graph.n_heads % graph.n_kv_heads:
+        raise MechattrError("its model has uneven groups of heads")
     kept = graph.chosen(stored.edges)
     mask = torch.zeros(len(kept), dtype=getattr(torch, stored.dtype))
     weights = [stored.edges["->".join(edge)] for edge in graph.names(kept)]

@@ -38,7 +38,12 @@ def aligned_pairs(model: Model, examples: Examples) -> list[Example]:
     listed = checked(model, examples)
     for example in listed:
         aligned(example)
-        check(model, example.swapped())
+        check(model, swapped := example.swapped())
+        if swapped.tokens.equal(example.tokens):
+            raise MechattrError(
+                f"{example.prompt!r} is its own counterfactual, so no edge can matter. Change the "
+                "words that the answer rests on, or leave this pair out."
+            )
     return listed
 
 
@@ -94,8 +99,8 @@ def _scores(
 ) -> Pending[Tensor]:
     """A whole foil is another sequence, with gaps of its own."""
 
-    def of(sequence: Example) -> Pending[Tensor]:
+    def of(sequence: Example, targets: slice) -> Pending[Tensor]:
         is_foil = foil is not None and sequence.whole is not sequence
-        return pending(Sweep(sequence, foil if foil and is_foil else own))
+        return pending(Sweep(sequence, foil if foil and is_foil else own, targets=targets))
 
     return contrast(example, ALL, of).then(example.total)

@@ -22,6 +22,7 @@ from mechattr.runtime import budget
 from mechattr.runtime.edge_gradients import edge_slopes
 from mechattr.runtime.model import Examples, Model
 from mechattr.runtime.outputs import mixed
+from mechattr.support import defaults
 from mechattr.support.errors import MechattrError
 from mechattr.support.settings import Settings, describe
 
@@ -84,7 +85,7 @@ class EAPIG(EdgeMethod):
     example's. `rule="left"` starts at the counterfactual's, as the authors' code does.
     """
 
-    steps: Annotated[int, pydantic.Field(ge=1, le=20_000)] = 5
+    steps: Annotated[int, pydantic.Field(ge=1, le=20_000)] = defaults.EAP_IG_STEPS
     rule: Literal["midpoint", "left", "right"] = "midpoint"
 
     def _points(self) -> list[float]:

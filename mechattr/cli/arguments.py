@@ -3,13 +3,12 @@
 import argparse
 import json
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import mechattr as ma
-from mechattr.cli import catalog, defaults
-from mechattr.support.errors import MechattrError
-from mechattr.support.files import check_writable
+from mechattr.cli import catalog
+from mechattr.support import defaults
 
 DEFAULT_MODEL = "openai-community/gpt2"
 _EPILOG = f"""Methods: {", ".join(catalog.METHODS)}. Metrics: {", ".join(catalog.METRICS)}.
@@ -18,14 +17,40 @@ is your own. Each setting is a flag: --steps 16 sets it wherever it exists, and
 --integrated-gradients.steps 16 in one method. To list them: --method NAME --help."""
 
 
+@dataclass(frozen=True)
+class Usual:
+    """What a command uses where no name is given: those of its Python call, and their help."""
+
+    method: Callable[[], Any]
+    metrics: Callable[[], Sequence[Any]]
+    about_method: str
+    about_metrics: str
+
+
+def _recommended() -> Any:
+    from mechattr.methods.recommended import recommended
+
+    return recommended()
+
+
+def _pi_soft() -> Sequence[Any]:
+    from mechattr.metrics.soft import usual_metrics
+
+    return usual_metrics()
+
+
+RECOMMENDED = Usual(
+    _recommended, _pi_soft, "the recommended one for the model", "the small presets of pi-soft"
+)
+
+
 def parser(
     command: str,
     summary: str,
     metavar: str,
     about: str,
-    method: str = defaults.METHOD,
-    metrics: Sequence[str] = ("pi-soft-nc.small", "pi-soft-ns.small"),
-    max_tokens: int = 4,
+    usual: Usual,
+    max_tokens: int | None = defaults.SHORT_ANSWER,
 ) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(
         prog=f"mechattr {command}",
@@ -34,7 +59,7 @@ def parser(
         add_help=False,
         allow_abbrev=False,
     )
-    made.set_defaults(command=command, usual_method=method, usual_metrics=metrics)
+    made.set_defaults(command=command, usual=usual)
     add = made.add_argument
     add("input", nargs="?", metavar=metavar, help=about)
     add("-h", "--help", action="store_true", help="show this message")
@@ -44,22 +69,17 @@ def parser(
         nargs="+",
         action="extend",
         metavar="NAME",
-        help=f"default: {method}",
+        help=f"default: {usual.about_method}",
     )
     add(
         "--metrics",
         "--metric",
         nargs="*",
         metavar="NAME",
-        help=f"default: {' '.join(metrics)}; give none to skip scoring",
+        help=f"default: {usual.about_metrics}; give none to skip scoring",
     )
-    add(
-        "--class-defaults",
-        action="store_true",
-        help="use the Python classes' defaults: the logit, plain grad-ellm, EOS as the filler, "
-        "and metrics that ignore a foil",
-    )
-    add_answer(made, max_tokens)
+    add_readout(made)
+    add_answer(made, max_tokens, str(max_tokens or defaults.WHOLE_ANSWER))
     add_model(made)
     return made
 
@@ -69,7 +89,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     add("--model", default=DEFAULT_MODEL, help="hub name or folder (default: %(default)s)")
     add("--device", help="default: cuda where there is one")
     add("--device-map", metavar="MAP", help="such as auto: split the model over the GPUs")
-    add("--dtype", default="float32", help="default: %(default)s")
+    add("--dtype", default=defaults.DTYPE, help="default: %(default)s")
     add("--trust-remote-code", action="store_true", help="run the code that comes with the model")
     add(
         "--chat-option",
@@ -83,7 +103,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def add_encoding(parser: argparse.ArgumentParser) -> None:
     about = "of a text file, such as cp1252 or utf-16 (default: %(default)s)"
-    parser.add_argument("--encoding", default="utf-8", metavar="NAME", help=about)
+    parser.add_argument("--encoding", default=defaults.ENCODING, metavar="NAME", help=about)
 
 
 def _chat_option(text: str) -> tuple[str, Any]:
@@ -96,19 +116,24 @@ def _chat_option(text: str) -> tuple[str, Any]:
         return name, value
 
 
-def add_answer(parser: argparse.ArgumentParser, max_tokens: int, readout: str = "log_odds") -> None:
-    """How the model is asked, and unless `readout` is empty, what is read from it."""
+def add_readout(parser: argparse.ArgumentParser) -> None:
+    about = (
+        f"{', '.join(catalog.READOUTS)}, or module:name for a function (default: the log of the "
+        "target's odds, against all other answers or against the foil)"
+    )
+    parser.add_argument("--readout", type=catalog.readout, metavar="NAME", help=about)
+
+
+def add_answer(parser: argparse.ArgumentParser, max_tokens: int | None, about: str) -> None:
+    """How the model is asked. `about` says what the default of `max_tokens` comes to."""
     add = parser.add_argument
-    if readout:
-        about = f"{', '.join(catalog.READOUTS)}, or module:name for a function (default: {readout})"
-        add("--readout", type=catalog.readout, metavar="NAME", help=about)
     add("--chat", action="store_true", help="send the prompt as a user's message")
     add(
         "--max-tokens",
         type=int,
         default=max_tokens,
         metavar="N",
-        help="to generate (default: %(default)s)",
+        help=f"to generate (default: {about})",
     )
     add(
         "--temperature",
@@ -124,46 +149,40 @@ def parse(
     argv: Sequence[str],
     check: Callable[[argparse.Namespace], None],
 ) -> tuple[argparse.Namespace, dict[str, Any], dict[str, Any]]:
-    """Refuse what can be refused before importing torch, then add the chosen names' flags."""
+    """Refuse what can be refused before importing torch, then add the chosen names' flags.
+
+    There is no method if none is named and no flag sets one: Python then chooses by the model.
+    """
     own, settings = catalog.split_settings(parser, argv)
     options = parser.parse_args(own)
     for names in (options.method, options.metrics):
         # A list of names takes in the input that follows it.
         if options.input is None and not options.help and len(names or ()) > 1:
             options.input = names.pop()
-    methods = options.method or [defaults.method(options, settings)]
-    metrics = options.usual_metrics if options.metrics is None else options.metrics
+    methods, metrics = options.method or [], options.metrics or []
     for name in methods:
         catalog.check_name("method", name, catalog.METHODS)
     for name in metrics:
         catalog.check_name("metric", name, catalog.METRICS)
     if not options.help:
         check(options)
-    chosen = {}
-    if not options.help or options.method or options.metrics:
-        chosen = {name: catalog.find(name, options.class_defaults) for name in (*methods, *metrics)}
-    catalog.add_flags(parser, chosen)
+    explaining = {name: catalog.find(name) for name in methods}
+    scoring = {name: catalog.find(name) for name in metrics}
+    if not options.help or methods or metrics:
+        explaining = explaining or catalog.named([options.usual.method()])
+        if options.metrics is None:
+            scoring = catalog.named(options.usual.metrics())
+    catalog.add_flags(parser, explaining | scoring)
     if options.help:
         parser.print_help()
         parser.exit()
     given = vars(parser.parse_args(settings))
     flags = {flag: text for flag, text in given.items() if flag not in options}
     flags["seed"] = options.seed
-    built = {
-        name: catalog.configured(name, thing, flags, options.class_defaults)
-        for name, thing in chosen.items()
-    }
-    following = {name: defaults.for_the_question(built[name], options) for name in metrics}
-    return options, {name: built[name] for name in methods}, following
-
-
-def check_outputs(paths: Sequence[Path], *suffixes: str) -> None:
-    for path in paths:
-        if path.suffix.lower() not in suffixes:
-            raise MechattrError(
-                f"Cannot tell what to write to {path}. End it in {' or '.join(suffixes)}."
-            )
-        check_writable(path)
+    built = {name: catalog.configured(name, one, flags) for name, one in explaining.items()}
+    if not methods and all(built[name] is explaining[name] for name in built):
+        built = {}
+    return options, built, {n: catalog.configured(n, one, flags) for n, one in scoring.items()}
 
 
 def load_model(options: argparse.Namespace) -> Any:

@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mechattr as ma
-from mechattr.cli import defaults
 from mechattr.support.errors import MechattrError, unknown
 
 METHODS = """grad-ellm attention rollout saliency input-x-gradient integrated-gradients deep-lift
@@ -34,7 +33,7 @@ def check_name(what: str, name: str, known: Sequence[str]) -> None:
         raise unknown(what, name, [*known, "module:Name"])
 
 
-def find(name: str, class_defaults: bool = True) -> Any:
+def find(name: str) -> Any:
     """`grad-ellm`, `grad-ellm.published` or `module:Name`, built with its defaults."""
     if ":" in name:
         thing = _plug_in(name)
@@ -47,8 +46,13 @@ def find(name: str, class_defaults: bool = True) -> Any:
         if preset not in presets:
             raise unknown(f"preset of {base}", preset, presets)
         return getattr(thing, preset)()
-    built = thing() if isinstance(thing, type) else thing
-    return built if class_defaults else defaults.with_neutral_filler(built)
+    return thing() if isinstance(thing, type) else thing
+
+
+def named(things: Sequence[Any]) -> dict[str, Any]:
+    """Our own methods or metrics, each under the name that its flags begin with."""
+    names = {_key(name): name for name in (*METHODS, *METRICS)}
+    return {names[_key(type(thing).__name__)]: thing for thing in things}
 
 
 def _plug_in(name: str) -> Any:
@@ -109,22 +113,22 @@ def _add(group: Any, flag: str, text: str | None) -> None:
         group.add_argument(flag, metavar="VALUE", help=text or argparse.SUPPRESS)
 
 
-def configured(name: str, thing: Any, flags: Mapping[str, Any], class_defaults: bool) -> Any:
+def configured(name: str, thing: Any, flags: Mapping[str, Any]) -> Any:
     changes = {}
     for field in _fields(thing):
         for flag in (field, f"{name.partition('.')[0]}.{field}", f"{name}.{field}"):
             if (text := flags.get(flag.replace("-", "_"))) is not None:
                 ours = type(thing).__module__.startswith("mechattr.")
                 text = str(text)
-                changes[field] = _own_value(field, text, class_defaults) if ours else value(text)
+                changes[field] = _own_value(field, text) if ours else value(text)
     return dataclasses.replace(thing, **changes) if changes else thing
 
 
-def _own_value(field: str, text: str, class_defaults: bool) -> Any:
+def _own_value(field: str, text: str) -> Any:
     """`base` names a method, and `context` and `of` may quote the text, whatever it looks like."""
     if field == "base":
         check_name("method", text, METHODS)
-        return find(text, class_defaults)
+        return find(text)
     if field == "context" or (field == "of" and not re.fullmatch(r"[-\d\s,()\[\]]+", text)):
         return text
     return value(text)

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import mechattr as ma
-from mechattr.cli import arguments, catalog
+from mechattr.cli import arguments, outputs
+from mechattr.support import defaults
 from mechattr.support.errors import MechattrError, warn
 
 SUMMARY = "find a circuit on half of a file's prompt pairs, and test it on the rest"
@@ -29,12 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--target", metavar="TEMPLATE", help="default: the column target, or the model's answer")
     add("--foil", metavar="TEMPLATE", help="default: the column foil, if there is one")
-    add(
-        "--readout",
-        type=catalog.readout,
-        metavar="NAME",
-        help="default: logit, or with no foil log_odds",
-    )
+    arguments.add_readout(parser)
     add("--limit", type=int, metavar="N", help="only the first N rows")
     add(
         "--unequal",
@@ -48,14 +44,21 @@ def _parser() -> argparse.ArgumentParser:
         default="eap-ig",
         help="default: %(default)s",
     )
-    add("--steps", type=int, default=5, metavar="N", help="of eap-ig (default: %(default)s)")
+    add(
+        "--steps",
+        type=int,
+        default=defaults.EAP_IG_STEPS,
+        metavar="N",
+        help="of eap-ig (default: %(default)s)",
+    )
     add(
         "--edges",
         type=int,
         metavar="N",
         help=f"default: the first of MIB's sizes to reach {_ENOUGH} on the half that found it",
     )
-    add("--no-curve", action="store_true", help="skip the curve, which takes most of the time")
+    about = "also test the ranking at MIB's ten sizes, which takes several times as long"
+    add("--curve", action=argparse.BooleanOptionalAction, help=about)
     add("--seed", type=int, default=0, help="for the halves and the random circuits (default: 0)")
     add("--out", type=Path, action="append", default=[], help="a .html page or a .json circuit")
     add("--mib", type=Path, metavar="FILE", help="a .json in MIB's format")
@@ -65,11 +68,15 @@ def _parser() -> argparse.ArgumentParser:
 
 def run(argv: Sequence[str]) -> None:
     options = _parser().parse_args(argv)
-    arguments.check_outputs(options.out, ".html", ".json")
-    arguments.check_outputs([options.mib] if options.mib else [], ".json")
+    outputs.check(options.out, {".html": "page", ".json": "circuit"}, options.input)
+    if options.mib:
+        outputs.check([options.mib], {".json": "MIB circuit"}, options.input)
+        if options.mib.resolve() in map(Path.resolve, options.out):
+            raise MechattrError("--mib and --out name the same file. Give each its own.")
     for name in ("limit", "edges", "steps"):
         if (count := getattr(options, name)) is not None and count < 1:
             raise MechattrError(f"--{name} must be at least 1, not {count}.")
+    from mechattr.circuits.pairs import aligned_pairs
     from mechattr.cli import terminal
     from mechattr.runs import pairs
     from mechattr.viz.circuits import summary
@@ -82,12 +89,13 @@ def run(argv: Sequence[str]) -> None:
     every = ma.Circuit.of(model)
     if (options.edges or 0) > len(every):
         raise MechattrError(f"The model has only {len(every)} edges. Lower --edges.")
-    readout = options.readout or pairs.usual_readout(rows[0])
-    examples = pairs.pairs_of(model, rows, readout, options.unequal)
+    examples = pairs.pairs_of(model, rows, options.readout, options.unequal)
     if len(examples) < len(rows):
         warn(
             f"{len(rows) - len(examples)} of {len(rows)} pairs differ in length, and are left out."
         )
+    if examples:
+        aligned_pairs(model, examples)  # Both halves are checked before any file is written.
     finding, testing = _halves(examples, options.seed)
     print(f"{len(finding)} pairs find the circuit, and {len(testing)} test it. The first:")
     print(terminal.inert(f"  {_question(finding[0])}"), flush=True)
@@ -102,21 +110,21 @@ def run(argv: Sequence[str]) -> None:
     for path in options.out:
         if path.suffix.lower() == ".json":
             circuit.save(path)
-            print(f"Wrote {path}")
+            outputs.say_written(path)
     if options.mib:
         circuit.write_mib(options.mib)
-        print(f"Wrote {options.mib}")
+        outputs.say_written(options.mib)
     strongest = circuit.frame().sort_values("score", key=abs, ascending=False).head(10)
     lines = [[source, end, f"{score:+.3g}"] for source, end, score in strongest.to_numpy()]
     terminal.lines([["source", "destination", "score"], *lines], f"\n{circuit}")
-    found = ma.faithfulness(model, circuit, testing, curve=not options.no_curve, seed=options.seed)
+    found = ma.faithfulness(model, circuit, testing, curve=bool(options.curve), seed=options.seed)
     terminal.lines(summary(found), "On the held-out pairs, with 95% intervals:")
     if found.curve is not None:
         print(f"CPR {found.cpr:.2f} (higher is better), CMD {found.cmd:.2f} (0 is best)")
     for path in options.out:
         if path.suffix.lower() == ".html":
             (ma.viz.circuit(circuit) + ma.viz.faithfulness(found)).write_html(path)
-            print(f"Wrote {path}")
+            outputs.say_written(path)
 
 
 def _require_enough(count: int) -> None:

@@ -5,31 +5,37 @@ from pathlib import Path
 from typing import Any
 
 import mechattr as ma
-from mechattr.cli import arguments, defaults, prompt
+from mechattr.cli import arguments, catalog, outputs, prompt
 
 SUMMARY = "explain a model's answer to one prompt, and say how far to trust the explanation"
 
 
 def run(argv: Sequence[str]) -> None:
-    parser = prompt.parser("explain", SUMMARY, "attribution")
+    parser = prompt.parser("explain", SUMMARY, "attribution", arguments.RECOMMENDED)
     add = parser.add_argument
     add("--by", choices=["words", "sentences"], help="pool what is shown and saved")
     add("--special", action="store_true", help="colour BOS and template tokens too")
     options, methods, metrics = arguments.parse(parser, argv, prompt.check)
     from mechattr.cli import terminal
     from mechattr.explanations.explanation import page, score_table, scored
+    from mechattr.methods.recommended import recommended
     from mechattr.metrics.evaluate import Scorer
 
+    pages = [path for path in options.out if path.suffix.lower() == ".html"]
+    saved = [path for path in options.out if path not in pages]
+    outputs.check([file for file, _ in _files(saved, list(methods))], options.kinds)
     model = arguments.load_model(options)
-    example = prompt.example(model, options, defaults.readout(options))
+    example = prompt.example(model, options)
+    methods = methods or catalog.named([recommended(model.adapter.is_classifier, example.readout)])
     terminal.answer(model, example)
     attributions = {name: _attribution(model, example, name, methods[name]) for name in methods}
     shown = {n: a.by(getattr(ma, options.by)) if options.by else a for n, a in attributions.items()}
     for attribution in shown.values():
         terminal.coloured(attribution, options.special)
-    pages = [path for path in options.out if path.suffix.lower() == ".html"]
     # Written before the scoring too, so that an error or an interruption there loses nothing.
-    written = _save([path for path in options.out if path not in pages], shown)
+    files = _files(saved, list(methods))
+    for file, name in files:
+        shown[name].save(file)
     for path in pages:
         ma.viz.compare(list(shown.values()), special=options.special).write_html(path)
     scorer = Scorer(model)
@@ -41,8 +47,8 @@ def run(argv: Sequence[str]) -> None:
     terminal.verdicts(explanations)
     for path in pages:
         page(explanations, list(shown.values()), options.special).write_html(path)
-    for path in (*written, *pages):
-        print(f"Wrote {path}")
+    for path in (*(file for file, _ in files), *pages):
+        outputs.say_written(path)
 
 
 def _attribution(model: Any, example: Any, name: str, method: Any) -> Any:
@@ -55,15 +61,12 @@ def _attribution(model: Any, example: Any, name: str, method: Any) -> Any:
     return ma.explain(model, example, method=named, metrics=[]).attribution
 
 
-def _save(paths: list[Path], attributions: dict[str, Any]) -> list[Path]:
+def _files(paths: list[Path], methods: list[str]) -> list[tuple[Path, str]]:
     """With several methods, each gets a file of its own: `a.json` becomes `a.saliency.json`."""
-    files = {
-        path.with_stem(f"{path.stem}.{name.replace(':', '.')}")
-        if len(attributions) > 1
-        else path: attribution
+    if len(methods) == 1:
+        return [(path, methods[0]) for path in paths]
+    return [
+        (path.with_stem(f"{path.stem}.{name.replace(':', '.')}"), name)
         for path in paths
-        for name, attribution in attributions.items()
-    }
-    for file, attribution in files.items():
-        attribution.save(file)
-    return list(files)
+        for name in methods
+    ]

@@ -6,14 +6,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import mechattr as ma
-from mechattr.cli import arguments, defaults, prompt
+from mechattr.cli import arguments, outputs, prompt
 from mechattr.support.errors import MechattrError
 
 SUMMARY = "trace a model's answer through its reasoning back to the prompt"
 
 
+_USUAL = arguments.Usual(
+    lambda: ma.CAGE().base, lambda: [ma.RISE(), ma.MAS()], "perturbation", "rise mas"
+)
+
+
 def run(argv: Sequence[str]) -> None:
-    parser = prompt.parser("graph", SUMMARY, "graph", "perturbation", ["rise", "mas"], 64)
+    parser = prompt.parser("graph", SUMMARY, "graph", _USUAL, None)
     add = parser.add_argument
     add("--by", choices=["sentences", "words", "tokens"], default="sentences", help="the nodes")
     add("--of", metavar="N|TEXT", help="the part of the output to trace (default: the last)")
@@ -27,9 +32,9 @@ def run(argv: Sequence[str]) -> None:
     if any(map(judges_a_method, metrics.values())):
         raise MechattrError("Stability and cost judge a method. Use them in mechattr explain.")
     model = arguments.load_model(options)
-    example = prompt.example(model, options, defaults.readout(options))
+    example = prompt.example(model, options)
     terminal.answer(model, example)
-    (method,) = methods.values()
+    (method,) = methods.values() or [_USUAL.method()]
     units = None if options.by == "tokens" else getattr(ma, options.by)
     graph = ma.cage(model, example, method, units=units, mode=options.mode)
     of = int(options.of) if (options.of or "").removeprefix("-").isdecimal() else options.of
@@ -45,7 +50,7 @@ def run(argv: Sequence[str]) -> None:
         credits = [total, graph.attribution("row"), total.shuffled(options.seed or 0)]
         terminal.table(ma.evaluate(model, credits, scorers))
     for path in options.out:
-        print(f"Wrote {path}")
+        outputs.say_written(path)
 
 
 def _check(options: argparse.Namespace) -> None:

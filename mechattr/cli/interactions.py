@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import mechattr as ma
-from mechattr.cli import arguments, catalog, prompt
+from mechattr.cli import arguments, catalog, outputs, prompt
 from mechattr.support.errors import MechattrError
 
 SUMMARY = "find the words that change a model's answer together"
@@ -23,31 +23,31 @@ def run(argv: Sequence[str]) -> None:
     add("--top", type=int, default=8, metavar="N", help="sets to show (default: 8)")
     add("--samples", type=Path, metavar="FILE", help="a .json of masks to reuse and extend")
     arguments.add_model(parser)
-    arguments.add_answer(parser, 4, "logit in a classifier, else log_prob")
+    arguments.add_readout(parser)
+    arguments.add_answer(parser, 1, "the next token, as in model.example")
     prompt.add_target(parser, "a .html page")
-    parser.set_defaults(command="interactions", gold=[])
+    parser.set_defaults(command="interactions", gold=[], kinds={".html": "page"})
     options = parser.parse_args(argv)
     _check(options)
     from mechattr.cli import terminal
 
     fit = ma.ProxySPEX(budget=options.budget, seed=options.seed or 0)
     model = arguments.load_model(options)
-    usual = "logit" if model.adapter.is_classifier else "log_prob"
-    example = prompt.example(model, options, options.readout or usual)
+    example = prompt.example(model, options)
     terminal.answer(model, example)
     units = None if options.by == "tokens" else getattr(ma, options.by)
-    baseline = options.baseline and catalog.value(options.baseline)
-    game = ma.token_game(model, example, units, baseline=baseline)
+    given = {"baseline": catalog.value(options.baseline)} if options.baseline else {}
+    game = ma.token_game(model, example, units, **given)
     spectrum = fit(game if options.samples is None else _kept(game, fit, options.samples))
     terminal.interactions(spectrum, options.order, options.top)
     for path in options.out:
         ma.viz.arcs(spectrum, k=options.top, order=options.order).write_html(path)
-        print(f"Wrote {path}")
+        outputs.say_written(path)
 
 
 def _check(options: argparse.Namespace) -> None:
-    prompt.check(options, ".html")
-    arguments.check_outputs([options.samples] if options.samples else [], ".json")
+    prompt.check(options)
+    outputs.check([options.samples] if options.samples else [], {".json": "samples"})
     if options.order < 2 or options.top < 1:
         raise MechattrError("--order must be at least 2, and --top at least 1.")
 

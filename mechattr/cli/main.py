@@ -12,7 +12,7 @@ from importlib import metadata
 from typing import Any
 
 from mechattr.cli import check, circuit, explain, graph, interactions, patchscope, report, run
-from mechattr.support.errors import MechattrError, MechattrWarning
+from mechattr.support.errors import MechattrError, MechattrWarning, inert
 
 _COMMANDS: dict[str, Any] = {
     "explain": explain,
@@ -68,4 +68,4 @@ def _collecting_seldom() -> Iterator[None]:
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:
-    print(f"mechattr: warning: {message}", file=sys.stderr)
+    print(inert(f"mechattr: warning: {message}"), file=sys.stderr)

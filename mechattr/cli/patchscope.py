@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import mechattr as ma
-from mechattr.cli import arguments
+from mechattr.cli import arguments, outputs
 from mechattr.support.errors import MechattrError
 
 SUMMARY = "read a word's hidden state at each layer, plainly and with BALOR"
@@ -24,7 +24,8 @@ def run(argv: Sequence[str]) -> None:
     )
     add("--answers", nargs="+", metavar="TEXT", help="two or more, whose probabilities are shown")
     add("--layers", "--layer", type=int, nargs="+", metavar="N", help="default: all")
-    add("--into-layer", type=int, metavar="N", help="default: the layer that is read")
+    about = "or `same`, for the layer that is read (default: all)"
+    add("--into-layer", type=_layer, metavar="N", help=about)
     add("--alpha", type=float, default=1.0, help="BALOR's push from the prior (default: 1)")
     add("--mode", choices=["shared", "divided"], default="shared", help="BALOR's mode")
     add(
@@ -34,28 +35,30 @@ def run(argv: Sequence[str]) -> None:
     )
     add("--out", action="append", default=[], type=Path, metavar="FILE", help="a .html page")
     arguments.add_model(parser)
-    arguments.add_answer(parser, 8, readout="")
+    arguments.add_answer(parser, None, "that of the prompt's ma.Scope")
     options = parser.parse_args(argv)
     if not options.input:
         raise MechattrError('The source is empty or missing. Try: mechattr patchscope "Paris"')
     if options.prompt is not None and "{x}" not in options.prompt:
         raise MechattrError("--prompt has no placeholder. Put {x} where the state goes.")
-    arguments.check_outputs(options.out, ".html")
+    outputs.check(options.out, {".html": "page"})
     from mechattr.cli import terminal
 
     plain = ma.Decoding(temperature=options.temperature, seed=options.seed or 0)
     balor = ma.BALOR(options.alpha, options.mode, **dataclasses.asdict(plain))
     if options.bare is not None:
         balor = dataclasses.replace(balor, contrast="patched")
-    prompt = options.prompt or ma.Scope.entity_description().prompt
+    scope = ma.Scope(options.prompt) if options.prompt else ma.Scope.entity_description()
+    if options.chat:
+        scope = dataclasses.replace(scope, prompt=[{"role": "user", "content": str(scope.prompt)}])
     sweep = functools.partial(
         ma.patchscope_sweep,
         arguments.load_model(options),
         options.input,
         options.word,
-        [{"role": "user", "content": str(prompt)}] if options.chat else prompt,
+        scope,
         layers=options.layers,
-        into_layers="same" if options.into_layer is None else options.into_layer,
+        into_layers=options.into_layer,
         max_tokens=options.max_tokens,
         answers=options.answers,
     )
@@ -63,4 +66,8 @@ def run(argv: Sequence[str]) -> None:
     terminal.readings(patched, contrasted)
     for path in options.out:
         (ma.viz.readings(patched) + ma.viz.readings(contrasted)).write_html(path)
-        print(f"Wrote {path}")
+        outputs.say_written(path)
+
+
+def _layer(text: str) -> int | str:
+    return text if text == "same" else int(text)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import mechattr as ma
-from mechattr.cli import arguments
+from mechattr.cli import outputs
 
 SUMMARY = "print the table of a run, and write it as a page or as CSV"
 
@@ -27,19 +27,21 @@ def run(argv: Sequence[str]) -> None:
     )
     parser.add_argument("--pooled", action="store_true", help="one mean over all examples' steps")
     options = parser.parse_args(argv)
-    arguments.check_outputs(options.out, ".html", ".csv")
+    outputs.check(options.out, {".html": "page", ".csv": "table"})
     results = ma.Run(options.folder, wrong=options.wrong, pooled=options.pooled)
     show(results)
     for path in options.out:
         write = results.write_csv if path.suffix.lower() == ".csv" else results.report().write_html
         write(path)
-        print(f"Wrote {path}")
+        outputs.say_written(path)
 
 
 def show(results: Any) -> None:
     from mechattr.cli import terminal
     from mechattr.runs.summary import as_text
 
+    if results.unfinished:
+        print(results.unfinished, end="\n\n")
     for heading, lines, conclusion in as_text(results.summary()):
         terminal.lines(lines, heading)
         if conclusion:

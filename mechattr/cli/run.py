@@ -2,12 +2,10 @@
 
 import argparse
 import os
-import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import mechattr as ma
-from mechattr.cli import arguments, defaults, report
+from mechattr.cli import arguments, report
 from mechattr.support.errors import MechattrError
 
 SUMMARY = "score methods over a data set; the same command resumes, or adds what is missing"
@@ -19,6 +17,7 @@ def _parser() -> argparse.ArgumentParser:
         SUMMARY,
         "DATA",
         "a .csv, .tsv, .txt, .json, .jsonl, .parquet or .xlsx file, or hf:NAME:SPLIT",
+        arguments.RECOMMENDED,
     )
     add = parser.add_argument
     add("--out", metavar="DIR", help="the run folder")
@@ -40,19 +39,6 @@ def _parser() -> argparse.ArgumentParser:
 
 def run(argv: Sequence[str]) -> None:
     options, methods, metrics = arguments.parse(_parser(), argv, _check)
-    from mechattr.runs.course import FailedRunWarning
-    from mechattr.runs.folder import Folder
-
-    warnings.simplefilter("error", FailedRunWarning)
-    readout = defaults.readout(options)
-    if stored := Folder(options.out).claim():
-        # A folder resumes with the settings that it has, which may be the classes' defaults.
-        _, class_methods, class_metrics = arguments.parse(
-            _parser(), ["--class-defaults", *argv], _check
-        )
-        methods = _as_stored(methods, class_methods, stored.methods)
-        metrics = _as_stored(metrics, class_metrics, stored.metrics)
-        readout = options.readout or _stored_readout(stored.task) or readout
     task = ma.Task(
         text_column=options.text_column,
         template=options.template,
@@ -64,14 +50,14 @@ def run(argv: Sequence[str]) -> None:
         reply=options.reply,
         max_tokens=options.max_tokens,
         temperature=options.temperature,
-        readout=readout,
+        readout=options.readout,
         seed=options.seed or 0,
         pair=options.pair,
     )
     results = ma.run(
         lambda: arguments.load_model(options),
         options.input,
-        methods=list(methods.values()),
+        methods=list(methods.values()) or None,
         metrics=list(metrics.values()),
         out=options.out,
         task=task,
@@ -83,27 +69,6 @@ def run(argv: Sequence[str]) -> None:
     )
     if not options.dry_run:
         report.show(results)
-
-
-def _as_stored(
-    usual: Mapping[str, Any], by_class: Mapping[str, Any], stored: Sequence[str]
-) -> dict[str, Any]:
-    from mechattr.support.settings import describe
-
-    return {
-        name: old if describe(old) in stored and describe(new) not in stored else new
-        for (name, new), old in zip(usual.items(), by_class.values(), strict=True)
-    }
-
-
-def _stored_readout(task: Mapping[str, Any]) -> Any:
-    """None for a function, which has to be named again."""
-    from mechattr.core.readouts import DEFAULT_READOUT
-
-    readout = task.get("readout", "logit")
-    if readout == "logit":
-        return DEFAULT_READOUT  # This command did not name it, so explaining it warns.
-    return readout if isinstance(readout, str) else None
 
 
 def _check(options: argparse.Namespace) -> None:

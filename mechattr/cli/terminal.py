@@ -18,17 +18,13 @@ from mechattr.graphs.graph import Graph, node_name
 from mechattr.interactions.spectrum import Spectrum
 from mechattr.lenses.readings import Reading, Readings
 from mechattr.runtime.model import Model
+from mechattr.support.errors import inert
 from mechattr.viz.colours import NEGATIVE, POSITIVE
 from mechattr.viz.readable import fit_of, headings, one_line, readable
 
 
 def _console() -> Console:
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-
-def inert(text: str) -> str:
-    """Control characters in a text must not drive the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
 
 
 def answer(model: Model, example: Example) -> None:

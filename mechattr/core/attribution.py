@@ -28,7 +28,8 @@ class Attribution(Drawn):
     Both axes are tokens unless pooled, so the user's own scores are [target, pos]. They are raw:
     pooling and normalising are explicit steps. `checks` holds the method's figures about itself
     (passes, completeness gap), and `flags` whatever it found doubtful. `origin` names the model and
-    the edits that made it, and is None where they were not recorded.
+    the edits that made it, and is None where they were not recorded. `method` is a short name, and
+    `settings` the same with every setting, defaults too.
     """
 
     _view = "tokens"
@@ -44,10 +45,12 @@ class Attribution(Drawn):
         checks: Mapping[str, Any] | None = None,
         flags: Sequence[str] = (),
         origin: Mapping[str, Any] | None = None,
+        settings: str | None = None,
     ) -> None:
         if not isinstance(example, Example) or not example.targets:
             raise MechattrError("Scores belong to an example: call Attribution(example, scores).")
         self.example, self.method, self.origin = example, method, origin
+        self.settings = settings
         self.columns = columns or Units.each(example.labels)
         self.rows = rows or Units.each(example.row_labels)
         self.checks, self.flags = dict(checks or {}), tuple(flags)

@@ -57,10 +57,11 @@ class Basis:
         raise NotImplementedError
 
     def vet(self, model: Any, examples: Sequence[Example]) -> None:
-        """Warn if it does not fit this model's activations."""
+        """Raise if it does not fit this model's activations."""
 
-    def vet_first_position(self, model: Any, site: Any) -> None:
-        """Warn if the site has features that mean nothing at position 0, which it includes."""
+    def misfires_first(self, model: Any) -> bool:
+        """Whether its coordinates mean nothing at this model's first position."""
+        return False
 
     def vectors(self, x: Float[Tensor, "row pos ..."]) -> Float[Tensor, "cell width"]:
         if self.heads is not None:

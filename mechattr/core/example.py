@@ -1,10 +1,12 @@
 """The ids that a model is fed, and what about its output is explained."""
 
+import copy
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
+import regex
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
@@ -22,6 +24,7 @@ Span = tuple[int, int]
 Piece = str | Span | range
 """Part of a text: its words, its (start, end) characters, or a range of token positions."""
 NO_FOIL = -1
+_INSIDE_A_WORD = regex.compile(r"\w\w")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -63,10 +66,12 @@ class Example:
     segments: tuple[int, ...] = ()
     """Which sentence of a pair each token is in, for a model that is told so."""
     whole_foil: tuple[int, ...] = ()
-    """The paired `foils` again, if each is read after the foil's own earlier tokens."""
+    """All the foil's ids, if they must be read in a sequence of their own."""
     head: Head = "softmax"
     read_at: int = 0
     """The position that a classifier's head reads: an encoder's first, or a decoder's last."""
+    owner: ClassVar["Example | None"] = None
+    """On a counterfactual, the example that it belongs to. No field: that would make a circle."""
 
     def __post_init__(self) -> None:
         readouts.check_readout(self.readout)
@@ -94,7 +99,9 @@ class Example:
         if self.readout_site is not None:
             self.readout_site.require_readable(self)
         if self.counterfactual is not None:
-            object.__setattr__(self, "counterfactual", Counterfactual.of(self))
+            own = copy.copy(self.counterfactual)
+            vars(own)["owner"] = self
+            object.__setattr__(self, "counterfactual", own)
 
     def __repr__(self) -> str:
         return f"Example({self.prompt!r} -> {self.output!r}, {len(self.tokens)} tokens)"
@@ -173,15 +180,44 @@ class Example:
     def has_foil(self) -> bool:
         return any(foil != NO_FOIL for foil in self.foils)
 
+    @property
+    def foil_ids(self) -> tuple[int, ...]:
+        return self.whole_foil or tuple(foil for foil in self.foils if foil != NO_FOIL)
+
+    def parts_from(self, foil: Sequence[int]) -> bool:
+        """Whether the foil leaves the target's tokens before its last, or goes on past them."""
+        shared = tuple(foil[:-1]) == self.targets[: len(foil[:-1])]
+        return not shared or len(foil) > len(self.targets)
+
+    @property
+    def usual_readout(self) -> Readout:
+        """The log of the target's odds: against every other answer, or against the whole foil.
+
+        For one token against another, that is the difference of their logits.
+        """
+        if not self.has_foil:
+            return DEFAULT_READOUT
+        return "logit" if len(self.targets) == len(self.foil_ids) == 1 else "log_prob"
+
     def require_runnable(self) -> None:
         """A file can hold an example that can be shown, but not run again."""
         if isinstance(self.readout, readouts.StoredReadout):
             raise self.readout.refusal()
-        is_decoders_pair = self.segments and not self.is_classification
-        if is_decoders_pair or self.whole_foil != self.foils[: len(self.whole_foil)]:
+        is_fed = self.targets == tuple(self.tokens[self.n_prompt :].tolist())
+        if is_fed and not self.whole_foil and self.parts_from(self.foil_ids):
             raise MechattrError(
-                "This example is a decoder's sentence pair, or its foil is not paired with its "
-                "target. This release can show it but not run it: upgrade mechattr."
+                "An earlier release stored this example, and read each token of its foil after the "
+                "target's tokens, which is wrong. Make it again with model.example(..., foil=...)."
+            )
+        if len(self.whole_foil) > len(self.targets):
+            self._require_comparable()
+
+    def _require_comparable(self) -> None:
+        """Raise unless the readout can be summed over answers of different lengths."""
+        if self.readout in ("logit", "probability"):
+            raise MechattrError(
+                f"The target has {len(self.targets)} tokens and the foil {len(self.foil_ids)}, so "
+                f"their sums of the {self.readout} do not compare. Use readout='log_prob'."
             )
 
     def read(
@@ -230,6 +266,8 @@ class Example:
 
     def reading(self, readout: Readout | None) -> "Example":
         """The same example with another readout, if one is given."""
+        if self.owner is not None:
+            return self.owner.reading(readout).counterfactual
         return self if readout is None else replace(self, readout=readout)
 
     def reading_log_prob(self) -> "Example":
@@ -246,7 +284,7 @@ class Example:
             offsets=self.offsets[:n],
             labels=self.labels[:n],
             special=self.special[:n],
-            readout=self.readout,
+            readout=DEFAULT_READOUT if self.readout == self.usual_readout else self.readout,
             spans={name: run for name, run in self.spans.items() if run[1] <= n},
             gold=self.gold,
             counterfactual=self.counterfactual,
@@ -293,19 +331,45 @@ class Example:
         return replace(self, foils=(NO_FOIL,) * len(self.foils), foil_set=(), whole_foil=())
 
     def rival(self) -> "Rival":
-        """The `whole_foil` in the target's place, whose readout is taken from the target's.
+        """The `whole_foil` in the target's place. `pairing` says how its readouts are subtracted.
 
-        Targets past the foil's end stay, unread, so that the two sequences are equally long.
+        Targets past the foil's end stay, unread, so that it is no shorter than the example.
         """
+        original = self._lengthened(self.whole_foil[len(self.targets) :])
         ids = (*self.whole_foil, *self.targets[len(self.whole_foil) :])
         tokens = torch.cat([self.tokens[: self.n_prompt], torch.tensor(ids)])
-        changes: dict[str, Any] = {"tokens": tokens, "targets": ids, "original": self}
-        return Rival(**vars(self.without_foil()) | changes)
+        changes: dict[str, Any] = {"tokens": tokens, "targets": ids, "target_set": ()}
+        return Rival(**_fields(original.without_foil()) | changes, original=original)
+
+    def _lengthened(self, ids: tuple[int, ...]) -> "Example":
+        """With more targets, so that an edit of every position covers a longer foil too."""
+        if not ids:
+            return self
+        blank, end = ("",) * len(ids), len(self.text)
+        return replace(
+            self.without_foil(),
+            tokens=torch.cat([self.tokens, torch.tensor(ids)]),
+            offsets=self.offsets + ((end, end),) * len(ids),
+            labels=self.labels + blank,
+            special=torch.cat([self.special, torch.zeros(len(ids), dtype=torch.bool)]),
+            targets=self.targets + ids,
+            foils=(NO_FOIL,) * (len(self.targets) + len(ids)),
+            target_set=(),
+            target_labels=self.target_labels + blank,
+        )
+
+    @property
+    def pairing(self) -> Float[Tensor, "target rival_target"]:
+        """1 where a token of the `rival` counts against a target. The last takes the rest."""
+        rivals = torch.arange(max(len(self.whole_foil), len(self.targets)))
+        is_its = rivals.clamp(max=len(self.targets) - 1) == torch.arange(len(self.targets))[:, None]
+        return (is_its & (rivals < len(self.whole_foil))).float()
 
     def total(self, values: Float[Tensor, "*batch target"]) -> Float[Tensor, "*batch"]:
-        """One number for the example: the sum over its targets, or over those with a foil."""
-        paired = [index for index, foil in enumerate(self.foils) if foil != NO_FOIL]
-        return (values[..., paired] if paired else values).sum(-1)
+        """One number for the example: the sum over its targets, so whole answers are compared."""
+        if self.has_foil and len(self.foil_ids) != len(self.targets):
+            self._require_comparable()
+        return values.sum(-1)
 
     def locate(self, where: Piece) -> Span:
         """The run of positions that holds a piece of the text, or (start, end) characters.
@@ -335,6 +399,7 @@ class Example:
         found = {at: run for at in starts if (run := self._covering(at, at + len(where)))}
         # A word of the user's may also occur in the chat template or in the answer.
         found = {at: run for at, run in found.items() if self.user_text[run[0]]} or found
+        found = {at: run for at, run in found.items() if self._is_whole(at, where)} or found
         if not found:
             raise MechattrError(f"{where!r} is not in the text. Check its spelling and case.")
         if len(found) > 1:
@@ -343,6 +408,11 @@ class Example:
                 f"{where!r} occurs {len(found)} times. Give its characters instead: {choices}."
             )
         return found.popitem()[1]
+
+    def _is_whole(self, start: int, piece: str) -> bool:
+        """Whether the piece of the text that begins here cuts no word at either end."""
+        ends = (start, start + len(piece))
+        return not any(at and _INSIDE_A_WORD.match(self.text, at - 1) for at in ends)
 
     def trimmed_offsets(self, position: int) -> Span:
         """A token's characters without the white space around them, unless that is all it is."""
@@ -360,36 +430,6 @@ class Example:
 
 def _fields(example: Example) -> dict[str, Any]:
     return {one.name: getattr(example, one.name) for one in fields(Example)}
-
-
-class Counterfactual(Example):
-    """A prompt that knows whose counterfactual it is, and so can be scored.
-
-    Every copy of an example has its own. They are equal, so that they share their passes.
-    """
-
-    owner: Example
-    """No field of the dataclass, which `dataclasses.asdict` would follow in a circle."""
-
-    def __new__(cls, *given: Any, **named: Any) -> Any:
-        """What `dataclasses.replace` makes of one has no owner, so it is a plain example."""
-        return Example(*given, **named) if given or named else object.__new__(cls)
-
-    @classmethod
-    def of(cls, owner: Example) -> "Counterfactual":
-        made = object.__new__(cls)  # Its fields have been checked already.
-        vars(made).update(_fields(owner.counterfactual), owner=owner)
-        return made
-
-    def reading(self, readout: Readout | None) -> Example:
-        return self.owner.reading(readout).counterfactual
-
-    def __eq__(self, other: object) -> bool:
-        is_alike = isinstance(other, Counterfactual) and self.spans == other.spans
-        return is_alike and self.tokens is getattr(other, "tokens", None)
-
-    def __hash__(self) -> int:
-        return id(self.tokens)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

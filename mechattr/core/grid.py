@@ -1,5 +1,6 @@
 """Scores over layers, heads, positions and features."""
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +19,7 @@ from mechattr.core.site import Site
 from mechattr.support.display import Drawn
 from mechattr.support.errors import MechattrError, unknown
 from mechattr.support.files import PathLike
-from mechattr.support.intervals import cell_intervals
+from mechattr.support.intervals import cell_intervals, numbered
 
 Entry = int | str | Site
 
@@ -41,6 +42,8 @@ class Grid(Drawn):
     prompts: tuple[str, ...] = ()
     origin: Mapping[str, Any] | None = None
     """The model and the edits that made it, if they were recorded."""
+    settings: str | None = None
+    """The method with every one of its settings, if it has any."""
     _view = "grid"
 
     def __repr__(self) -> str:
@@ -84,13 +87,30 @@ class Grid(Drawn):
 
     def interval(self) -> tuple[Float[Tensor, "..."], Float[Tensor, "..."]]:
         """The two ends of each score's 95% interval, from resampling the examples."""
-        if self.each is None or len(self.each) < 2:
+        if self.each is None or not (groups := self._groups()).any():
             raise MechattrError(
-                "An interval needs the values of two or more examples. Sweep a list of them, and "
-                "subtract only grids of the same examples."
+                "An interval needs the values of two or more different examples. Sweep a list of "
+                "them, and subtract only grids of the same examples."
             )
-        low, high = cell_intervals(self.each.numpy())
+        low, high = cell_intervals(self.each.numpy(), groups)
         return torch.as_tensor(low).to(self.scores), torch.as_tensor(high).to(self.scores)
+
+    @property
+    def has_interval(self) -> bool:
+        return bool(self._groups().any())
+
+    def _groups(self) -> np.ndarray:
+        """A number for each example. Copies, with the same prompt and values, share theirs."""
+        if self.each is None:
+            return np.zeros(0, dtype=int)
+        groups, rounding = [], 1e-4 * float(self.each.abs().max())
+        firsts: dict[str, list[int]] = collections.defaultdict(list)
+        for index, (prompt, own) in enumerate(itertools.zip_longest(self.prompts, self.each)):
+            alike = (at for at in firsts[prompt] if (self.each[at] - own).abs().max() <= rounding)
+            groups.append(next(alike, index))
+            if groups[-1] == index:
+                firsts[prompt].append(index)
+        return numbered(groups)
 
     def frame(self, by_example: bool = False) -> pd.DataFrame:
         """A row for each cell, with its interval if it has one; or for each example and cell."""
@@ -104,7 +124,7 @@ class Grid(Drawn):
         if "pos" in self.axes and self.example is not None and len(self.prompts) < 2:
             cells["token"] = [self.example.labels[position] for position in cells["pos"]]
         cells["score"] = self.scores.flatten().numpy()
-        if self.each is not None and len(self.each) > 1:
+        if self.has_interval:
             cells["low"], cells["high"] = (end.flatten().numpy() for end in self.interval())
         return cells
 

@@ -12,7 +12,7 @@ from mechattr.core.site_storage import StoredSite, site_content
 from mechattr.support.errors import MechattrError
 from mechattr.support.files import PathLike
 
-FORMAT, VERSION = "mechattr.grid", 1
+FORMAT, VERSION = "mechattr.grid", 2
 T = TypeVar("T")
 _Axis = Literal["target", "layer", "head", "pos", "span", "feature", "site"]
 
@@ -21,6 +21,7 @@ class _Grid(pydantic.BaseModel):
     format: str
     version: int
     method: str
+    settings: str | None
     site: StoredSite
     axes: dict[_Axis, list[int | str | StoredSite]]
     dtype: Literal["float32", "float64"]
@@ -29,6 +30,15 @@ class _Grid(pydantic.BaseModel):
     each: list[list[pydantic.FiniteFloat]] | None
     example: dict[str, Any] | None
     origin: storage.Origin | None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or data.get("version") != 1:
+            return data
+        return data | {
+            "settings": storage.earlier_settings(data.get("method"), data.get("example"))
+        }
 
 
 def save(path: PathLike, grid: Mapping[str, Any]) -> None:
@@ -71,6 +81,7 @@ def _fields(data: Any) -> dict[str, Any]:
         "site": stored.site.site(),
         "example": stored.example and storage.example_from(stored.example),
         "method": stored.method,
+        "settings": stored.settings,
         "each": torch.tensor(rows, dtype=dtype).view(len(rows), *shape) if rows else None,
         "prompts": tuple(stored.prompts),
         "origin": stored.origin and stored.origin.model_dump(),

@@ -5,7 +5,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Union
+from typing import Any, Final, Literal, Union
 
 import torch
 from jaxtyping import Bool, Int
@@ -50,6 +50,7 @@ class Place:
 
 Source = Literal["plain", "edited"]
 """Whether a counterfactual is run without the view's edits, or under them."""
+SOURCE: Final = "edited"
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +78,8 @@ class Edit:
     """It acts before the other edits and the user's hooks at its points, and not after them."""
     of_tokens: bool = False
     """Its values stand for the example's own tokens, so a foil's tokens are left alone."""
+    keeps_mask: bool = False
+    """In attention, the keys that a query cannot see stay hidden, whatever it gives for them."""
     source: Source | None = None
     tensors: Sequence[Tensor] | None = None
     """All that decides its values, or None if that is not known."""

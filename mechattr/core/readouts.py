@@ -1,9 +1,9 @@
 """The number that is explained: a function of the logits, or the activation at a site."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, cast, get_args
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Final, Literal, get_args
 
 import pydantic
 import torch
@@ -25,20 +25,15 @@ Head = Literal["softmax", "sigmoid", "value"]
 """What the outputs are: rival logits, a logit for each of several labels, or plain numbers."""
 
 
-class UnnamedReadout(str):
-    """Equal to "logit", but it shows that the user chose no readout, and so may need a warning."""
-
-
-DEFAULT_READOUT = cast(Readout, UnnamedReadout("logit"))
+DEFAULT_READOUT: Final = "log_odds"
+"""Of an example with no foil. `Example.usual_readout` has the whole rule."""
 
 
 @dataclass(frozen=True)
 class StoredReadout:
-    """What a file says of a readout that it cannot hold: a function, or an unknown site."""
+    """What a file says of a readout function, which it cannot hold."""
 
-    kind: Literal["function", "site"]
     name: str
-    address: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     @property
     def __name__(self) -> str:
@@ -48,11 +43,6 @@ class StoredReadout:
         raise self.refusal()
 
     def refusal(self) -> MechattrError:
-        if self.kind == "site":
-            return MechattrError(
-                f"This example reads the site {self.name}, which this release cannot run. Upgrade "
-                "mechattr, or read something else with example.reading('log_odds')."
-            )
         return MechattrError(
             f"This example's readout is the function {self.name!r}, and a file holds only its "
             "name. Give the function again, as in "
@@ -88,7 +78,7 @@ def check_readout(readout: object) -> None:
 
 def readout_name(readout: Readout) -> str:
     if isinstance(readout, str):
-        return str(readout)
+        return readout
     if isinstance(readout, Address):
         return readout.label
     return getattr(readout, "__name__", type(readout).__name__)

@@ -4,12 +4,16 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import regex
+
 from mechattr.core.attribution import Attribution
 from mechattr.core.indices import is_mask
+from mechattr.core.units import text_of
 from mechattr.support.errors import MechattrError
 
 Rows = int | str | tuple[int | str, ...] | None
 """Rows by number, by span name or by a piece of their text. None is the answer."""
+_MARKUP = regex.compile(r"</\w+>|\\end\{[^}]*\}")
 CUT_OFF = (
     "the output was cut off at max_tokens, so its last part is not an answer; generate more "
     "tokens, or choose the part to explain"
@@ -17,21 +21,30 @@ CUT_OFF = (
 
 
 def chosen_rows(attribution: Attribution, of: Rows | Sequence[int | str]) -> list[int]:
-    """The answer is the last row that is neither EOS nor white space."""
-    example, rows = attribution.example, attribution.rows
+    """The answer is the last row with a word or a number, and not one that only closes markup."""
     if of is None:
-        written = [
-            target
-            for target, label in enumerate(example.labels[example.n_prompt :])
-            if label.strip() and not example.special[example.n_prompt + target]
-        ]
-        return [int(rows.owners[written[-1]]) if written else len(rows) - 1]
+        return [_answer(attribution)]
     listed = of if isinstance(of, list | tuple | range) else [of]
     if is_mask(listed):
         raise MechattrError("Choose parts of the output by their numbers, not by a mask.")
     if not listed:
         raise MechattrError("Choose at least one part of the output to explain.")
     return sorted({row for one in listed for row in _rows(attribution, one)})
+
+
+def _answer(attribution: Attribution) -> int:
+    example, last = attribution.example, len(attribution.rows) - 1
+    if example.is_classification:
+        return last
+    start = example.n_prompt
+    texts = {
+        row: text_of(example, (start + first, start + stop))
+        for row, (first, stop) in enumerate(attribution.rows.runs)
+        if not example.special[start + first : start + stop].all()
+    }
+    written = [row for row, text in texts.items() if text.strip()]
+    wordy = [row for row in written if any(map(str.isalnum, _MARKUP.sub("", texts[row])))]
+    return max(wordy or written, default=last)
 
 
 def _rows(attribution: Attribution, where: Any) -> list[int]:

@@ -156,7 +156,8 @@ class Site(Address):
         """Replace the addressed slice `x` by `fn(x)` or `fn(x, hook)`, in the hook point's axes.
 
         `pointwise=True` promises that `fn` treats each position on its own. That allows padded
-        batches, cached prefixes and Grad-ELLM's single backward pass.
+        batches, cached prefixes and Grad-ELLM's single backward pass. In attention, what `fn`
+        gives for keys that a query cannot see has no effect.
         """
         try:
             takes_hook = "hook" in inspect.signature(fn).parameters
@@ -171,7 +172,7 @@ class Site(Address):
         reach = Reach.BATCH if takes_hook else Reach.SEQUENCE
         if pointwise:
             reach = self.least_reach
-        return Intervention((Edit("function", self, change, reach=reach),))
+        return Intervention((Edit("function", self, change, reach=reach, keeps_mask=pointwise),))
 
     @property
     def least_reach(self) -> Reach:
@@ -364,6 +365,11 @@ class Site(Address):
                 f"The readout {self} names positions, so they must be in the prompt and the "
                 "example must have one target token. Give the whole text as the prompt."
             )
+
+    def skips_first_position(self, model: Any) -> bool:
+        """Whether it takes in position 0 only by default, and its features mean nothing there."""
+        is_unnamed = self.positions in (None, "prompt")
+        return is_unnamed and self.basis is not None and self.basis.misfires_first(model)
 
     def require_seen(self, example: Example) -> None:
         last_read = int(example.read_positions[-1])

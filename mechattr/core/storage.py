@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import pydantic
 import torch
 
+from mechattr.core import earlier_defaults
 from mechattr.core.example import Example, Span
 from mechattr.core.readouts import Head, NamedReadout, Readout, StoredReadout, readout_name
 from mechattr.core.site import Site
@@ -19,7 +20,7 @@ from mechattr.support.errors import MechattrError
 from mechattr.support.files import PathLike, write_text
 from mechattr.support.numerics import widen
 
-FORMAT, VERSION = "mechattr.attribution", 2
+FORMAT, VERSION = "mechattr.attribution", 3
 T = TypeVar("T")
 _Id = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
 
@@ -82,10 +83,9 @@ class _Example(pydantic.BaseModel):
     head: Head = "softmax"
     read_at: int = 0
 
-    @pydantic.model_serializer(mode="wrap")
-    def _without_usual_head(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-        usual = {"head": "softmax", "read_at": 0}
-        return {k: v for k, v in dump(self).items() if k not in usual or v != usual[k]}
+    @property
+    def is_of_an_encoder(self) -> bool:
+        return self.n_prompt == len(self.tokens) and self.read_at == 0
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -98,6 +98,7 @@ class _Example(pydantic.BaseModel):
 
 class _Attribution(_Header):
     method: str
+    settings: str | None
     example: _Example
     rows: Units
     columns: Units
@@ -109,9 +110,20 @@ class _Attribution(_Header):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _from_version_1(cls, data: Any) -> Any:
-        is_old = isinstance(data, dict) and data.get("version") == 1
-        return data | {"origin": None} if is_old else data
+    def _migrated(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or data.get("version") not in (1, 2):
+            return data
+        added = {"settings": earlier_settings(data.get("method"), data.get("example"))}
+        return data | added | ({"origin": None} if data["version"] == 1 else {})
+
+
+def earlier_settings(name: Any, example: Any) -> str | None:
+    """Of a method or metric in a file that did not store them. The example tells the model."""
+    try:
+        is_encoder = _Example.model_validate(example).is_of_an_encoder
+    except pydantic.ValidationError:
+        return None
+    return earlier_defaults.settings_of(str(name), is_encoder)
 
 
 def content(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -142,24 +154,10 @@ def example_content(example: Example) -> dict[str, Any]:
     return _Example(**_plain(example)).model_dump(mode="json")
 
 
-def without_additions(content: Mapping[str, Any]) -> dict[str, Any]:
-    """An example's content as version 1 had it, wherever version 2 says nothing more."""
-    kept = {
-        key: value
-        for key, value in content.items()
-        if key not in _ADDED_TO_EXAMPLE or (value and key not in ("cut_off", "whole_foil"))
-    }
-    if kept["counterfactual"]:
-        kept["counterfactual"] = without_additions(kept["counterfactual"])
-    return kept
-
-
 def readout_content(readout: Readout) -> str | dict[str, Any]:
     """A function is stored by its name alone, so that opening a file runs no code."""
     if isinstance(readout, str):
-        return str(readout)
-    if isinstance(readout, StoredReadout):
-        return dict(vars(readout))
+        return readout
     if isinstance(readout, Site):
         return {"kind": "site", "name": readout.label, "address": site_content(readout)}
     return {"kind": "function", "name": readout_name(readout), "address": {}}
@@ -242,11 +240,9 @@ def _example(stored: _Example) -> Example:
 
 
 def _readout(stored: _Readout) -> Readout:
-    """An address that this release does not know is kept as it is."""
     if stored.kind == "site":
-        with contextlib.suppress(pydantic.ValidationError):
-            return StoredSite.model_validate(stored.address).site()
-    return StoredReadout(**dict(stored))
+        return StoredSite.model_validate(stored.address).site()
+    return StoredReadout(stored.name)
 
 
 def _fields(stored: _Attribution) -> dict[str, Any]:
@@ -260,8 +256,7 @@ def _fields(stored: _Attribution) -> dict[str, Any]:
         ):
             raise MechattrError("its units do not cover the example")
     scores = torch.tensor(stored.scores, dtype=getattr(torch, stored.dtype))
-    kept = {
-        name: getattr(stored, name) for name in ("method", "rows", "columns", "checks", "flags")
-    }
+    same = ("method", "settings", "rows", "columns", "checks", "flags")
+    kept = {name: getattr(stored, name) for name in same}
     origin = stored.origin and stored.origin.model_dump()
     return {**kept, "example": example, "scores": scores, "origin": origin}

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -18,14 +19,24 @@ Splitter = Callable[[str], Sequence[Span]]
 Grouping = Splitter | Mapping[str, str | Span] | Sequence[str] | None
 """A splitter, named pieces of the text, names of the example's spans, or None for tokens."""
 
-_WORD = regex.compile(r"\w+(?:(?:['’-]|(?<=\d)[.,](?=\d))\w+)*|(?=\S)\X")
+UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+"""The scripts that put no space between words."""
+_LETTER = rf"(?:(?!{UNSPACED})\w)"
+_WORD = regex.compile(rf"{_LETTER}+(?:(?:['’-]|(?<=\d)[.,](?=\d)){_LETTER}+)*|(?=\S)\X")
+# sentencex ends no sentence between two of these, however far apart they are.
+_ENCLOSING = regex.compile(r"""(?!(?<=\w)['’]\w)["'`\p{Pi}\p{Pf}\p{Ps}\p{Pe}]""")
+_CLOSING = regex.compile(r"""["'`\p{Pi}\p{Pf}\p{Pe}]*""")
+_SPACE = regex.compile(r"\s*")
 # Where a sentence ends whatever follows: a line break, a CJK stop, either side of a <think> tag.
 _SURE_BREAK = regex.compile(r"\n|[。！？]+[”」』）]*|</?think>|(?=</?think>)")
 _LIST_NUMBER = regex.compile(r"(?:\s*\d+\.\s)?")
 
 
 def words(text: str) -> list[Span]:
-    """Runs of letters and digits, and each other mark on its own. `don't` and `3.5` are one."""
+    """Runs of letters and digits, and each other mark on its own. `don't` and `3.5` are one.
+
+    In Chinese, Japanese, Thai and other scripts without spaces, each character is a word.
+    """
     return [match.span() for match in _WORD.finditer(text)]
 
 
@@ -35,10 +46,23 @@ def sentences(text: str) -> list[Span]:
     spans: list[Span] = []
     for start, end in itertools.pairwise(cuts):
         body = _LIST_NUMBER.match(text, start, end).end()
-        found = sentencex.get_sentence_boundaries("en", text[body:end])
-        ends = [body + one["end_index"] for one in found[:-1]]
+        ends = [body + at for at in _sentence_ends(text[body:end])]
         spans += itertools.pairwise([start, *ends, end])
     return [(start, end) for start, end in spans if text[start:end].strip()]
+
+
+def _sentence_ends(line: str) -> list[int]:
+    """All but the last. Quotes and brackets are hidden, and then go with what they close."""
+    bare, ends = _ENCLOSING.sub(" ", line), []
+    for one in sentencex.get_sentence_boundaries("en", bare)[:-1]:
+        stop = one["start_index"] + len(bare[one["start_index"] : one["end_index"]].rstrip())
+        closed = _CLOSING.match(line, stop).end()
+        end = _SPACE.match(line, closed).end()
+        # As in: "Stop!" he said.
+        goes_on = closed > stop and not (end > closed and not line[end : end + 1].islower())
+        if end < len(line) and not goes_on:
+            ends.append(end)
+    return ends
 
 
 @dataclass(frozen=True)
@@ -120,17 +144,35 @@ def _split(example: Example, region: Span, splitter: Splitter) -> list[int]:
     if example.special[first]:
         return [first, stop]
     begin, end = example.offsets[first][0], example.offsets[stop - 1][1]
-    starts = sorted(begin + start for start, _ in splitter(example.text[begin:end]))
-    cuts, current = [first, stop], 1
+    spans = _checked_spans(splitter, example.text[begin:end])
+    starts = [begin + start for start, _ in spans]
+    is_start, cuts, current = set(starts), [first, stop], None
     for position in range(first, stop):
-        piece = bisect.bisect_right(starts, example.trimmed_offsets(position)[0])
-        whole = (
-            position > first and example.offsets[position][0] >= example.offsets[position - 1][1]
-        )
-        if piece > current and whole:
+        start, token_end = example.trimmed_offsets(position)
+        if example.text[start:token_end].isspace() and start not in is_start:
+            continue  # It stays with what it follows.
+        # Even numbers are the splitter's pieces, and odd ones what they leave out.
+        piece = bisect.bisect_right(starts, start)
+        unit = 2 * piece + (not piece or start >= begin + spans[piece - 1][1])
+        whole = example.offsets[position][0] >= example.offsets[position - 1][1]
+        if current is not None and unit > current and whole:
             cuts.append(position)
-        current = max(current, piece)
+        current = max(current or 0, unit)
     return cuts
+
+
+def _checked_spans(splitter: Splitter, text: str) -> list[Span]:
+    found = splitter(text)
+    try:
+        spans = sorted((operator.index(start), operator.index(end)) for start, end in found)
+        if all(0 <= start <= end <= len(text) for start, end in spans):
+            return spans
+    except (TypeError, ValueError):
+        pass
+    raise MechattrError(
+        "A function for `units` must give the (start, end) characters of each unit in the text "
+        f"that it gets. This one gave {str(found)[:80]} for {len(text)} characters."
+    )
 
 
 def named_runs(

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from mechattr.core.example import Example
-from mechattr.core.readouts import Readout, UnnamedReadout
+from mechattr.core.readouts import Readout
 from mechattr.core.site import Site
-from mechattr.explanations import defaults
 from mechattr.explanations.explanation import Explanation, scored
+from mechattr.methods.recommended import recommended
 from mechattr.metrics.evaluate import Scorer
+from mechattr.metrics.soft import usual_metrics
 from mechattr.runtime.attributing import Method, attribute_one
-from mechattr.runtime.checks import question_beyond_target, require_model
+from mechattr.runtime.checks import require_model
 from mechattr.runtime.model import Model, Prompt
+from mechattr.support import defaults
 from mechattr.support.errors import MechattrError
 from mechattr.text.targets import Answer
 
@@ -22,7 +24,7 @@ def explain(
     target: Answer | None = None,
     *,
     foil: Answer | None = None,
-    max_tokens: int = 4,
+    max_tokens: int = defaults.SHORT_ANSWER,
     readout: Readout | None = None,
     method: Method | None = None,
     metrics: Sequence[Any] | None = None,
@@ -31,9 +33,9 @@ def explain(
 ) -> Explanation:
     """Explain the model's answer, or `target`, and say how far to trust the explanation.
 
-    `prompt` is text, ids, chat messages or an example, which keeps its target and any readout that
-    it names. The defaults are the readout "log_odds", `GradELLM.recommended()`, and `PiSoftNC` and
-    `PiSoftNS` in their small presets. With a foil, the metrics judge the contrast. `metrics=[]`
+    `prompt` is text, ids, chat messages or an example, which keeps its target and readout. The
+    default method is `GradELLM.recommended()`, or for a classifier `AttnLRP()`, and the default
+    metrics are `PiSoftNC` and `PiSoftNS` in their small presets. `metrics=[]`
     skips the scoring and the verdict. `seed` is for the default metrics and the controls.
     `pair` is a classifier's second sentence.
 
@@ -42,16 +44,15 @@ def explain(
     """
     require_model(model)
     if metrics is None:
-        metrics = defaults.metrics(seed)
+        metrics = usual_metrics(seed)
     _check_metrics(metrics)
     if pair is not None:
         prompt = model.example(prompt, target, foil=foil, pair=pair)
         target = foil = None
     example = _example(model, prompt, target, foil, max_tokens, readout)
-    method = defaults.method(example) if method is None else method
+    if method is None:
+        method = recommended(model.adapter.is_classifier, example.readout)
     attribution = attribute_one(method, model, example)
-    if question_beyond_target(attribution.example):
-        metrics = [defaults.following_the_question(metric) for metric in metrics]
     return scored(Scorer(model), method, attribution, metrics, seed)
 
 
@@ -66,8 +67,6 @@ def _example(
     if isinstance(prompt, list | tuple) and any(isinstance(x, str | Example) for x in prompt):
         raise MechattrError("ma.explain takes one prompt. For many, loop over them or use ma.run.")
     is_example = isinstance(prompt, Example)
-    if readout is None and (not is_example or isinstance(prompt.readout, UnnamedReadout)):
-        readout = defaults.READOUT
     if is_example and prompt.targets and target is None:
         if foil is not None:
             raise MechattrError("This example has its target. Give the foil to model.example too.")

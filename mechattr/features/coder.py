@@ -16,6 +16,7 @@ from mechattr.support.limits import FEATURES_AT_ONCE
 
 class Coder(Basis):
     role = "features"
+    may_fit_poorly = False
 
     def __init__(self, name: str, site: Site, centre: bool) -> None:
         self.name, self.site, self.heads, self.centre = name, site, site.heads, centre
@@ -36,8 +37,8 @@ class Coder(Basis):
     def vet(self, model: Any, examples: Sequence[Example]) -> None:
         fit.vet(model, self, examples)
 
-    def vet_first_position(self, model: Any, site: Any) -> None:
-        fit.vet_first_position(model, self, site)
+    def misfires_first(self, model: Any) -> bool:
+        return fit.misfires_first(model, self)
 
     def pieces(self, x: Tensor, of: Tensor | None = None) -> Sequence[Tensor]:
         """The rows of `x`, or `of` another with as many, as few as can be encoded densely."""
@@ -81,3 +82,6 @@ class ErrorTerm(Basis):
 
     def vet(self, model: Any, examples: Sequence[Example]) -> None:
         self.coder.vet(model, examples)
+
+    def misfires_first(self, model: Any) -> bool:
+        return self.coder.misfires_first(model)

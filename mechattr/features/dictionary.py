@@ -24,7 +24,8 @@ class Dictionary:
     weights expect; by default that is done if a SAELens object says so.
 
     An edit adds `decode(edited) - decode(encode(x))` to the activation, so the error term is kept
-    (Marks et al., arXiv 2403.19647). The first use on a model runs `check` on that text.
+    (Marks et al., arXiv 2403.19647). The first use on a model runs `check` on that text, and
+    refuses a poor fit, unless it `may_fit_poorly`.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Dictionary:
         *,
         centre: bool | None = None,
         name: str | None = None,
+        may_fit_poorly: bool = False,
     ) -> None:
         site = in_one_layer(site, "A dictionary")
         if not (callable(encode) and callable(decode)):
@@ -43,7 +45,9 @@ class Dictionary:
             )
         if centre is None:
             centre = files.expects_centring(files.settings_of(owner_of(encode)), site)
-        self._hold(FunctionCoder(name or _usual_name(site), site, encode, decode, centre))
+        self._hold(
+            FunctionCoder(name or _usual_name(site), site, encode, decode, centre), may_fit_poorly
+        )
 
     @classmethod
     def load(
@@ -55,6 +59,7 @@ class Dictionary:
         centre: bool | None = None,
         name: str | None = None,
         revision: str | None = None,
+        may_fit_poorly: bool = False,
     ) -> Self:
         """From the files of SAELens, Gemma Scope or sparsify, with nothing unpickled.
 
@@ -66,10 +71,13 @@ class Dictionary:
         if centre is None:
             centre = files.expects_centring(stored.settings, site)
         loaded = cls.__new__(cls)
-        loaded._hold(WeightCoder(name or _usual_name(site), site, stored.weights, centre))
+        loaded._hold(
+            WeightCoder(name or _usual_name(site), site, stored.weights, centre), may_fit_poorly
+        )
         return loaded
 
-    def _hold(self, coder: Coder) -> None:
+    def _hold(self, coder: Coder, may_fit_poorly: bool) -> None:
+        coder.may_fit_poorly = may_fit_poorly
         self._coder, self._error = coder, ErrorTerm(coder)
 
     def __repr__(self) -> str:

@@ -20,6 +20,9 @@ from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import finite, widen
 from mechattr.text.prompts import Prompt
 
+_ROUNDING = 1e-5
+"""About how much a float32 activation differs between batches, as a share of its length."""
+
 
 class _Line(Basis):
     role = "direction"
@@ -27,7 +30,8 @@ class _Line(Basis):
     def __init__(self, vector: Tensor, name: str, heads: tuple[int, ...] | None) -> None:
         self.vector, self.name, self.heads = vector, name, heads
         with torch.inference_mode(False):
-            self.unit = vector / vector.norm()
+            scaled = vector / vector.abs().max()  # Its squares could overflow, or vanish.
+            self.unit = scaled / scaled.norm()
 
     def digest(self) -> str | None:
         return digest_of([self.unit])
@@ -68,9 +72,16 @@ class Direction(Site):
     ) -> None:
         site = one_vector_each(site, "A direction")
         try:
-            flat = widen(torch.as_tensor(vector).detach().cpu() * 1.0).flatten()
+            given = widen(torch.as_tensor(vector).detach().cpu() * 1.0).squeeze()
         except (TypeError, ValueError, RuntimeError):
             raise MechattrError(f"A direction is a site and a vector, not {vector!r}.") from None
+        is_by_head = site.has_heads and given.ndim == 2
+        if given.ndim > 1 and not (is_by_head and len(given) == len(site.heads or given)):
+            raise MechattrError(
+                f"A direction is one vector, and this has shape {list(given.shape)}. Make one "
+                "from each row, and give them as a list, as in ma.ablate([first, second])."
+            )
+        flat = given.flatten()
         if not (flat.isfinite().all() and flat.any()):
             raise MechattrError("The vector is all zeros or not finite, so it has no direction.")
         vars(self).update(vars(site.in_basis(_Line(flat, name, site.heads))))
@@ -93,7 +104,14 @@ class Direction(Site):
         own, theirs = (
             vector_of_each(model, as_prompts(model, one), site) for one in (texts, others)
         )
-        return cls(site, own.mean(dim=0) - theirs.mean(dim=0), name)
+        difference = own.mean(dim=0) - theirs.mean(dim=0)
+        rounding = max(_ROUNDING, torch.finfo(model.adapter.embedding.dtype).eps / 2)
+        if difference.norm() <= rounding * own.norm(dim=1).mean():
+            raise MechattrError(
+                f"The two sets of texts have the same mean at {site}, but for rounding. Use texts "
+                "that differ, and read them at or after the place where they do."
+            )
+        return cls(site, difference, name)
 
     @property
     def vector(self) -> Float[Tensor, "width"]:

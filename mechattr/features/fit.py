@@ -12,12 +12,12 @@ from torch import Tensor
 
 from mechattr.core.example import Example
 from mechattr.core.intervention import NO_EDITS
-from mechattr.core.site import Site
 from mechattr.features.texts import is_ordinary
 from mechattr.runtime.model import Model
 from mechattr.runtime.reading import positions_with_values, read_each
-from mechattr.support.errors import MechattrError, QuestionWarning, warn
+from mechattr.support.errors import MechattrError, warn
 from mechattr.support.numerics import finite, widen
+from mechattr.text import prompts
 
 if TYPE_CHECKING:
     from mechattr.features.coder import Coder
@@ -26,6 +26,7 @@ LEAST_EXPLAINED = 0.5
 _FEWEST_TOKENS = 4
 _EXAMPLES_VETTED = 16
 _DWARFS = 3
+_PROBED_POSITIONS = 8
 
 
 @dataclass(frozen=True)
@@ -64,55 +65,55 @@ def checked(model: Model, coder: "Coder", examples: Sequence[Example]) -> Fit:
             f"A variance needs {_FEWEST_TOKENS} or more different tokens, besides each text's "
             "first. Give more text."
         )
-    _report(plain, coder, examples, found)
+    if found.is_poor:
+        warn(_complaint(plain, coder, examples, found))
+    else:
+        model.adapter.vetted.add(coder)
     return found
 
 
 def vet(model: Model, coder: "Coder", examples: Sequence[Example]) -> None:
     """Once for each model, on the first examples that are long enough."""
-    if coder in model.adapter.vetted or not examples:
+    if coder.may_fit_poorly or coder in model.adapter.vetted or not examples:
         return
     plain, some = model.with_edits(NO_EDITS), examples[:_EXAMPLES_VETTED]
-    if found := _measured(plain, coder, some):
-        _report(plain, coder, some, found)
-
-
-def vet_first_position(model: Model, coder: "Coder", site: Site) -> None:
-    """Once for each model."""
-    misfiring = model.adapter.vetted.get(coder, set())
-    if misfiring and not misfiring.isdisjoint(site.feature_indices(model.adapter.layout)):
-        misfiring.clear()
-        warn(
-            f"The dictionary {coder} does not fit the first position, whose activation is far "
-            "larger than the others. Features fire there by accident, and can swamp the result. "
-            "Leave it out, as in sae.features(positions='after_first').",
-            QuestionWarning,
-        )
-
-
-def _misfiring(model: Model, coder: "Coder", example: Example) -> set[int]:
-    """Those active at the first position, if it and its error dwarf a later activation."""
-    ((_, values),) = read_each(model, [example], coder.site.narrowed(positions=None))
-    x = widen(values[0]).flatten(1).to(model.adapter.embedding.device)
-    with torch.no_grad():
-        first = torch.minimum(x[0].norm(), coder.residue(x[:1]).norm())
-        if len(x) < 2 or first < _DWARFS * x[1:].norm(dim=1).median():
-            return set()
-        return set(coder.read(x[:1], None)[0].nonzero()[:, 0].tolist())
-
-
-def _report(model: Model, coder: "Coder", examples: Sequence[Example], found: Fit) -> None:
-    if coder not in model.adapter.vetted:
-        model.adapter.vetted[coder] = _misfiring(model, coder, examples[0])
-    if not found.is_poor:
+    if not (found := _measured(plain, coder, some)):
         return
+    if found.is_poor:
+        raise MechattrError(
+            f"{_complaint(plain, coder, some, found)} If this text is just unusual, first call "
+            "sae.check(model, texts) on usual ones. To use it anyway, give it may_fit_poorly=True."
+        )
+    model.adapter.vetted.add(coder)
+
+
+def misfires_first(model: Model, coder: "Coder") -> bool:
+    """Whether the first activation and its error both dwarf a later activation.
+
+    A decoder makes an attention sink of its first position, whatever the token. So any ids will do,
+    and the answer does not depend on which text was run first.
+    """
+    adapter = model.adapter
+    if coder not in adapter.misfiring:
+        example = prompts.fixed_ids(adapter, _PROBED_POSITIONS)
+        site = coder.site.narrowed(positions=None)
+        with torch.no_grad():
+            ((_, values),) = read_each(model.with_edits(NO_EDITS), [example], site)
+            x = widen(values[0]).flatten(1).to(adapter.embedding.device)
+            first = torch.minimum(x[0].norm(), coder.residue(x[:1]).norm())
+        is_far = bool(first >= _DWARFS * x[1:].norm(dim=1).median())
+        adapter.misfiring[coder] = adapter.is_causal and is_far
+    return adapter.misfiring[coder]
+
+
+def _complaint(model: Model, coder: "Coder", examples: Sequence[Example], found: Fit) -> str:
     other = copy.copy(coder)
     other.centre = not coder.centre
     tried = _measured(model, other, examples)
     remedy = "Check its layer, its kind of site and its model, and that it was trained on like text"
     if tried and not tried.is_poor:
         remedy = f"With centre={other.centre} it has {tried}, so set that"
-    warn(f"The dictionary {coder} fits {coder.site} poorly: {found}. {remedy}.", QuestionWarning)
+    return f"The dictionary {coder} fits {coder.site} poorly: {found}. {remedy}."
 
 
 def _measured(model: Model, coder: "Coder", examples: Sequence[Example]) -> Fit | None:

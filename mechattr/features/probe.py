@@ -14,7 +14,7 @@ from mechattr.features.texts import as_prompts, in_one_layer
 from mechattr.lenses.evaluation import logistic
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError, warn
-from mechattr.support.intervals import interval
+from mechattr.support.intervals import interval, numbered
 from mechattr.text.prompts import Prompt
 
 _FOLDS = 5
@@ -54,15 +54,16 @@ def probe(
 ) -> Probe:
     """Logistic regression of two labels on the site, which is read as in `Direction.from_means`.
 
-    It is scored over five folds, with the copies of a text in one fold, and then fitted on all.
+    It is scored over five folds, and then fitted on all. Copies of a text count once.
     It warns if it does no better than chance or than the mean of five shuffles of the labels.
     """
     examples, site = as_prompts(model, texts), in_one_layer(site, "A probe")
     classes, y = _two_classes(labels, len(examples))
-    ids: dict[tuple[int, ...], int] = {}
-    groups = np.array([ids.setdefault(tuple(e.tokens.tolist()), len(ids)) for e in examples])
+    groups = numbered(tuple(example.tokens.tolist()) for example in examples)
     if min(len(set(groups[y == label])) for label in (0, 1)) < _FOLDS:
         raise MechattrError(f"{_FOLDS} folds need {_FOLDS} different texts or more for each label.")
+    first_copies = np.sort(np.unique(np.stack([groups, y]), axis=1, return_index=True)[1])
+    examples, groups, y = [examples[i] for i in first_copies], groups[first_copies], y[first_copies]
     x = vector_of_each(model, examples, site).double().numpy()
 
     def held_out_hits(truth: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What stands in for a token that is absent."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Final, Literal, get_args
 
 import torch
 from jaxtyping import Float
@@ -14,33 +14,12 @@ from mechattr.support.numerics import widen
 from mechattr.text.prompts import as_ids
 
 _ROLES = ("pad", "mask", "unk", "eos")
-NEUTRAL = "space"
-"""In a decoder, the filler that best told relevant sentences from others in the study."""
+NEUTRAL: Final = "neutral"
+"""Every method's and metric's default: a space in a decoder, and [MASK] in an encoder."""
 _Named = Literal["mean", "zero", "space", "neutral", "pad", "mask", "unk", "eos"]
 Baseline = _Named | int | Callable[..., Any]
 """The mean or zero embedding, a token by role or id, or `(model, example) -> [pos, d_model]`."""
 Removal = Baseline | Literal["delete"]
-Choice = TypeVar("Choice")
-
-
-def by_model(
-    model: Model, choice: Choice | None, *, classifier: _Named, decoder: _Named
-) -> Choice | _Named:
-    """`choice`, or if that is None the default for this kind of model."""
-    default = decoder if model.adapter.is_causal else classifier
-    return default if choice is None else choice
-
-
-def ends_a_text(model: Model, baseline: Baseline | None) -> bool:
-    """Whether it is a decoder's mark between documents, which often serves as UNK and PAD too."""
-    tokenizer = model.adapter.tokenizer
-    if not model.adapter.is_causal or tokenizer is None:
-        return False
-    is_role = isinstance(baseline, str) and baseline in _ROLES
-    token = getattr(tokenizer, f"{baseline}_token_id", None) if is_role else baseline
-    if not isinstance(token, int):
-        return False
-    return token in (tokenizer.eos_token_id, tokenizer.get_added_vocab().get("<|endoftext|>"))
 
 
 def embeddings(
@@ -71,8 +50,8 @@ def embeddings_of_each(
 
 def _vector(model: Model, baseline: Any) -> Tensor | float:
     adapter = model.adapter
-    if baseline == "neutral":
-        baseline = NEUTRAL if adapter.is_causal else "mask"
+    if baseline == NEUTRAL:
+        baseline = _neutral(model)
     if baseline == "zero":
         return 0.0
     if baseline == "mean":
@@ -89,6 +68,15 @@ def _vector(model: Model, baseline: Any) -> Tensor | float:
                 f"This model has no {role} token. Set `baseline` to 'mean', 'zero' or a token id."
             )
     return adapter.embed(torch.tensor(as_ids(adapter, baseline, "baseline")))[0]
+
+
+def _neutral(model: Model) -> int | str:
+    """The mean embedding stands in where the tokenizer has no such token."""
+    tokenizer = model.adapter.tokenizer
+    token = (
+        _space(tokenizer) if model.adapter.is_causal else getattr(tokenizer, "mask_token_id", None)
+    )
+    return token if isinstance(token, int) else "mean"
 
 
 def _space(tokenizer: Any) -> int | str:

@@ -17,7 +17,12 @@ from mechattr.core.subject import Subject
 from mechattr.games.game import Game
 from mechattr.games.index import resolve
 from mechattr.interventions.ablation import Fill, ablate
-from mechattr.runtime.checks import check, check_first_position, check_site, explained
+from mechattr.runtime.checks import (
+    check,
+    check_site,
+    require_one_question,
+    where_it_fits,
+)
 from mechattr.runtime.model import Examples, Model, as_examples
 from mechattr.runtime.reading import active_features
 from mechattr.runtime.scoring import totals
@@ -42,7 +47,6 @@ def feature_game(
         check(model, example)
     for site in map(one_site, as_sites(sites)):
         check_site(model, listed, site)
-        check_first_position(model, listed[0], site)
         for example in listed:
             site.require_seen(example)
         if not site.names_features:
@@ -50,10 +54,12 @@ def feature_game(
             continue
         features: Iterable[int] = site.feature_indices(model.adapter.layout)
         if site.features is None:
-            features = sorted(set().union(*active_features(model, listed, site)))
+            features = sorted(
+                set().union(*active_features(model, listed, where_it_fits(model, site)))
+            )
         players += [site.narrowed(features=feature) for feature in features]
-    asked = [explained(model, example) for example in listed]
-    return FeatureGame(model, asked, list(dict.fromkeys(players)), fill)
+    require_one_question(listed)
+    return FeatureGame(model, listed, list(dict.fromkeys(players)), fill)
 
 
 class FeatureGame(Game):

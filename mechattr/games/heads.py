@@ -18,7 +18,7 @@ from mechattr.core.site import Site
 from mechattr.core.subject import Subject
 from mechattr.games.game import Game, as_masks
 from mechattr.games.index import resolve
-from mechattr.runtime.checks import check, explained
+from mechattr.runtime.checks import check, require_one_question
 from mechattr.runtime.model import Model
 from mechattr.runtime.scoring import totals
 from mechattr.runtime.sweeps import Pending, Sweep, pending, results
@@ -54,7 +54,7 @@ def head_game(
     if value not in get_args(Value):
         raise unknown("value", value, get_args(Value))
     if value == "score":
-        listed = [explained(model, example) for example in listed]
+        require_one_question(listed)
     return HeadGame(model, listed, site, value, rescale)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from mechattr.core.example import Example
 from mechattr.core.readouts import Readout
-from mechattr.games.baselines import Removal
+from mechattr.games.baselines import NEUTRAL, Removal
 from mechattr.games.tokens import TokenGame, token_game
 from mechattr.runtime.model import Model
 from mechattr.support.settings import Settings
@@ -18,12 +18,12 @@ Players = Callable[..., Any] | dict[str, str | tuple[int, int]] | tuple[str, ...
 class GameMethod(Settings):
     """Players are tokens, or `units`: `ma.words`, `ma.sentences` or named spans.
 
-    An absent one becomes `baseline`: by default [MASK] in a classifier and the mean embedding in a
-    decoder. "delete" closes the gap instead, which shifts positions.
+    An absent one becomes `baseline`: by default a space in a decoder, and [MASK] in an encoder.
+    "delete" closes the gap instead, which shifts positions.
     """
 
     units: Players = None
-    baseline: Removal | None = None
+    baseline: Removal = NEUTRAL
     readout: Readout | None = None
 
     def game(self, model: Model, example: Example) -> TokenGame:

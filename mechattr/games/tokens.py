@@ -10,13 +10,13 @@ from torch import Tensor
 from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example, Rival, Shortened
 from mechattr.core.subject import Subject
-from mechattr.core.units import Grouping, Units, group, named_runs
+from mechattr.core.units import Grouping, Units, group, named_runs, words
 from mechattr.games import baselines
-from mechattr.games.baselines import Removal
+from mechattr.games.baselines import NEUTRAL, Removal
 from mechattr.games.game import Game
 from mechattr.interventions.embeddings import fill_tokens
 from mechattr.runtime.batch import ALL
-from mechattr.runtime.checks import check, explained
+from mechattr.runtime.checks import check
 from mechattr.runtime.model import Model
 from mechattr.runtime.sweeps import (
     Pending,
@@ -37,16 +37,16 @@ Read = Callable[[Tensor], Tensor]
 def token_game(
     model: Model,
     example: Example,
-    units: Grouping = None,
+    units: Grouping = words,
     *,
-    baseline: Removal | None = None,
+    baseline: Removal = NEUTRAL,
     output: bool = False,
 ) -> "TokenGame":
-    """The example's readout when only some of its tokens, words, sentences or spans are present.
+    """The example's readout when only some of its words, sentences or spans are present.
 
-    The others become `baseline`: [MASK] in a classifier and the mean embedding in a decoder, unless
-    it is given; "delete" closes the gaps. Players are the user's text, and with `output` also the
-    target tokens that later targets see. Named spans are the only players; the rest stays.
+    With `units=None` the players are tokens. An absent one becomes `baseline`, and "delete" closes
+    the gap. Players are the user's text, and with `output` also the target tokens that later
+    targets see. Named spans are the only players; the rest stays.
     """
     check(model, example)
     grouped = group(example, units)
@@ -57,8 +57,7 @@ def token_game(
     else:
         named = named_runs(example, units)
         playing = torch.tensor([run in named for run in grouped.runs])
-    baseline = baselines.by_model(model, baseline, classifier="mask", decoder="mean")
-    return TokenGame(model, explained(model, example), grouped, playing, baseline)
+    return TokenGame(model, example, grouped, playing, baseline)
 
 
 class TokenGame(Game):
@@ -108,23 +107,23 @@ class TokenGame(Game):
         present[:, self.columns] = masks
         kept = present[:, self.units.owners] | self.example.special
 
-        def of(sequence: Example) -> Pending[Tensor]:
+        def of(sequence: Example, targets: slice) -> Pending[Tensor]:
             reader = read or readout_of(sequence, targets, self.clean)
             if self.fill is not None:
                 return pending(Sweep(sequence, fill_tokens(self.fill, ~kept), reader, targets))
             sweeps = (self._with_deletions(sequence, row, targets, reader) for row in kept)
             return together(map(pending, sweeps)).then(torch.cat)
 
-        return of(self.example) if read else contrast(self.example, targets, of)
+        return of(self.example, targets) if read else contrast(self.example, targets, of)
 
     def _mean(self, values: Float[Tensor, "batch target"]) -> Float[Tensor, "batch"]:
-        return self.example.total(values) / self.example.total(torch.ones_like(values))
+        return self.example.total(values) / values.shape[1]
 
     def _with_deletions(
         self, sequence: Example, kept: Bool[Tensor, "pos"], targets: slice, read: Read | None
     ) -> Sweep:
         if isinstance(sequence, Rival):  # The foil's tokens are not players.
-            kept = kept | (torch.arange(len(kept)) >= sequence.n_prompt)
+            kept = torch.cat([kept[: sequence.n_prompt], kept.new_ones(len(sequence.targets))])
         ids = sequence.tokens[kept].tolist()
         preceding = torch.nn.functional.pad(kept.cumsum(dim=0), (1, 0))
         is_emptied = not preceding[sequence.n_prompt]

@@ -16,7 +16,7 @@ from mechattr.runtime.attributing import Method, attribute_one
 from mechattr.runtime.checks import check
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError, warn
-from mechattr.support.settings import Settings, describe, has_setting, with_settings
+from mechattr.support.settings import Settings, describe, has_setting, spelled_out, with_settings
 
 _DEFAULT = Perturbation()
 
@@ -68,5 +68,5 @@ class CAGE(Settings):
     def __call__(self, model: Model, example: Example) -> Attribution:
         graph = cage(model, example, self.base, units=self.units, mode=self.mode)
         result = graph.attribution(self.credit)
-        result.method = describe(self)
+        result.method, result.settings = describe(self), spelled_out(self)
         return result

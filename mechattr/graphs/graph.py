@@ -19,7 +19,7 @@ from mechattr.support.files import PathLike
 
 Mode = Literal["normalised", "clipped", "raw"]
 Credit = Literal["total", "row", "all-rows"]
-_FORMAT, _VERSION = "mechattr.graph", 2
+_FORMAT, _VERSION = "mechattr.graph", 3
 _MOST_DISCARDED = 0.9
 
 
@@ -66,7 +66,7 @@ class Graph(Drawn):
 
     @property
     def answer(self) -> int:
-        """The row of the last output node that is neither EOS nor white space."""
+        """The row of the last output node that holds a word or a number."""
         return chosen_rows(self.base, None)[0]
 
     @property

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
+from mechattr.games.baselines import NEUTRAL
 from mechattr.games.game import Game, require_game
 from mechattr.games.index import Index
 from mechattr.games.method import GameMethod
@@ -59,14 +60,15 @@ class ProxySPEX(Surrogate, GameMethod):
     """Numbers of trees to choose from. By default, early stopping chooses."""
     folds: Annotated[int, pydantic.Field(ge=1, le=FOLDS)] = 1
     """How many of the five folds validate that choice."""
-    estimator: Literal["spectrum", "trees", "msr"] = "spectrum"
-    """For `shapley` and attributions: from the kept terms, from the trees, or by RegressionMSR."""
+    estimator: Literal["auto", "spectrum", "trees", "msr"] = "auto"
+    """For `shapley` and attributions: from the kept terms, from the trees, or by RegressionMSR.
+    "auto" is RegressionMSR from 4 n log2 n masks up, and the kept terms below that."""
 
     @classmethod
     def published(cls) -> Self:
         """The paper's grid, with 12 for its unlimited depth. It takes minutes."""
         grid: Any = {"depths": (3, 5, 12), "rates": (0.01, 0.1), "sizes": (500, 1000, 5000)}
-        return cls(terms=200, folds=FOLDS, **grid)
+        return cls(terms=200, folds=FOLDS, estimator="spectrum", **grid)
 
     @overload
     def __call__(self, game: Game | Samples) -> Spectrum: ...
@@ -81,8 +83,9 @@ class ProxySPEX(Surrogate, GameMethod):
     def shapley(self, game: Game) -> Index:
         """A game's Shapley values by the chosen `estimator`."""
         self._refuse_text_settings()
-        masks, rows = self._masks(len(require_game(game).players))
-        values, r2 = self._shapley(masks[rows], game.scalar(masks, self.target)[rows])
+        masks, rows = self._masks(n := len(require_game(game).players))
+        found = game.scalar(masks, self.target)[rows]
+        values, r2 = self._shapley(masks[rows], found, self._estimator(n))
         if r2 < POOR_FIT:
             warn(f"{describe(self)}: the fit is poor (held-out R² {r2:.2f}). Raise the budget.")
         return Index("shapley", game.players, {(i,): x for i, x in enumerate(values.tolist())})
@@ -103,31 +106,38 @@ class ProxySPEX(Surrogate, GameMethod):
         return trees.boost(masks, values, self.depths, self.rates, self.sizes, self.folds)
 
     def _refuse_text_settings(self) -> None:
-        if any(setting is not None for setting in (self.units, self.baseline, self.readout)):
+        if (self.units, self.baseline, self.readout) != (None, NEUTRAL, None):
             raise MechattrError(
                 "A game has its own units, baseline and readout. Give them to ma.token_game and "
                 "the example, not to ProxySPEX."
             )
+
+    def _estimator(self, n: int) -> str:
+        if self.estimator != "auto":
+            return self.estimator
+        return "msr" if 2 * (self.budget or usual_budget(n)) >= usual_budget(n) else "spectrum"
 
     def _masks(self, n: int) -> tuple[Tensor, Tensor]:
         """Distinct masks, and which of them each draw is."""
         count = min(self.budget or usual_budget(n), 2**n)
         self.check_size(n, count)
         masks = draw_masks(n, count, self.seed)
-        if self.estimator == "msr" and count < 2**n:
+        if self._estimator(n) == "msr" and count < 2**n:
             return msr.draw_by_size(n, count, self.seed).unique(dim=0, return_inverse=True)
         return masks, torch.arange(count)
 
-    def _shapley(self, masks: Tensor, values: Tensor) -> tuple[Float[Tensor, "n"], float]:
+    def _shapley(
+        self, masks: Tensor, values: Tensor, estimator: str
+    ) -> tuple[Float[Tensor, "n"], float]:
         """With the held-out R² of what they were read from."""
         samples, n = Samples(masks.shape[1], masks, values), masks.shape[1]
         complete = len(masks) >= 2**n == len(samples.merged())
-        if self.estimator == "spectrum" or complete or not values.diff().any():
+        if estimator == "spectrum" or complete or not values.diff().any():
             spectrum = self._fit(samples)
             return spectrum.shapley().scores, spectrum.r2
         scale = float(values.std())
         x, y = masks.numpy(), ((values - values.mean()) / scale).numpy()
-        if self.estimator == "msr":
+        if estimator == "msr":
             found, r2 = msr.regression_msr(x, y, self._boost)
         else:
             found, r2 = trees.shapley(self._boost(x, y)), self._fit(samples).r2
@@ -142,7 +152,8 @@ class ProxySPEX(Surrogate, GameMethod):
         values, scores, fits = game(masks).double()[rows], torch.zeros(len(game.seen), n), []
         for target, seen in enumerate(progress("fitting", game.seen)):
             if seen:
-                scores[target, :seen], r2 = self._shapley(masks[rows, :seen], values[:, target])
+                own = masks[rows, :seen], values[:, target]
+                scores[target, :seen], r2 = self._shapley(*own, self._estimator(n))
                 fits += [] if math.isnan(r2) else [r2]
         result = game.attribution(scores, r2=min(fits, default=None))
         if poor := [r2 for r2 in fits if r2 < POOR_FIT]:

@@ -32,7 +32,8 @@ def ablate(sites: Sites, fill: Fill | None = None) -> Intervention:
 
 
 def _zero(site: Site) -> Intervention:
-    return as_intervention(Edit("zero", site, _nothing, reach=site.least_reach, tensors=()))
+    edit = Edit("zero", site, _nothing, reach=site.least_reach, keeps_mask=True, tensors=())
+    return as_intervention(edit)
 
 
 def _nothing(x: Tensor, hook: NamedPoint) -> float:

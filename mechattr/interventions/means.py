@@ -15,8 +15,10 @@ from mechattr.core.site import Site
 from mechattr.runtime.checks import check_site
 from mechattr.runtime.model import Model
 from mechattr.runtime.reading import read_each
-from mechattr.support.errors import MechattrError, QuestionWarning, warn
+from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
+
+By = Literal["position", "length and position", "span", "pooled"]
 
 
 def mean(
@@ -26,26 +28,24 @@ def mean(
     by_position: bool | None = None,
     by_span: bool = False,
 ) -> "Mean":
-    """Fill with the mean over `examples`, for each layer and head. It pools the site's positions.
+    """Fill each position with its own mean over `examples`, for each layer and head.
 
-    With `by_position`, each position takes its own mean, over the examples whose prompts are as
-    long; if the site names positions, over those in which it has as many. With `by_span`, each
-    span takes its own, and so does the stretch after it, so lengths may differ.
+    The site must have as many positions in every prompt. Where lengths differ, say how to match
+    them: with `by_span`, each span takes its own mean, and so does the stretch after it; with
+    `by_position=True`, a prompt takes the means of the examples of its own length; and
+    `by_position=False` pools all the site's positions.
     """
     if by_position and by_span:
         raise MechattrError("A mean is by position or by span. Choose one.")
-    by: Literal["position", "span", "pooled"] = "pooled"
-    if by_position or by_span:
-        by = "position" if by_position else "span"
-    return Mean(model, references(examples), by, is_chosen=by_position is not None or by_span)
+    kinds: dict[bool | None, By] = {None: "position", True: "length and position", False: "pooled"}
+    return Mean(model, references(examples), "span" if by_span else kinds[by_position])
 
 
 @dataclass(frozen=True, eq=False)
 class Mean:
     model: Model
     examples: list[Example]
-    by: Literal["position", "span", "pooled"]
-    is_chosen: bool
+    by: By
 
     def __call__(self, site: Site) -> Intervention:
         return self.over([site])
@@ -66,21 +66,14 @@ class Mean:
             )
             by_layer = dict(zip(layers, means, strict=True))
             edits.update({site: self._edit(site, slots, by_layer, features) for site in group})
-        self._warn_of_pooling(sites)
         return Intervention(tuple(edits[site] for site in sites))
 
-    def _warn_of_pooling(self, sites: Sequence[Site]) -> None:
-        layout = self.model.adapter.layout
-        everywhere = [
-            site for site in sites if site.has_heads and site.positions in (None, "prompt")
-        ]
-        heads = sum(len(site.names(layout)) * len(site.head_indices(layout)) for site in everywhere)
-        if heads > 1 and not self.is_chosen:
-            warn(
-                "This mean pools all positions, the first included, where heads act very "
-                "differently. For several heads that can break the model by itself. Give ma.mean "
-                "by_position=True or by_span=True; or by_position=False, to keep it.",
-                QuestionWarning,
+    def _require_one_length(self, site: Site) -> None:
+        if len(sizes := sorted({_size(site, example) for example in self.examples})) > 1:
+            raise MechattrError(
+                f"A mean by position needs examples of one length, and at {site} these have "
+                f"{sizes} positions. Give ma.mean by_span=True; by_position=True, to match each "
+                "prompt with those of its length; or by_position=False, to pool all positions."
             )
 
     def _slots(self, site: Site, example: Example) -> list[Hashable]:
@@ -88,8 +81,8 @@ class Mean:
         positions = site.position_indices(example).tolist()
         if self.by == "pooled":
             return [None] * len(positions)
-        if self.by == "position":
-            size = example.n_prompt if site.positions is None else len(positions)
+        if self.by != "span":
+            size = _size(site, example)
             return [(size, rank) for rank in range(len(positions))]
         if not (names := prompt_spans(example)):
             raise MechattrError(
@@ -101,6 +94,8 @@ class Mean:
 
     def _means(self, site: Site) -> tuple[dict[Hashable, int], Tensor]:
         """The number of each slot, and [layer, slot, (head,) width]."""
+        if self.by == "position":
+            self._require_one_length(site)
         totals: dict[Hashable, Tensor] = {}
         counts = collections.Counter[Hashable]()
         for index, values in at_site(self.model, self.examples, site):
@@ -146,16 +141,24 @@ class Mean:
                 raise self._nothing_for(example, missing)
             return [new, is_known.view(1, -1, *[1] * (new.ndim - 2))]
 
-        kind = "mean" if self.by == "pooled" else f"mean by {self.by}"
+        kind = "mean" if self.by == "pooled" else f"mean by {self.by.split()[-1]}"
         return Edit(kind, site, overwrite, values, site.least_reach, tensors=[*means.values()])
 
     def _nothing_for(self, example: Example, position: int) -> MechattrError:
         lengths = sorted({one.n_prompt for one in self.examples})
         return MechattrError(
-            f"The mean by {self.by} has no example to take position {position} of "
+            f"The mean by {self.by.split()[-1]} has no example to take position {position} of "
             f"{example.text!r} from. That prompt has {example.n_prompt} tokens, and the mean's "
-            f"have {lengths}. Add examples of the same length and spans, with as long a target."
+            f"have {lengths}. Add examples of the same length and spans, with as long a target, "
+            "or pool all positions with by_position=False."
         )
+
+
+def _size(site: Site, example: Example) -> int:
+    """Examples that agree in this have the site's positions in common, up to the shorter's end."""
+    if site.positions in (None, "after_first"):
+        return example.n_prompt
+    return len(site.position_indices(example))
 
 
 def at_site(model: Model, examples: Sequence[Example], site: Site) -> Iterator[tuple[int, Tensor]]:

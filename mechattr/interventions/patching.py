@@ -8,9 +8,9 @@ from jaxtyping import Int
 from torch import Tensor
 
 from mechattr.core.example import Example
-from mechattr.core.intervention import Edit, Intervention, Place, Source, overwrite
+from mechattr.core.intervention import SOURCE, Edit, Intervention, Place, Source, overwrite
 from mechattr.core.site import Site, Sites, as_sites, kind_of
-from mechattr.support.errors import MechattrError, QuestionWarning, unknown, warn
+from mechattr.support.errors import MechattrError, unknown
 
 
 class Recording(Protocol):
@@ -20,20 +20,18 @@ class Recording(Protocol):
     def __getitem__(self, name: str, /) -> Tensor: ...
 
 
-def patch(
-    sites: Sites, cache: Recording | None = None, *, source: Source = "plain"
-) -> Intervention:
+def patch(sites: Sites, cache: Recording | None = None, *, source: Source = SOURCE) -> Intervention:
     """Overwrite a site, or each of a list, from a recorded run or each example's counterfactual.
 
-    From a `cache`, each position takes the value recorded at the same position; a site with no
-    positions covers as many as were recorded, and tokens generated past them run freely. With no
-    cache, the site's positions are looked up afresh in the counterfactual: a span may lie elsewhere
-    there, but must be as long. That prompt is run without the view's edits, or with
-    `source="edited"` under them, as `activation_patching` runs it.
+    From a `cache`, each position takes the value recorded at the same position, and -1 that at the
+    cache's own last prompt token. A site with no positions covers as many as were recorded, and
+    tokens generated past them run freely. With no cache, the site's positions are looked up afresh
+    in the counterfactual: a span may lie elsewhere there, but must be as long. That prompt is run
+    under the view's edits, or with `source="plain"` without them.
     """
     if cache is None:
         return Intervention(tuple(from_counterfactual(site, source) for site in as_sites(sites)))
-    if source != "plain":
+    if source != SOURCE:
         raise MechattrError("A cache has been run already. Leave out `source`, or the cache.")
     if not hasattr(cache, "keys"):
         raise MechattrError("Patch from a cache, as from model.record(tokens, site).")
@@ -48,6 +46,8 @@ def from_counterfactual(site: Site, source: Source) -> Edit:
     def values(place: Place) -> list[Tensor]:
         positions = source_positions(site, place.example)[place.order]
         assert place.source is not None
+        if site.has_keys and not place.is_causal:
+            source_positions(site.at_positions("prompt"), place.example)  # Every key must pair.
         return [_taken(site, place, place.source, positions)]
 
     return Edit(
@@ -77,10 +77,10 @@ def _from_cache(site: Site, cache: Recording) -> Edit:
     def values(place: Place) -> list[Tensor]:
         recorded = recorded_at(place.name)
         length = site.by_position(recorded).shape[1]
-        _require_length(site, place, length)
-        _warn_if_ends_differ(site, getattr(cache, "n_prompt", length), place.example.n_prompt)
-        new = _taken(site, place, recorded, place.positions.clamp(max=length - 1))
-        is_recorded = place.positions < length
+        positions = _recorded_positions(site, place, getattr(cache, "n_prompt", length))
+        _require_length(site, place, positions, length)
+        new = _taken(site, place, recorded, positions.clamp(max=length - 1))
+        is_recorded = positions < length
         if is_recorded.all():
             return [new]
         return [new, is_recorded.view(1, -1, *[1] * (new.ndim - 2))]
@@ -106,9 +106,9 @@ def _taken(site: Site, place: Place, recorded: Tensor, positions: Int[Tensor, "p
     return torch.nn.functional.pad(new, (0, place.keys - new.shape[-1]), value=unattended)
 
 
-def _require_length(site: Site, place: Place, length: int) -> None:
+def _require_length(site: Site, place: Place, positions: Int[Tensor, "pos"], length: int) -> None:
     n_prompt = place.example.n_prompt
-    needed = n_prompt if site.positions is None else int(place.positions[-1]) + 1
+    needed = n_prompt if site.positions is None else int(positions.max()) + 1
     has_other_keys = site.has_keys and not place.is_causal and length != n_prompt
     if needed > length or has_other_keys:
         raise MechattrError(
@@ -117,15 +117,20 @@ def _require_length(site: Site, place: Place, length: int) -> None:
         )
 
 
-def _warn_if_ends_differ(site: Site, recorded: int, n_prompt: int) -> None:
-    counts_back = isinstance(site.positions, tuple) and min(site.positions) < 0
-    if counts_back and recorded != n_prompt:
-        warn(
-            f"{site} counts from the end of a prompt of {n_prompt} tokens, but the cache was "
-            f"recorded on {recorded}. It takes the same index there, and not that run's last "
-            "token. To pair the ends, give the example a counterfactual and call ma.patch(site).",
-            QuestionWarning,
+def _recorded_positions(site: Site, place: Place, recorded_prompt: int) -> Int[Tensor, "pos"]:
+    """One that counts back from the prompt's end does so in the recorded run too."""
+    n_prompt = place.example.n_prompt
+    if not isinstance(site.positions, tuple) or recorded_prompt == n_prompt:
+        return place.positions
+    counts_back = torch.isin(place.positions - n_prompt, torch.tensor(site.positions))
+    counts_back &= place.positions < n_prompt
+    positions = place.positions + counts_back * (recorded_prompt - n_prompt)
+    if positions.min() < 0 or (site.has_keys and counts_back.any()):
+        raise MechattrError(
+            f"{site} counts back from the end of a prompt of {n_prompt} tokens, and does not fit a "
+            f"cache of {recorded_prompt}. Record a prompt of the same length."
         )
+    return positions
 
 
 def on_the_prompt(site: Site) -> Site:

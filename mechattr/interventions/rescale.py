@@ -7,15 +7,15 @@ a classifier's head, the readout and the user's edits.
 """
 
 import collections
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from mechattr.adapters.undo import Undo
 from mechattr.interventions.rules import as_if, is_live, layer_norm_by
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
@@ -46,18 +46,13 @@ class Rescale(TorchFunctionMode):
     def replay(self) -> None:
         self.recording = False
 
-    @contextlib.contextmanager
-    def as_captum(self, modules: Sequence[nn.Module]) -> Iterator[None]:
+    def as_captum(self, modules: Sequence[nn.Module], undo: Undo) -> None:
         """Apply the rules only inside the kinds of module that Captum applies them to."""
         self.enabled = False
-        with contextlib.ExitStack() as undo:
-            for module in modules:
-                if type(module) in _CAPTUM_MODULES:
-                    on = module.register_forward_pre_hook(lambda *_: setattr(self, "enabled", True))
-                    off = module.register_forward_hook(lambda *_: setattr(self, "enabled", False))
-                    undo.enter_context(on)
-                    undo.enter_context(off)
-            yield
+        for module in modules:
+            if type(module) in _CAPTUM_MODULES:
+                undo.pre_hook(module, lambda *_: setattr(self, "enabled", True))
+                undo.hook(module, lambda *_: setattr(self, "enabled", False))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", "").strip("_"), kwargs or {}

@@ -16,7 +16,7 @@ from mechattr.core.indices import Indices
 from mechattr.core.storage import require_readable
 from mechattr.lenses.states import as_examples, layers_of, states_at
 from mechattr.runtime.model import Model
-from mechattr.support.errors import MechattrError, warn
+from mechattr.support.errors import MechattrError
 from mechattr.support.files import PathLike, write_bytes
 from mechattr.support.numerics import widen
 from mechattr.support.progress import progress
@@ -89,7 +89,10 @@ class AffineMap:
         if held.sum() < 2 or (count := int((~held).sum())) < 2:
             raise MechattrError("These texts are too few or too short to fit and test. Give more.")
         if count <= (width := model.hooked.cfg.d_model):
-            warn(f"The map has {count} pairs of states for {width} dimensions. Give more text.")
+            raise MechattrError(
+                f"These texts give {count} pairs of states for {width} dimensions, which do not "
+                "determine a map. Give more text: several times as many tokens as dimensions."
+            )
 
         def recorded(view: Model, examples: list[Example], side: int) -> dict[int, Tensor]:
             wanted = sorted({pair[side] for pair in pairs})

@@ -19,7 +19,7 @@ from mechattr.lenses.states import decoder
 from mechattr.runtime.budget import in_batches
 from mechattr.runtime.generation import Stream, by_length, streams_per_batch
 from mechattr.runtime.model import Model
-from mechattr.support.errors import MechattrError, warn
+from mechattr.support.errors import MechattrError
 from mechattr.support.seeds import stream
 from mechattr.text import prompts
 
@@ -113,7 +113,7 @@ class Reader:
                 "state, or one for each {x}."
             )
         if any(patch.layer > self.last_useful_layer for patch in real):
-            warn(
+            raise MechattrError(
                 "A patch after the last block changes no other position, and the placeholder is "
                 "not the prompt's last token. Choose an earlier `into_layer`."
             )

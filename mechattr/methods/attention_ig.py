@@ -2,15 +2,14 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 
 from mechattr.core.attribution import Attribution, on_all_positions
 from mechattr.core.example import Example
 from mechattr.core.site import Site
-from mechattr.games import baselines
-from mechattr.games.baselines import Baseline
+from mechattr.games.baselines import NEUTRAL, Baseline
 from mechattr.methods.attention import mean_pattern
 from mechattr.methods.integrated_gradients import IntegratedGradients
 from mechattr.runtime.attributing import method
@@ -28,13 +27,18 @@ class AttentionXIG(Settings):
     """
 
     steps: Count = 20
-    baseline: Baseline | None = None
+    baseline: Baseline = NEUTRAL
     queries: Literal["all", "predicting"] = "all"
+
+    @classmethod
+    def published(cls) -> Self:
+        """The path starts from EOS, as in the paper."""
+        return cls(baseline="eos")
 
     @method
     def __call__(self, model: Model, example: Example) -> Attribution:
-        baseline = baselines.by_model(model, self.baseline, classifier="pad", decoder="eos")
-        ig = dataclasses.replace(IntegratedGradients.cage(), steps=self.steps, baseline=baseline)
+        ig = IntegratedGradients.cage()
+        ig = dataclasses.replace(ig, steps=self.steps, baseline=self.baseline)
         result = ig.attribute(model, example.reading_log_prob())
         rows = example.visible
         if self.queries == "predicting":

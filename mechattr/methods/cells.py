@@ -15,7 +15,7 @@ from mechattr.core.grid import Grid
 from mechattr.core.readouts import negative_kl
 from mechattr.core.site import Site
 from mechattr.interventions.embeddings import first_true
-from mechattr.runtime.checks import check, check_site, explained
+from mechattr.runtime.checks import check, check_site, require_one_question
 from mechattr.runtime.model import Examples, Model, as_examples
 from mechattr.runtime.sweeps import clean_logits
 from mechattr.support.errors import MechattrError, unknown
@@ -124,7 +124,8 @@ def checked(model: Model, examples: Examples) -> list[Example]:
         raise MechattrError("Give one or more examples, as from model.examples(rows).")
     for example in listed:
         check(model, example)
-    return [explained(model, example) for example in listed]
+    require_one_question(listed)
+    return listed
 
 
 def to_patch(model: Model, example: Example, restore: bool) -> Example:

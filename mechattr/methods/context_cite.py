@@ -34,7 +34,7 @@ class ContextCite(Settings):
     Each of `ablations` masks keeps a sentence with probability 0.5 and deletes the rest. All serve
     every sentence of the output, which itself always stays. `context`, a span's name or a piece of
     the prompt, keeps the query out of it; by default it is the span named "context", if any. If the
-    example reads "kl" or a function, the fit is to that instead of the log-odds.
+    example has a foil, or reads "kl" or a function, the fit is to that instead of the log-odds.
     """
 
     units: Players = sentences
@@ -51,16 +51,14 @@ class ContextCite(Settings):
         require_few_masks(self.ablations, len(example.tokens), "ablations")
         rng = stream("context-cite", self.seed)
         masks = torch.rand(self.ablations, int(playing.sum()), generator=rng) < 0.5
-        asked = example.without_foil().reading_log_prob()
+        asked = example.reading_log_prob()
         samples = {
             "sources": playing.nonzero()[:, 0].tolist(),
             "masks": masks.int().tolist(),
+            "less_foil": example.has_foil,
             "log_probs": likelihood(model, asked, units, playing, self.baseline)(masks).tolist(),
         }
-        result = self._fitted(example, units, output_units(example, units), samples)
-        if example.has_foil:
-            result.flags += ("it ignores the foil, which Occlusion would explain",)
-        return result
+        return self._fitted(example, units, output_units(example, units), samples)
 
     def refit(self, attribution: Attribution, rows: Grouping) -> Attribution:
         """Cite other parts of the output, such as `{"claim": "in 1889"}`, with no new pass."""
@@ -71,7 +69,7 @@ class ContextCite(Settings):
         if units.cuts != attribution.columns.cuts:
             raise MechattrError("Refit the attribution as it was made, with the same `units`.")
         result = self._fitted(example, units, wanted, attribution.checks)
-        result.origin = attribution.origin
+        result.origin, result.settings = attribution.origin, attribution.settings
         return result
 
     def _fitted(
@@ -84,6 +82,7 @@ class ContextCite(Settings):
             warnings.simplefilter("always", ConvergenceWarning)
             for row, (first, stop) in zip(scores, rows.runs, strict=True):
                 as_odds = reads_tokens(example.readout) and example.head != "value"
+                as_odds &= not samples.get("less_foil")  # A contrast is the log of odds already.
                 span = log_probs[:, first:stop]
                 row[samples["sources"]] = weights(masks, span, self.alpha, as_odds).float()
         flags = []

@@ -1,14 +1,14 @@
 """DeepLIFT (Shrikumar et al., arXiv 1704.02685)."""
 
-import contextlib
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
+from mechattr.adapters.undo import Undo
 from mechattr.core.example import Example
 from mechattr.games import baselines
-from mechattr.games.baselines import Baseline
+from mechattr.games.baselines import NEUTRAL, Baseline
 from mechattr.interventions.embeddings import feed
 from mechattr.interventions.rescale import Rescale
 from mechattr.methods.gradient import GradientMethod
@@ -28,7 +28,7 @@ class DeepLIFT(GradientMethod):
     """
 
     rules: Literal["conserving", "captum"] = "conserving"
-    baseline: Baseline | None = None
+    baseline: Baseline = NEUTRAL
 
     @classmethod
     def inseq(cls) -> Self:
@@ -39,14 +39,13 @@ class DeepLIFT(GradientMethod):
         return 2
 
     def terms(self, model: Model, examples: Sequence[Example], names: Sequence[str]) -> Terms:
-        baseline = baselines.by_model(model, self.baseline, classifier="pad", decoder="mean")
-        starts = [feed(start) for start in baselines.embeddings_of_each(model, examples, baseline)]
+        starts = list(map(feed, baselines.embeddings_of_each(model, examples, self.baseline)))
         clean = [logits_for_kl(model, example) for example in examples]
         rescale = Rescale()
         rules = Rules(context=rescale, covers_readout=True)
-        with model.adapter.lock, contextlib.ExitStack() as stack:
+        with model.adapter.lock, Undo() as undo, undo:
             if self.rules == "captum":
-                stack.enter_context(rescale.as_captum(model.adapter.modules))
+                rescale.as_captum(model.adapter.modules, undo)
             at_start = trace(model, examples, names, edits=starts, rules=rules, clean=clean)
             rescale.replay()
             actual = trace(model, examples, names, rules=rules, clean=clean)

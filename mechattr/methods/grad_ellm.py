@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import einops
 import torch
@@ -19,13 +19,13 @@ from mechattr.core.site import NEURONS, Site, after_w_o, hook_name
 from mechattr.interventions.rules import lacks_neurons, lrp_rules
 from mechattr.runtime import budget
 from mechattr.runtime.attributing import BatchedMethod
-from mechattr.runtime.checks import check, explained
+from mechattr.runtime.checks import check
 from mechattr.runtime.gradients import NO_RULES
 from mechattr.runtime.head_gradients import Heads, head_gradients
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import finite, to_host
-from mechattr.support.settings import Count, Share, describe
+from mechattr.support.settings import Count, Share, describe, spelled_out
 
 
 class Flow(NamedTuple):
@@ -70,7 +70,7 @@ class GradELLM(BatchedMethod):
 
     @classmethod
     def recommended(cls) -> "GradELLM":
-        """The setting that found known causes most often. Explain "log_odds" or a foil with it."""
+        """The setting that found known causes most often in decoders."""
         return cls(depth=0.25, similarity="attention", rules="lrp")
 
     @classmethod
@@ -79,7 +79,7 @@ class GradELLM(BatchedMethod):
         return cls(gradient_at="after", kv_map="tile")
 
     def explain(self, model: Model, examples: Sequence[Example]) -> list[Attribution]:
-        asked = [explained(model, example, self.readout) for example in examples]
+        asked = [example.reading(self.readout) for example in examples]
         if len({_layers_below(model, example) for example in asked}) > 1:
             return [self.explain(model, [example])[0] for example in asked]
 
@@ -127,7 +127,7 @@ class GradELLM(BatchedMethod):
 
     def _grid(self, model: Model, example: Example, by_head: bool) -> Grid:
         check(model, example)
-        example, scores = explained(model, example, self.readout), {}
+        example, scores = example.reading(self.readout), {}
         for layer, (flow,) in self._layers(model, [example]):
             total = flow.heads.sum(dim=1)
             kept = flow.heads.where(total[:, None] > 0, 0) if by_head else total.relu()
@@ -137,7 +137,8 @@ class GradELLM(BatchedMethod):
             axes["head"] = range(model.hooked.cfg.n_heads)
         axes["pos"] = range(len(example.tokens))
         stacked = finite(torch.stack(list(scores.values()), dim=1))
-        return Grid(stacked, axes, Site("z"), example, describe(self), origin=model.origin())
+        made_by: dict[str, Any] = {"origin": model.origin(), "settings": spelled_out(self)}
+        return Grid(stacked, axes, Site("z"), example, describe(self), **made_by)
 
     def _layers(self, model: Model, examples: list[Example]) -> Iterator[tuple[int, list[Flow]]]:
         """For one batch. A whole foil is another sequence, whose flow is subtracted."""
@@ -152,8 +153,9 @@ class GradELLM(BatchedMethod):
         for layer, heads in head_gradients(model, sequences, points, by_attention, rules):
             flows = [self._flow(*pair) for pair in zip(sequences, heads, strict=True)]
             for row, rival in zip(with_foils, flows[len(examples) :], strict=True):
-                paired, prompt = slice(len(examples[row].whole_foil)), slice(examples[row].n_prompt)
-                flows[row].heads[paired, :, prompt] -= rival.heads[paired, :, prompt]
+                pairing, prompt = examples[row].pairing, slice(examples[row].n_prompt)
+                theirs = rival.heads[:, :, prompt]
+                flows[row].heads[:, :, prompt] -= torch.tensordot(pairing.to(theirs), theirs, 1)
             yield layer, flows[: len(examples)]
 
     def _points(self, model: Model, n_layers: int) -> dict[int, str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import einops
 import torch
@@ -21,11 +21,11 @@ from mechattr.methods.site_scores import SiteScores
 from mechattr.methods.terms import OneSlope, Terms
 from mechattr.runtime import budget
 from mechattr.runtime.attributing import BatchedMethod, method
-from mechattr.runtime.checks import check, check_first_position, explained
+from mechattr.runtime.checks import check, where_it_fits
 from mechattr.runtime.gradients import Trace, trace
 from mechattr.runtime.model import Model
 from mechattr.support.numerics import finite
-from mechattr.support.settings import describe
+from mechattr.support.settings import describe, spelled_out
 
 LARGE_GAP = 0.05
 
@@ -51,7 +51,7 @@ class GradientMethod(BatchedMethod):
         return 1
 
     def explain(self, model: Model, examples: Sequence[Example]) -> list[Attribution]:
-        asked = [explained(model, example, self.readout) for example in examples]
+        asked = [example.reading(self.readout) for example in examples]
         return self.attribute_each(model, asked, [Units.each(e.row_labels) for e in asked])
 
     @property
@@ -62,7 +62,7 @@ class GradientMethod(BatchedMethod):
     @method
     def summed(self, model: Model, example: Example, rows: Units) -> Attribution:
         """A backward pass for each run of targets, and not each target. It needs `is_linear`."""
-        return self.attribute(model, explained(model, example, self.readout), rows)
+        return self.attribute(model, example.reading(self.readout), rows)
 
     def attribute(self, model: Model, example: Example, rows: Units | None = None) -> Attribution:
         return self.attribute_each(model, [example], [rows or Units.each(example.row_labels)])[0]
@@ -71,17 +71,18 @@ class GradientMethod(BatchedMethod):
         self, model: Model, examples: Sequence[Example], rows: Sequence[Units]
     ) -> list[Attribution]:
         def run(indices: Sequence[int]) -> list[Attribution]:
-            return self._batch(model, [examples[i] for i in indices], [rows[i] for i in indices])
+            batch = [examples[index] for index in indices]
+            terms = self.terms(model, batch, [EMBED])
+            return self._batch(batch, [rows[index] for index in indices], terms)
 
         found = budget.by_example(
             model, examples, run, "backward", copies=self.graphs, each_target=True
         )
         return budget.in_order(found)
 
-    def _batch(self, model: Model, examples: list[Example], rows: list[Units]) -> list[Attribution]:
+    def _batch(self, examples: list[Example], rows: list[Units], terms: Terms) -> list[Attribution]:
         owners = pad_sequence([one.owners for one in rows], batch_first=True, padding_value=-1)
         sums = (owners == torch.arange(max(map(len, rows)))[:, None, None]).float()
-        terms = self.terms(model, examples, [EMBED])
         # A norm of a sum must wait for the whole sum. Anything else shrinks at once.
         waits = self.norm and not isinstance(terms.slopes, OneSlope)
 
@@ -97,7 +98,7 @@ class GradientMethod(BatchedMethod):
         total = sum(terms.slopes(backward), torch.zeros(()))
         found = (_sum_and_norm(total) if waits else total).cpu()
         rises = None if terms.rise is None else (sums * terms.rise).sum(dim=-1)
-        advice, results = self._gap_advice(model), []
+        advice, results = self._gap_advice(), []
         for index, (example, own_rows) in enumerate(zip(examples, rows, strict=True)):
             count = len(own_rows)
             signed, size = found[:count, index, : len(example.tokens)].unbind(dim=-1)
@@ -105,10 +106,10 @@ class GradientMethod(BatchedMethod):
             scores = on_all_positions(example, size if self.norm else signed) * visible
             results.append(Attribution(example, scores, rows=own_rows))
             if rises is not None:
-                _check_completeness(results[-1], signed.sum(dim=1), rises[:count, index], advice)
+                check_completeness(results[-1], signed.sum(dim=1), rises[:count, index], advice)
         return results
 
-    def _gap_advice(self, model: Model) -> str:
+    def _gap_advice(self) -> str:
         """How to close a completeness gap, if there is a way."""
         return ""
 
@@ -119,10 +120,10 @@ class GradientMethod(BatchedMethod):
         out. `axes` keeps only some of the four, as `["layer", "feature"]` does to rank neurons.
         """
         check(model, example)
-        example, site = explained(model, example, self.readout), one_site(site)
+        example, site = example.reading(self.readout), one_site(site)
         usual = ["layer", *["head"] * site.has_heads, "pos", *["feature"] * site.names_features]
         kept = chosen_axes(model, [example], site, axes or usual, besides="span")
-        check_first_position(model, example, site)
+        site = where_it_fits(model, site)
         layout = model.adapter.layout
         names = site.names(layout)
         terms = self.terms(model, [example], list(dict.fromkeys([EMBED, *names.values()])))
@@ -143,7 +144,8 @@ class GradientMethod(BatchedMethod):
         entries["pos"] = positions.tolist()
         if "feature" in kept:
             entries["feature"] = active.feature_indices(layout)
-        grid = Grid(finite(scores), entries, site, example, describe(self), origin=model.origin())
+        made_by: dict[str, Any] = {"origin": model.origin(), "settings": spelled_out(self)}
+        grid = Grid(finite(scores), entries, site, example, describe(self), **made_by)
         return grid.sum(*(axis for axis in entries if axis not in kept))
 
     def _reduced(self, scores: SiteScores, site: Site, by_feature: bool) -> Tensor:
@@ -156,14 +158,17 @@ def _sum_and_norm(product: Float[Tensor, "*axes d_model"]) -> Float[Tensor, "*ax
     return torch.stack([product.sum(dim=-1), product.norm(dim=-1)], dim=-1)
 
 
-def _check_completeness(
+def relative_gap(totals: Float[Tensor, "row"], rise: Float[Tensor, "row"]) -> Float[Tensor, "row"]:
+    # Below this, the difference of two readouts is rounding.
+    return (totals - rise).abs() / rise.abs().clamp(min=1e-6)
+
+
+def check_completeness(
     result: Attribution, totals: Float[Tensor, "row"], rise: Float[Tensor, "row"], advice: str
 ) -> None:
-    gap = totals - rise
-    # Below this, the difference of two readouts is rounding.
-    share = float((gap.abs() / rise.abs().clamp(min=1e-6)).max())
+    share = float(relative_gap(totals, rise).max())
     result.checks |= {
-        "completeness_gap": gap.tolist(),
+        "completeness_gap": (totals - rise).tolist(),
         "rise": rise.tolist(),
         "relative_gap": share,
     }

@@ -11,50 +11,56 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.attribution import Attribution
+from mechattr.core.attribution import Attribution, on_all_positions
 from mechattr.core.example import Example
 from mechattr.core.intervention import Intervention
+from mechattr.core.site import EMBED
 from mechattr.core.units import Units
 from mechattr.games import baselines
-from mechattr.games.baselines import Baseline
+from mechattr.games.baselines import NEUTRAL, Baseline
 from mechattr.interventions.embeddings import feed, replace_embeddings
-from mechattr.methods.gradient import LARGE_GAP, GradientMethod
+from mechattr.methods.adaptive_path import Path, refined
+from mechattr.methods.gradient import LARGE_GAP, GradientMethod, check_completeness
 from mechattr.methods.terms import Backward, Terms
 from mechattr.runtime.budget import Sizer, in_batches
 from mechattr.runtime.gradients import trace
 from mechattr.runtime.model import Model
 from mechattr.runtime.sweeps import logits_for_kl
 from mechattr.support.errors import MechattrError
-from mechattr.support.numerics import widen
+from mechattr.support.numerics import finite, widen
 from mechattr.support.settings import Count
 
 # Finding Gauss's nodes takes time that grows with the square of their number.
 _MOST_STEPS = {"gauss": 20_000, "trapezoid": 10_000_000}
+_MOST_PLACED_STEPS = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
 class IntegratedGradients(GradientMethod):
     """The mean gradient along the line from a baseline to the input, times their gap.
 
-    The mean is taken at `steps` Gauss-Legendre nodes. Scores should add up to f(input) -
-    f(baseline): the difference is stored, and flagged above 5%. With `max_steps`, the nodes double
-    until it is below that. The baseline is [PAD] in a classifier and the mean embedding in a
-    decoder. At an inner site the path is still the embeddings', and the gap is the site's.
+    Scores add up to f(input) - f(baseline), within 5%: steps are placed where the readout changes
+    fastest until they do, and if `max_steps` (1,000) is not enough, the example is refused.
 
-    `rule="trapezoid"` spaces the nodes evenly, and `special=True` moves BOS and the template too.
+    If you name the `steps`, they are Gauss-Legendre nodes, and a gap above 5% is only flagged. With
+    `max_steps` too, they double until it is below that. `rule="trapezoid"` spaces them evenly, and
+    takes 50 unless they are named. `special=True` moves BOS and the template too. At an inner site
+    the path is still the embeddings', and the gap is the site's.
     """
 
-    steps: Count = 50
-    baseline: Baseline | None = None
+    steps: Count | None = None
+    baseline: Baseline = NEUTRAL
     max_steps: Count | None = None
     rule: Literal["gauss", "trapezoid"] = "gauss"
     special: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.rule == "trapezoid" and self.steps < 2:
+        if self.rule == "trapezoid" and self.steps is None:
+            object.__setattr__(self, "steps", 50)
+        if self.rule == "trapezoid" and self.steps == 1:
             raise MechattrError("The trapezoid rule needs at least 2 steps.")
-        if self.steps > _MOST_STEPS[self.rule]:
+        if self.steps and self.steps > _MOST_STEPS[self.rule]:
             raise MechattrError(
                 f"steps={self.steps} is too many. The limit is {_MOST_STEPS['gauss']}, or "
                 f"{_MOST_STEPS['trapezoid']} with rule='trapezoid'."
@@ -71,11 +77,13 @@ class IntegratedGradients(GradientMethod):
 
     @property
     def graphs(self) -> int:
-        return self.steps
+        return self.steps or 1
 
     def attribute_each(
         self, model: Model, examples: Sequence[Example], rows: Sequence[Units]
     ) -> list[Attribution]:
+        if self.steps is None:
+            return [self._converged(model, *pair) for pair in zip(examples, rows, strict=True)]
         results = super().attribute_each(model, examples, rows)
         for result in results:
             result.checks["steps"] = self.steps
@@ -90,11 +98,64 @@ class IntegratedGradients(GradientMethod):
                 results[index] = result
         return results
 
+    def _converged(self, model: Model, example: Example, rows: Units) -> Attribution:
+        path = self._path(model, example, rows)
+        if self.norm:  # It needs each entry of the embedding, which the path does not keep.
+            terms = self._terms(model, [example], [EMBED], path.nodes, path.weights)
+            (result,) = self._batch([example], [rows], terms)
+        else:
+            visible = example.visible[[stop - 1 for _, stop in rows.runs]]
+            scores = path.scores.to(widen(model.adapter.embedding[0]).dtype)
+            result = Attribution(example, on_all_positions(example, scores) * visible, rows=rows)
+            check_completeness(result, path.scores.sum(dim=1), path.rise, "")
+        result.checks["steps"] = len(path.nodes)
+        return result
+
+    def _path(self, model: Model, example: Example, rows: Units | None) -> Path:
+        """With no `rows`, it is placed for the example's whole score."""
+        start = widen(baselines.embeddings(model, example, self.baseline, self.special))
+        end, clean = model.adapter.embed(example.tokens), [logits_for_kl(model, example)]
+        if rows is None:
+            sums = example.total(torch.eye(len(example.targets)))[None]
+        else:
+            sums = (rows.owners == torch.arange(len(rows))[:, None]).float()
+        size = Sizer(model, "backward").rows(len(example.tokens), len(example.targets))
+
+        def along(gradients: dict[str, Tensor], _: slice) -> Tensor:
+            slope = gradients[EMBED][:, :, : len(end)]
+            return (slope * (end - start)[: slope.shape[2]]).sum(dim=-1)
+
+        def probe(nodes: Tensor) -> tuple[Tensor, Tensor]:
+            line = [_line(start, end, nodes)]
+
+            def run(some: slice) -> tuple[Tensor, Tensor]:
+                steps = range(len(nodes))[some]
+                found = trace(model, [example], [EMBED], edits=line, variants=steps, clean=clean)
+                slopes = finite(found.of_each(along, sums[:, None])).transpose(0, 1)
+                return found.values.detach().cpu().double() @ sums.double().T, slopes.cpu().double()
+
+            values, slopes = zip(*in_batches(len(nodes), size, run, "path"), strict=True)
+            return torch.cat(values), torch.cat(slopes)
+
+        return refined(probe, self.max_steps or _MOST_PLACED_STEPS, torch.finfo(end.dtype).eps)
+
     def terms(self, model: Model, examples: Sequence[Example], names: Sequence[str]) -> Terms:
-        baseline = baselines.by_model(model, self.baseline, classifier="pad", decoder="mean")
-        starts = baselines.embeddings_of_each(model, examples, baseline, self.special)
+        if self.steps is not None:
+            return self._terms(model, examples, names, *self._quadrature(self.steps))
+        (example,) = examples
+        path = self._path(model, example, None)
+        return self._terms(model, examples, names, path.nodes, path.weights)
+
+    def _terms(
+        self,
+        model: Model,
+        examples: Sequence[Example],
+        names: Sequence[str],
+        nodes: Float[Tensor, "node"],
+        weights: Float[Tensor, "node"],
+    ) -> Terms:
+        starts = baselines.embeddings_of_each(model, examples, self.baseline, self.special)
         ends = [model.adapter.embed(example.tokens) for example in examples]
-        nodes, weights = self._quadrature()
         paths = [_line(widen(start), end, nodes) for start, end in zip(starts, ends, strict=True)]
         clean = [logits_for_kl(model, example) for example in examples]
         longest = max(len(example.tokens) for example in examples)
@@ -103,27 +164,25 @@ class IntegratedGradients(GradientMethod):
 
         def slopes(backward: Backward) -> Iterator[Any]:
             def run(some: slice) -> Any:
-                steps = range(self.steps)[some]
+                steps = range(len(nodes))[some]
                 forward = trace(model, examples, names, edits=paths, variants=steps, clean=clean)
                 return backward(forward, weights[some])
 
-            return in_batches(self.steps, size, run, "path")
+            return in_batches(len(nodes), size, run, "path")
 
         at = functools.partial(trace, model, examples, names, clean=clean, goes_back=False)
         return Terms.between(at(edits=list(map(feed, starts))), at(), slopes)
 
-    def _gap_advice(self, model: Model) -> str:
-        if baselines.ends_a_text(model, self.baseline):
-            return "a decoder may jump on the path from its end-of-text token; try baseline='mean'"
-        return "raise max_steps to refine the path"
+    def _gap_advice(self) -> str:
+        return "leave out `steps`, to have them placed where the readout changes fastest"
 
-    def _quadrature(self) -> tuple[Float[Tensor, "node"], Float[Tensor, "node"]]:
+    def _quadrature(self, steps: int) -> tuple[Float[Tensor, "node"], Float[Tensor, "node"]]:
         """Nodes in [0, 1], and weights that add up to 1."""
         if self.rule == "gauss":
-            nodes, weights = map(torch.from_numpy, scipy.special.roots_legendre(self.steps))
+            nodes, weights = map(torch.from_numpy, scipy.special.roots_legendre(steps))
             return (nodes + 1) / 2, weights / 2
-        nodes = torch.linspace(0, 1, self.steps, dtype=torch.float64)
-        weights = torch.full_like(nodes, 1 / (self.steps - 1))
+        nodes = torch.linspace(0, 1, steps, dtype=torch.float64)
+        weights = torch.full_like(nodes, 1 / (steps - 1))
         weights[[0, -1]] /= 2
         return nodes, weights
 

@@ -15,11 +15,12 @@ from torch import Tensor
 from mechattr.core.address import NamedPoint
 from mechattr.core.example import Example
 from mechattr.core.grid import Grid
-from mechattr.core.intervention import Edit, Intervention, Place, Source
+from mechattr.core.intervention import SOURCE, Edit, Intervention, Place, Source
 from mechattr.core.site import Site, one_site
 from mechattr.interventions.patching import from_counterfactual, on_the_prompt, source_positions
 from mechattr.methods.cells import Axes, Cells, first_difference, to_patch
 from mechattr.runtime import budget
+from mechattr.runtime.checks import where_it_fits
 from mechattr.runtime.gradients import differentiable, pull_back, trace
 from mechattr.runtime.model import Examples, Model
 from mechattr.runtime.reading import active_features
@@ -34,7 +35,7 @@ def activation_patching(
     site: Site | str,
     axes: Axes = None,
     *,
-    source: Source = "edited",
+    source: Source = SOURCE,
     restore: bool = False,
 ) -> Grid:
     """The exact effect, with a batched pass for each cell (Meng et al., arXiv 2202.05262).
@@ -70,7 +71,7 @@ def attribution_patching(
     site: Site | str,
     axes: Axes = None,
     *,
-    source: Source = "edited",
+    source: Source = SOURCE,
     restore: bool = False,
 ) -> Grid:
     """`activation_patching` to first order, from one backward pass (arXiv 2310.10348)."""
@@ -103,6 +104,7 @@ def _cells(
     model: Model, examples: Examples, given: Site | str, axes: Axes, source: Source, restore: bool
 ) -> Cells:
     site = on_the_prompt(one_site(given))
+    site = where_it_fits(model, site)
     usual = ["head"] * site.has_heads + ["feature"] * site.names_features
     cells = Cells.of(model, examples, site, axes or ["layer", *(usual or ["pos"])])
     for example in cells.examples:

@@ -15,7 +15,7 @@ from mechattr.games.tokens import TokenGame, token_game
 from mechattr.interventions.embeddings import replace_embeddings
 from mechattr.methods.samplers import uniform_tokens
 from mechattr.runtime.attributing import method
-from mechattr.runtime.checks import unheeded
+from mechattr.runtime.checks import require_prediction
 from mechattr.runtime.model import Model
 from mechattr.runtime.sweeps import Sweep, clean_logits, pending
 from mechattr.support.errors import MechattrError
@@ -54,7 +54,7 @@ class ReAGent(Settings):
     @method
     def __call__(self, model: Model, example: Example) -> Attribution:
         require_few_masks(self.probes, len(example.tokens), "probes")
-        flags = unheeded(example)
+        require_prediction(example)
         # The game only lays out the players: its readout is never taken.
         plain = example.reading("probability")
         game = token_game(model, plain, self.units, baseline="zero", output=True)
@@ -68,7 +68,6 @@ class ReAGent(Settings):
             converged.append(stopped)
         result = game.attribution(scores, converged=converged)
         result.example = example
-        result.flags += flags
         if not all(converged):
             result.flags += (
                 f"no probe stopped for {converged.count(False)} of {len(converged)} targets",

@@ -12,14 +12,13 @@ from torch import Tensor
 from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example, Span
 from mechattr.core.units import group, sentences
-from mechattr.games import baselines
-from mechattr.games.baselines import Baseline
+from mechattr.games.baselines import NEUTRAL, Baseline
 from mechattr.games.game import leave_one_out
 from mechattr.games.method import Players
 from mechattr.games.tokens import TokenGame
 from mechattr.methods.fillers import masked_lm_fill
 from mechattr.runtime.attributing import method
-from mechattr.runtime.checks import unheeded
+from mechattr.runtime.checks import require_prediction
 from mechattr.runtime.model import Model
 from mechattr.runtime.sweeps import clean_logits
 from mechattr.support.errors import MechattrError
@@ -31,21 +30,21 @@ from mechattr.text import prompts
 
 @dataclass(frozen=True, kw_only=True)
 class Perturbation(Settings):
-    """The drop in each target's log-probability when a sentence is overwritten with EOS.
+    """The drop in each target's log-probability when a sentence is overwritten with `baseline`.
 
     Sentences of the output are overwritten too, and one pass for each serves every later target.
-    `length_weighted` multiplies by the sentence's number of tokens, as the authors' code does. In a
-    classifier the default `baseline` is [MASK]. If the example reads "kl" or a function, that takes
-    the log-probability's place.
+    `length_weighted` multiplies by the sentence's number of tokens, as the authors' code does. If
+    the example reads "kl" or a function, that takes the log-probability's place.
     """
 
     units: Players = sentences
-    baseline: Baseline | None = None
+    baseline: Baseline = NEUTRAL
     length_weighted: bool = False
 
     @classmethod
     def published(cls) -> Self:
-        return cls(length_weighted=True)
+        """As the authors' code. EOS also ends a document, so it hides the earlier text too."""
+        return cls(baseline="eos", length_weighted=True)
 
     def drops(self, model: Model, game: TokenGame) -> Float[Tensor, "player target"]:
         return leave_one_out(game)
@@ -54,18 +53,12 @@ class Perturbation(Settings):
     def __call__(self, model: Model, example: Example) -> Attribution:
         example = example.reading_log_prob()
         units = group(example, self.units)
-        baseline = baselines.by_model(model, self.baseline, classifier="mask", decoder="eos")
         playing = units.any(~example.special & example.visible[-1])
-        game = TokenGame(model, example, units, playing, baseline)
-        doubts, scores = self.doubts(example), self.drops(model, game).T
+        game = TokenGame(model, example, units, playing, self.baseline)
+        scores = self.drops(model, game).T
         if self.length_weighted:
             scores = scores * units.owners[~example.special].bincount()[game.columns]
-        result = game.attribution(scores)
-        result.flags += doubts
-        return result
-
-    def doubts(self, example: Example) -> tuple[str, ...]:
-        return ()
+        return game.attribution(scores)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,13 +73,11 @@ class CLP(Perturbation):
 
     @classmethod
     def published(cls) -> Self:
-        return cls(length_weighted=True, measure="published")
-
-    def doubts(self, example: Example) -> tuple[str, ...]:
-        flags = unheeded(example)
-        return () if example.readout == "kl" and self.measure == "kl" else flags
+        return cls(baseline="eos", length_weighted=True, measure="published")
 
     def drops(self, model: Model, game: TokenGame) -> Float[Tensor, "player target"]:
+        is_own_measure = game.example.readout == "kl" and self.measure == "kl"
+        require_prediction(game.example.reading("log_prob") if is_own_measure else game.example)
         clean = widen(clean_logits(model, game.example)).log_softmax(dim=-1)
 
         def kl(log_p: Tensor) -> Tensor:

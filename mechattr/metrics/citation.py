@@ -23,9 +23,6 @@ from mechattr.support.settings import Count, describe
 class CitationMetric(RemovalMetric):
     baseline: Removal = "delete"
 
-    def removal(self, model: Model) -> Removal:
-        return self.baseline
-
 
 @dataclass(frozen=True, kw_only=True)
 class TopKDrop(CitationMetric):

@@ -2,7 +2,7 @@
 
 Deletion and Insertion are from Petsiuk et al. (arXiv 1806.07421); comprehensiveness, sufficiency
 and their AOPC from DeYoung et al. (arXiv 1911.03429). All follow p, the target's probability,
-or with `follow="readout"` whatever the example reads, such as its contrast with a foil.
+unless the example asks something else, such as a contrast with a foil.
 """
 
 import math
@@ -18,11 +18,10 @@ from torch import Tensor
 from mechattr.core.attribution import Attribution
 from mechattr.core.score import Score
 from mechattr.core.subject import Subject
-from mechattr.games import baselines
-from mechattr.games.baselines import Removal
+from mechattr.games.baselines import NEUTRAL, Removal
 from mechattr.games.tokens import TokenGame
 from mechattr.metrics.common import mean, ranks, removal_masks, require_attribution
-from mechattr.metrics.following import Follow, follows_readout, target_alone, unfollowed
+from mechattr.metrics.following import FOLLOW, Follow, follows_readout, target_alone, unfollowed
 from mechattr.runtime.checks import check
 from mechattr.runtime.model import Model
 from mechattr.runtime.sweeps import Pending, together
@@ -32,17 +31,18 @@ from mechattr.support.settings import Count, Settings, Share, describe
 
 @dataclass(frozen=True, kw_only=True)
 class HardMetric(Settings):
-    """A removed unit becomes `baseline`: by default [MASK] in a classifier and zero in a decoder.
+    """A removed unit becomes `baseline`: by default a space in a decoder, [MASK] in an encoder.
 
     Occlusion and SHAP are favoured by the baseline that they share with the metric, so report a
     second one too. `seed` breaks ties, and every `stride`-th target is scored.
-    `follow="readout"` puts the example's readout, less its foil's, in the place of p.
+    With a foil, KL or a function, or with `follow="readout"`, the example's readout, less its
+    foil's, takes the place of p.
     """
 
-    baseline: Removal | None = None
+    baseline: Removal = NEUTRAL
     stride: Count = 1
     seed: int = 0
-    follow: Follow = None
+    follow: Follow = FOLLOW
     keeps_top: ClassVar[bool]
     higher_is_better: ClassVar[bool]
 
@@ -64,9 +64,8 @@ class HardMetric(Settings):
         flags = unfollowed(self.follow, example)
         if not follows_readout(self.follow, example):
             example = target_alone(example, "probability")
-        baseline = baselines.by_model(model, self.baseline, classifier="mask", decoder="zero")
         units = attribution.columns
-        game = TokenGame(model, example, units, units.any(example.user_text), baseline)
+        game = TokenGame(model, example, units, units.any(example.user_text), self.baseline)
         scores = attribution.scores[attribution.rows.owners][:, game.columns]
         counts = self.counts(len(game.players))
         grid = counts.double() / len(game.players)

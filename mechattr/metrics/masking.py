@@ -84,9 +84,9 @@ class ReadoutShift:
     def under(self, edits: Intervention, step: int) -> Pending[Tensor]:
         targets, reference = slice(step, step + 1), self.reference
 
-        def of(sequence: Example) -> Pending[Tensor]:
-            read = readout_of(sequence, targets, reference.clean)
-            return pending(Sweep(sequence, edits, read, targets, reference.under))
+        def of(sequence: Example, own: slice) -> Pending[Tensor]:
+            read = readout_of(sequence, own, reference.clean)
+            return pending(Sweep(sequence, edits, read, own, reference.under))
 
         found = contrast(self.example, targets, of)
         return found.then(lambda values: (values[:, 0].cpu() - self.clean[step]).abs())

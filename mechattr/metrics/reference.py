@@ -42,10 +42,15 @@ class Reference:
 
 def same_input(one: Example, other: Example) -> bool:
     """Whether a pass on one, under any edit, is a pass on the other."""
-    fields = ("n_prompt", "targets", "spans", "counterfactual")
+    fields = ("n_prompt", "targets", "spans")
     return (
         one.tokens.equal(other.tokens)
         and one.special.equal(other.special)
         and one.user_text.equal(other.user_text)
         and all(getattr(one, name) == getattr(other, name) for name in fields)
+        and _same_or_none(one.counterfactual, other.counterfactual)
     )
+
+
+def _same_or_none(one: Example | None, other: Example | None) -> bool:
+    return same_input(one, other) if one and other else one is other

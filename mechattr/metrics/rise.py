@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 from jaxtyping import Float
@@ -11,8 +11,6 @@ from torch import Tensor
 from mechattr.core.attribution import Attribution
 from mechattr.core.score import Score
 from mechattr.core.subject import Subject
-from mechattr.games import baselines
-from mechattr.games.baselines import Removal
 from mechattr.metrics.common import removal_masks
 from mechattr.metrics.sources import Likelihoods, RemovalMetric
 from mechattr.runtime.model import Model
@@ -40,14 +38,15 @@ class RISE(RemovalMetric):
     """The area under the output's scaled log-probability as sentences are overwritten, top first.
 
     Lower is better. `scored="explained"` follows only the sentences `of`; the reasoning before them
-    stays, and hides most of the prompt's effect. `baseline` is EOS, or [MASK] in a classifier.
+    stays, and hides most of the prompt's effect.
     """
 
-    baseline: Removal | None = None
     scored: Literal["output", "explained"] = "output"
 
-    def removal(self, model: Model) -> Removal:
-        return baselines.by_model(model, self.baseline, classifier="mask", decoder="eos")
+    @classmethod
+    def published(cls) -> Self:
+        """Sentences are overwritten with EOS, as in arXiv 2512.15663."""
+        return cls(baseline="eos")
 
     def curve(
         self, r: Float[Tensor, "point"], ranked: Float[Tensor, "source"]

@@ -9,6 +9,7 @@ the mean distance from the clean prediction, and D0 the distance with the whole 
 Higher is better for both. Only the user's text is perturbed.
 """
 
+import dataclasses
 import itertools
 import statistics
 from collections.abc import Callable
@@ -26,7 +27,7 @@ from mechattr.core.subject import Subject
 from mechattr.interventions.routing import dynamic
 from mechattr.metrics.common import mean, require_attribution
 from mechattr.metrics.distances import hellinger, probability_drop
-from mechattr.metrics.following import Follow, follows_readout, unfollowed
+from mechattr.metrics.following import FOLLOW, Follow, follows_readout, is_plain_number, unfollowed
 from mechattr.metrics.masking import PredictionShift, ReadoutShift, dropout
 from mechattr.metrics.reference import Reference
 from mechattr.metrics.retention import Signed, at_retention, min_max, unsigned
@@ -47,8 +48,8 @@ class SoftMetric(Settings):
 
     `distance` defaults to the Hellinger distance in a decoder. In a classifier it defaults to the
     drop in the class's probability, with NC clipped to 1. A target whose D0 is below 1e-4 is left
-    out and counted. With `follow="readout"`, the distance is how far the example's readout, less
-    its foil's, has moved.
+    out and counted. If the example has a foil or reads KL or a function, or with
+    `follow="readout"`, the distance is how far its readout, less its foil's, has moved.
     """
 
     routing: Callable[..., Any] = dynamic
@@ -57,7 +58,7 @@ class SoftMetric(Settings):
     signed: Signed = "abs"
     distance: Callable[..., Any] | None = None
     seed: int = 0
-    follow: Follow = None
+    follow: Follow = FOLLOW
     removes: ClassVar[bool]
 
     def __post_init__(self) -> None:
@@ -105,7 +106,7 @@ class SoftMetric(Settings):
         reference = reference or Reference(model, example, self.routing)
         if not reference.serves(model, example, self.routing):
             raise MechattrError("This reference is for another model, example or routing.")
-        flags = set(unfollowed(self.follow, example))
+        flags = set(unfollowed(self._following, example))
         distance = self._distance(example)
         shift = (
             PredictionShift(reference, example, distance)
@@ -161,11 +162,16 @@ class SoftMetric(Settings):
             levels.append(self.levels(scaled, slice(point, point + 1)))
         return torch.cat(levels).unflatten(0, (self.draws, points))
 
+    @property
+    def _following(self) -> Follow:
+        """To name a distance is to ask how far the prediction moves."""
+        return self.follow if self.distance is None else "prediction"
+
     def _distance(self, example: Example) -> Callable[..., Tensor] | None:
         """None where the readout is followed."""
-        if self.distance is not None and follows_readout(None, example):
+        if self.distance is not None and is_plain_number(example):
             raise MechattrError("This explains a plain number. Leave out `distance`.")
-        if follows_readout(self.follow, example):
+        if follows_readout(self._following, example):
             return None
         return self.distance or (probability_drop if example.is_classification else hellinger)
 
@@ -277,3 +283,8 @@ class PiSoftNS(PiSoftMetric):
     """Soft sufficiency with a share π kept, so that dense and sparse methods compare."""
 
     removes = False
+
+
+def usual_metrics(seed: int = 0) -> list[PiSoftMetric]:
+    """Those that are used where none is named."""
+    return [dataclasses.replace(kind.small(), seed=seed) for kind in (PiSoftNC, PiSoftNS)]

@@ -10,11 +10,11 @@ from torch import Tensor
 from mechattr.core.attribution import Attribution
 from mechattr.core.rows import CUT_OFF, Rows, chosen_rows
 from mechattr.core.units import Units, group, output_units, sentences
-from mechattr.games.baselines import Removal
+from mechattr.games.baselines import NEUTRAL, Removal
 from mechattr.games.likelihood import likelihood, source_units
 from mechattr.games.memory import MaskMemory
 from mechattr.metrics.common import require_attribution
-from mechattr.metrics.following import Follow, follows_readout, target_alone, unfollowed
+from mechattr.metrics.following import FOLLOW, Follow, follows_readout, target_alone, unfollowed
 from mechattr.runtime.checks import check
 from mechattr.runtime.model import Model
 from mechattr.support.settings import Settings
@@ -79,20 +79,19 @@ class SourceMetric(Settings):
 class RemovalMetric(SourceMetric):
     """It removes sentences. Calls on one example that get the same dict as `held` share passes.
 
-    `follow="readout"` puts the example's readout, less its foil's, in the log-probability's place.
+    With a foil, KL or a function, or with `follow="readout"`, the example's readout, less its
+    foil's, takes the log-probability's place.
     """
 
-    follow: Follow = None
-
-    def removal(self, model: Model) -> Removal:
-        raise NotImplementedError
+    follow: Follow = FOLLOW
+    baseline: Removal = NEUTRAL
 
     def doubts(self, sources: Sources) -> tuple[str, ...]:
         return (*super().doubts(sources), *unfollowed(self.follow, sources.attribution.example))
 
     def likelihood(self, model: Model, sources: Sources, known: Likelihoods | None) -> MaskMemory:
         example, units = sources.attribution.example, sources.attribution.columns
-        known, baseline = {} if known is None else known, self.removal(model)
+        known, baseline = {} if known is None else known, self.baseline
         example.require_runnable()
         if not follows_readout(self.follow, example):
             example = target_alone(example, "log_prob")

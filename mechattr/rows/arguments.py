@@ -1,17 +1,20 @@
 """Rows as the arguments of `model.example`."""
 
 import difflib
+import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from mechattr.rows import files
-from mechattr.rows.cells import Cells
+from mechattr.rows.cells import Cells, require_apart
 from mechattr.rows.columns import Wanted, usual_column
 from mechattr.rows.rationales import rationale
 from mechattr.rows.sources import HUB, Kind, rows_of
-from mechattr.support.errors import MechattrError, QuestionWarning, warn
+from mechattr.support.errors import MechattrError
 
+_FILE_ENDING = re.compile(r"\w\.[A-Za-z]\w{1,6}$")
 _ASKING = ("target", "foil", "counterfactual", "pair", "readout", "gold", "spans")
 
 
@@ -24,11 +27,15 @@ def each_row(source: Any, encoding: str) -> Iterator[Any]:
     return (row.given if isinstance(row, Cells) and not is_table else row for row in rows)
 
 
-def arguments_of(row: Any) -> Mapping[str, Any]:
+def arguments_of(row: Any, is_classifier: bool) -> Mapping[str, Any]:
     if isinstance(row, MechattrError):
         raise row
     if isinstance(row, Cells):
-        return _from_cells(row)
+        found = _from_cells(row)
+        for name in () if is_classifier else ("target", "foil"):
+            remedy = "Begin the cell with a space; or if that is meant, give a list of dicts."
+            require_apart(found["prompt"], found.get(name), name, remedy)
+        return found
     return row if isinstance(row, Mapping) else {"prompt": row}
 
 
@@ -37,11 +44,13 @@ def _names_data(text: str) -> bool:
     is_one_word = len(text.split()) == 1
     if text.startswith(HUB) and is_one_word:
         return True
-    if "\0" in text or len(text) > 255 or not files.format_of(Path(text)):
+    if "\0" in text or "\n" in text or len(text) > 255:
         return False
-    if is_one_word and not Path(text).is_file():
-        warn(f"There is no file {text}, so its name is the prompt.", QuestionWarning)
-    return Path(text).is_file()
+    if os.path.isfile(text):
+        return True
+    if files.format_of(Path(text)) or (is_one_word and _FILE_ENDING.search(text)):
+        raise MechattrError(f"There is no file {text}. If that is a prompt, put it in a list.")
+    return False
 
 
 def _from_cells(cells: Cells) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import pandas as pd
 import regex
 
 from mechattr.core.readouts import AnyOf, any_of
+from mechattr.core.units import UNSPACED
 from mechattr.rows.columns import column_key
 from mechattr.rows.labels import ClassName
 from mechattr.support.errors import MechattrError, printable, unknown
@@ -18,6 +19,23 @@ from mechattr.support.errors import MechattrError, printable, unknown
 # Line breaks stay: a prompt that was templated by hand may end in one.
 _LEADING_SPACES = regex.compile(r"[^\S\r\n]*")
 _TRAILING_SPACES = regex.compile(r"(?r)[^\S\r\n]*")
+
+
+_LETTER = rf"(?!{UNSPACED})[\p{{L}}\p{{M}}]"
+# The bar is the join. A number may go on after a digit, with or without a mark: 17|32 or 3.|5.
+_RUN_TOGETHER = regex.compile(
+    rf"(?:{_LETTER}|(?<!\d)[,.:;?!])\|(?:{_LETTER}|\d)$|[\d,.:;?!]\|{_LETTER}$"
+)
+
+
+def require_apart(prompt: object, answer: object, name: str, remedy: str) -> None:
+    """A table seldom has the space that a word needs before it, and the model would get neither."""
+    if not (isinstance(prompt, str) and isinstance(answer, str)):
+        return
+    if _RUN_TOGETHER.search(f"{prompt[-2:]}|{answer[:1]}"):
+        raise MechattrError(
+            f"The {name} {answer!r} would follow {prompt[-20:]!r} with no space. {remedy}"
+        )
 
 
 class Number(str):
@@ -117,6 +135,8 @@ class Cells:
             raise unknown("column", name, self.names)
         if len(found) > 1:
             raise MechattrError(f"There are two columns named {key!r}. Rename one.")
+        if isinstance(found[0], MechattrError):  # A workbook's cell that shows no value.
+            raise found[0]
         return found[0]
 
 

@@ -4,6 +4,7 @@ pandas opens them. Its parsers mend a stray quote or drop its line, so `csv` spl
 """
 
 import csv
+import functools
 import io
 import itertools
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from mechattr.rows.headers import HEADER_WITHIN, Header, Line
 from mechattr.support.errors import MechattrError, warn
 
 _SEPARATORS = ",\t;|"
+_MARK = "\ufeff"
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,13 @@ class TextFile:
     encoding: str
 
     def __iter__(self) -> Iterator[str]:
-        """Its lines, decompressed, and with no byte-order mark."""
+        """Its lines, with no byte-order mark: files that were joined may have several."""
+        return (line.removeprefix(_MARK) for line in self.marked())
+
+    def marked(self) -> Iterator[str]:
+        """Its lines as they are, decompressed."""
         with get_handle(self.path.absolute(), "rb", compression="infer", is_text=False) as opened:
-            lines = io.TextIOWrapper(opened.handle, self.encoding)
-            yield next(lines, "").removeprefix("\ufeff")
-            yield from lines
+            yield from io.TextIOWrapper(opened.handle, self.encoding)
 
     def filled(self) -> Iterator[tuple[int, str]]:
         return ((number, line) for number, line in enumerate(self, 1) if line.strip())
@@ -56,6 +60,7 @@ def plain_text(file: TextFile, wanted: Wanted) -> Iterator[Any]:
     lines = (line.strip() for _, line in file.filled())
     if top and wanted.is_header([top[0][1]]):
         warn(f"{file.path}: the first line, {next(lines)!r}, is a header and not a row.")
+        return (line for line in lines if line != top[0][1].strip())
     elif len(top) > 1 and all("\t" in line.strip() for _, line in top):
         warn(
             f"{file.path} has tabs, but no header with {wanted}, so each whole line is a prompt. "
@@ -96,16 +101,31 @@ def _rows(
 
 
 def _split(file: TextFile, header: Header, is_padded: bool, is_quoted: bool) -> Iterator[Line]:
-    for number, cells, lines in _records(file, header, is_padded, is_quoted):
-        are_rows = _are_rows(lines, header)
-        # Prose has commas, and seldom tabs.
-        is_tabbed = header.separator == "\t"
-        if (is_tabbed and sum(are_rows) > 1) or (len(are_rows) > 2 and all(are_rows)):
-            warn(
+    records = functools.partial(_records, file, header, is_padded, is_quoted)
+    spans_lines = functools.cache(lambda: any(_is_proof(*one[1:], header) for one in records()))
+    for number, cells, lines in records():
+        if _may_be_rows(lines, header) and not spans_lines():
+            raise MechattrError(
                 f"{file.path}: a quote on line {number} makes one cell of {len(lines)} lines that "
-                "look like rows. If they are, double the quotes inside cells."
+                "look like rows. If they are, double the quotes inside cells. If it is one cell, "
+                "save the data as .jsonl, or give pandas.read_csv(path)."
             )
         yield number, cells
+
+
+def _may_be_rows(lines: Sequence[str], header: Header) -> bool:
+    are_rows = _are_rows(lines, header)
+    if header.separator == "\t" and len(header.cells) > 1:  # Prose has commas, and seldom tabs.
+        return sum(are_rows) > 1
+    return len(are_rows) > 1 and (len(header.cells) == 1 or all(are_rows))
+
+
+def _is_proof(cells: Sequence[str], lines: Sequence[str], header: Header) -> bool:
+    """Whether stray quotes could not have made this record, so that the file's are meant."""
+    if len(header.cells) > 1:
+        return header.separator != "\t" and len(lines) > 1 and not all(_are_rows(lines, header))
+    is_needed = len(lines) == 1 and len(cells) == 1 and header.separator in cells[0]
+    return is_needed or (lines[0].startswith('"') and '""' in "".join(lines).strip()[1:-1])
 
 
 def _records(
@@ -115,9 +135,17 @@ def _records(
     record: list[str] = []
 
     def lines() -> Iterator[str]:
-        for line in itertools.islice(file, header.line, None):
-            record.append(line)
-            yield line
+        for at, line in itertools.islice(enumerate(file.marked(), 1), header.line, None):
+            before, mark, after = line.rpartition(_MARK)
+            if mark and _is_header(after, header):  # Here another file was joined on.
+                if before:
+                    raise MechattrError(
+                        f"{file.path}, line {at}: another file's header follows a row. Put a line "
+                        "break between them."
+                    )
+                line = "\n"
+            record.append(line.removeprefix(_MARK))
+            yield record[-1]
 
     dialect: Any = {"delimiter": header.separator, "strict": True}
     dialect["quoting"] = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
@@ -131,10 +159,20 @@ def _records(
             number += len(record)
             record.clear()
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise MechattrError(
+                f"{file.path}, line {number}: a cell is longer than {csv.field_size_limit():,} "
+                "characters. Save such long texts as .jsonl; or if none is, close its quote."
+            ) from None
         raise MechattrError(
             f"{file.path}, line {number}: {error}. Put a cell that holds a quote in quotes, and "
             "double the ones inside."
         ) from None
+
+
+def _is_header(line: str, header: Header) -> bool:
+    cells = next(csv.reader([line], delimiter=header.separator, skipinitialspace=True), [])
+    return Header(0, cells).names == header.names
 
 
 def _with_spaces(cells: list[str], record: list[str], dialect: dict[str, Any]) -> list[str]:

@@ -11,9 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
-from mechattr.rows import delimited, headers, tables
+from mechattr.rows import delimited, headers, tables, workbooks
 from mechattr.rows.cells import Cells, Number
 from mechattr.rows.columns import Wanted
 from mechattr.rows.delimited import TextFile
@@ -49,7 +47,7 @@ def read(path: Path, wanted: Wanted, encoding: str) -> Iterator[Any]:
             case ".jsonl" | ".ndjson":
                 yield from itertools.starmap(_json_line, text.filled())
             case ".json":
-                yield from _json(text)
+                yield from _json(text, wanted)
             case ".parquet":
                 yield from _parquet(path)
             case ".xlsx":
@@ -95,8 +93,8 @@ def _json_line(number: int, line: str) -> Any:
     return tables.as_row(row)
 
 
-def _json(file: TextFile) -> Iterator[Any]:
-    """A list of rows, an object of columns, or JSON Lines, as `datasets` writes under this name."""
+def _json(file: TextFile, wanted: Wanted) -> Iterator[Any]:
+    """A list of rows, an object that holds them, or JSON Lines, as `datasets` writes them."""
     top = list(itertools.islice(file.filled(), 2))
     if len(top) == 2 and not isinstance(_json_line(*top[0]), MechattrError):
         return itertools.starmap(_json_line, file.filled())
@@ -105,7 +103,23 @@ def _json(file: TextFile) -> Iterator[Any]:
         return map(tables.as_row, content)
     if not isinstance(content, Mapping):
         raise MechattrError(f"{file.path} must hold a list of rows, not {str(content)[:40]!r}.")
+    if not wanted.is_header(content) and (rows := _rows_inside(content)) is not None:
+        return map(tables.as_row, rows)
     return tables.of_columns(content) if tables.are_columns(content) else iter([Cells(content)])
+
+
+def _rows_inside(content: Mapping[str, Any]) -> list[Any] | None:
+    """As pandas writes with orient="split", "table" or "index", or under one key such as "data"."""
+    lists = {key: value for key, value in content.items() if isinstance(value, list)}
+    if {"columns", "data"} <= lists.keys() and all(isinstance(x, list) for x in lists["data"]):
+        return [dict(zip(lists["columns"], row, strict=True)) for row in lists["data"]]
+    held = [key for key, rows in lists.items() if rows and all(type(x) is dict for x in rows)]
+    if len(held) > 1:
+        raise MechattrError(f"It has rows under several keys: {', '.join(held)}. Save one alone.")
+    if held:
+        return lists[held[0]]
+    is_by_index = content and all(isinstance(row, dict) for row in content.values())
+    return list(content.values()) if is_by_index and all(map(str.isdecimal, content)) else None
 
 
 def _parquet(path: Path) -> Iterator[Cells]:
@@ -117,14 +131,11 @@ def _parquet(path: Path) -> Iterator[Cells]:
 
 def _workbook(path: Path, wanted: Wanted) -> Iterator[Cells | MechattrError]:
     try:
-        frames = pd.read_excel(
-            path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl"
-        )
+        sheets = workbooks.sheets(path)
     except (KeyError, SyntaxError) as error:  # A part is missing, or is not XML.
         raise ValueError(error) from None
     found = {}
-    for name, frame in frames.items():
-        lines = list(enumerate(frame.fillna("").to_numpy().tolist(), 1))
+    for name, lines in sheets.items():
         top = [line for line in lines if headers.width(line[1])][:HEADER_WITHIN]
         if candidates := [Header(*line) for line in top if wanted.is_header(line[1])]:
             found[name] = lines, candidates, [number for number, _ in top]

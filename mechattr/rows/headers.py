@@ -64,5 +64,9 @@ def under(header: Header, lines: Iterable[Line]) -> Iterator[Cells | MechattrErr
             )
         elif len(names) > 1 and list(map(column_key, own)) == names:
             continue  # The header again, where two files were joined.
+        elif len(names) > 1 and sorted(map(column_key, own)) == sorted(names):
+            raise MechattrError(
+                f"Line {line} is the header again, in another order. Give both parts the same."
+            )
         elif width(own):
             yield Cells(dict(itertools.zip_longest(names, own)))

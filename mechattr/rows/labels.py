@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from mechattr.support.errors import MechattrError, QuestionWarning, unknown, warn
+from mechattr.support.errors import MechattrError, unknown
 
 _WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
 _UNNAMED_CLASS = re.compile(r"LABEL_\d+")
@@ -51,21 +51,14 @@ def _named(classes: Sequence[str], name: str) -> int | None:
 
 
 def _of_data_set(classes: Sequence[str], label: ClassName) -> int:
-    """A model may number the same names otherwise, so numbers count only where names do not."""
+    """A model may number the same names otherwise, so numbers count only if it has no names."""
     found = [_named(classes, name) for name in label.names]
     if None not in found:
         return int(found[label.number] or 0)
-    is_in_order = all(index in (None, number) for number, index in enumerate(found))
-    if len(found) != len(classes) or not is_in_order:
+    has_names = not all(map(_UNNAMED_CLASS.fullmatch, classes))
+    if len(found) != len(classes) or has_names:
         raise MechattrError(
             f"The data's classes are {', '.join(label.names)}, and the model's are "
             f"{', '.join(classes)}. Map the labels to the model's names."
-        )
-    if not all(map(_UNNAMED_CLASS.fullmatch, classes)):
-        pairs = ", ".join(f"{a} as {b}" for a, b in zip(label.names, classes, strict=True))
-        warn(
-            f"The data's classes have other names than the model's, and are read by number: "
-            f"{pairs}. If that is wrong, map the labels to the model's names.",
-            QuestionWarning,
         )
     return label.number

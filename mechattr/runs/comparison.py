@@ -1,15 +1,24 @@
-"""Which method is ahead in a run, by differences on the same rows."""
+"""Which method is ahead in a run, by differences on the same rows.
+
+A method's merit on a row is its gain over its shuffled control. Its raw score would not do: some
+metrics reward any method that gives high scores to much of the text.
+"""
 
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import pandas as pd
 
-from mechattr.support.intervals import interval
+from mechattr.support.intervals import interval, median_interval
 
 FEWEST_ROWS = 6
 """With fewer, even a method that leads on every row could do so by chance, at the 5% level."""
+_MOST_FLAGGED = 0.1
+"""A method that doubts more of its rows is not ranked: those that remain would be its best."""
+_FAR_OUT = 10
+"""A merit this many interquartile ranges from the median can decide a mean by itself."""
 _COLUMNS = ["metric", "method", "other", "n", "difference", "low", "high"]
 
 
@@ -28,31 +37,71 @@ def paired(
     return len(gaps), *interval(gaps, weights_of(one, pooled)[gaps.index])
 
 
-def ranked(
-    frame: pd.DataFrame, pooled: bool
-) -> Iterator[tuple[str, bool, dict[str, pd.DataFrame]]]:
-    """Each metric that ranks, its direction, and its methods' lines by row, from the best down."""
-    own = frame[~frame["shuffled"]].dropna(subset=["value", "higher_is_better"])
-    for metric, lines in own.groupby("metric", sort=False):
-        better = bool(lines["higher_is_better"].iloc[0])
+@dataclass(frozen=True)
+class Ranking:
+    """Of one metric's methods. Each has its lines by row, whose `value` is the merit."""
+
+    metric: str
+    methods: dict[str, pd.DataFrame]
+    has_controls: bool
+    has_heavy_tails: bool
+    pooled: bool
+
+    @property
+    def basis(self) -> str:
+        average = "median" if self.has_heavy_tails else "mean"
+        return f"{average} {'gain' if self.has_controls else 'score'}"
+
+    @property
+    def order(self) -> list[str]:
+        """From the best down."""
+        return sorted(self.methods, key=self._average, reverse=True)
+
+    def lead(self, one: str, other: str) -> tuple[int, float, float, float]:
+        """The rows in common, and how much better `one` is on them, with a 95% interval."""
+        if not self.has_heavy_tails:
+            return paired(self.methods[one], self.methods[other], True, self.pooled)
+        gaps = (self.methods[one]["value"] - self.methods[other]["value"]).dropna()
+        return len(gaps), *median_interval(gaps)
+
+    def _average(self, method: str) -> float:
+        lines = self.methods[method]
+        if self.has_heavy_tails:
+            return float(lines["value"].median())
+        weights = weights_of(lines, self.pooled)
+        return float((lines["value"] * weights).sum() / weights.sum())
+
+
+def rankings(frame: pd.DataFrame, pooled: bool) -> Iterator[Ranking]:
+    scored = frame.dropna(subset=["value", "higher_is_better"])
+    for metric, lines in scored.groupby("metric", sort=False):
+        lines = lines.set_index(["method", "row"])
+        own, controls = lines[~lines["shuffled"]], lines[lines["shuffled"]]["value"]
+        has_controls = set(own.index.unique("method")) <= set(controls.index.unique("method"))
+        merits = own["value"] - (controls.reindex(own.index) if has_controls else 0)
+        own = own.assign(value=merits if lines["higher_is_better"].iloc[0] else -merits)
+        is_trusted = own.groupby("method")["flagged"].transform("mean") <= _MOST_FLAGGED
+        own = own[is_trusted & ~own["flagged"]].dropna(subset="value")
         methods = {
-            name: found.set_index("row") for name, found in lines.groupby("method", sort=False)
+            str(name): found.droplevel("method")
+            for name, found in own.groupby("method", sort=False)
         }
-        means = {name: _mean(found, pooled) for name, found in methods.items()}
-        order = sorted(methods, key=means.__getitem__, reverse=better)
-        yield metric, better, {name: methods[name] for name in order}
+        if methods:
+            yield Ranking(
+                str(metric), methods, has_controls, _has_heavy_tails(own["value"]), pooled
+            )
 
 
-def _mean(lines: pd.DataFrame, pooled: bool) -> float:
-    weights = weights_of(lines, pooled)
-    return float((lines["value"] * weights).sum() / weights.sum())
+def _has_heavy_tails(merits: pd.Series) -> bool:
+    low, median, high = merits.quantile([0.25, 0.5, 0.75])
+    return bool(high > low and (merits - median).abs().max() > _FAR_OUT * (high - low))
 
 
 def differences(frame: pd.DataFrame, pooled: bool) -> pd.DataFrame:
     lines = [
-        (metric, one, other, *paired(methods[one], methods[other], better, pooled))
-        for metric, better, methods in ranked(frame, pooled)
-        for one, other in itertools.combinations(methods, 2)
+        (ranking.metric, one, other, *ranking.lead(one, other))
+        for ranking in rankings(frame, pooled)
+        for one, other in itertools.combinations(ranking.order, 2)
     ]
     return pd.DataFrame(lines, columns=_COLUMNS)
 
@@ -60,13 +109,13 @@ def differences(frame: pd.DataFrame, pooled: bool) -> pd.DataFrame:
 def standings(frame: pd.DataFrame, pooled: bool) -> pd.DataFrame:
     """Each method's rank, how far it is behind the first, and whether that is beyond doubt."""
     lines = []
-    for metric, better, methods in ranked(frame, pooled):
-        (first, leader), *others = methods.items()
-        lines.append((first, metric, 1, math.nan, math.nan, math.nan, False))
-        for rank, (name, found) in enumerate(others, 2):
-            n, behind, low, high = paired(leader, found, better, pooled)
-            lines.append((name, metric, rank, behind, low, high, n >= FEWEST_ROWS and low > 0))
-    columns = ["method", "metric", "rank", "behind", "behind_low", "behind_high", "beaten"]
+    for ranking in rankings(frame, pooled):
+        (first, *others), about = ranking.order, (ranking.metric, ranking.basis)
+        lines.append((first, *about, 1, math.nan, math.nan, math.nan, False))
+        for rank, name in enumerate(others, 2):
+            n, behind, low, high = ranking.lead(first, name)
+            lines.append((name, *about, rank, behind, low, high, n >= FEWEST_ROWS and low > 0))
+    columns = "method metric ranked_by rank behind behind_low behind_high beaten".split()
     return pd.DataFrame(lines, columns=columns)
 
 
@@ -80,9 +129,20 @@ def winners(summary: pd.DataFrame) -> dict[str, list[str]]:
 
 
 def conclusion(lines: pd.DataFrame) -> str:
-    """One metric's lines of the summary, in a sentence. It is empty with nothing to compare."""
-    if lines["rank"].count() < 2:
-        return ""
+    """One metric's lines of the summary, in words. It is empty with nothing to compare."""
+    sentences = [_outcome(lines)] if lines["rank"].count() > 1 else []
+    if sentences and lines["ranked_by"].dropna().iloc[0].startswith("median"):
+        sentences.append("A few rows have extreme values, so the ranking is by the median.")
+    ranks = lines["higher_is_better"].notna() & (len(lines) > 1)
+    for line in lines[ranks & lines["rank"].isna() & (lines["flagged"] > 0)].to_dict("records"):
+        sentences.append(
+            f"Not ranked: {line['method']}, which flagged {line['flagged']} of its "
+            f"{line['n'] + line['undefined']} rows as doubtful."
+        )
+    return " ".join(sentences)
+
+
+def _outcome(lines: pd.DataFrame) -> str:
     (best,) = winners(lines).values()
     first = lines[lines["rank"] == 1].iloc[0]
     if first["n"] < FEWEST_ROWS:

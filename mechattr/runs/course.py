@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from mechattr.methods.recommended import recommended
 from mechattr.rows.labels import class_index
 from mechattr.rows.sources import Kind, Rows
 from mechattr.runs import preview
@@ -18,14 +19,12 @@ from mechattr.runs.ledger import Ledger
 from mechattr.runs.records import Data, Header, Record
 from mechattr.runs.survey import survey
 from mechattr.runs.workers import Cluster, Workers
-from mechattr.support.errors import MechattrError, MechattrWarning, warn
+from mechattr.support.errors import MechattrError
+from mechattr.support.files import public_name
 from mechattr.support.progress import progress
+from mechattr.support.settings import describe
 
 Store = Callable[[Record], None]
-
-
-class FailedRunWarning(MechattrWarning, MechattrError):
-    """The command makes an error of it. A script still gets its run, with the failures."""
 
 
 class Course:
@@ -35,6 +34,19 @@ class Course:
         self.job, self.folder, self.rows, self.limit = job, folder, rows, limit
         self.cluster, self.data = cluster, survey(rows, job.task, limit)
         self._warned: set[str] = set()
+
+    def _choose_method(self) -> None:
+        """The recommended one for this kind of model."""
+        stored = self.folder.claim()
+        if stored:
+            is_classifier = bool(stored.model.get("is_classifier"))
+        elif self.cluster:
+            with Cluster(1, self.cluster.address).workers(self.job, 1) as worker:
+                is_classifier = bool(worker.identities()[0].classes)
+        else:
+            is_classifier = self.job.model.adapter.is_classifier
+        method = recommended(is_classifier, self.job.task.readout)
+        self.job.methods = {describe(method): method}
 
     def try_first_row(self) -> None:
         self.folder.require_no_strangers()
@@ -47,7 +59,8 @@ class Course:
         if failures and not is_shown:
             raise MechattrError(f"No row can be run. Row {failures[0].row}: {failures[0].error}")
 
-    def complete(self) -> None:
+    def complete(self) -> int:
+        """It gives the number of rows that were asked for."""
         say = functools.partial(print, file=sys.stderr, flush=True)
         with self.folder.writing(), contextlib.ExitStack() as stack:
             header = self._begin(stack, say)
@@ -65,10 +78,13 @@ class Course:
         if not self.backlog.has_succeeded:
             reason = self.backlog.first_failure or "There are no rows"
             reason = reason.removesuffix(".")
-            warn(f"Nothing succeeded. {reason}. Put that right, and run again.", FailedRunWarning)
+            raise MechattrError(f"Nothing succeeded. {reason}. Put that right, and run again.")
+        return self.backlog.read
 
     def _begin(self, stack: contextlib.ExitStack, say: Callable[[str], None]) -> Header:
         """Whatever can be refused before the work."""
+        if not self.job.methods:
+            self._choose_method()
         self.ledger = Ledger(self.folder, self.job)
         resumes = self.ledger.stored is not None
         self.backlog = Backlog(self.job, self.folder, self.rows, self.limit, resumes)
@@ -78,18 +94,15 @@ class Course:
         self.worker: Job | Workers = self.job
         if self.cluster and (not resumes or self._has_work()):
             self.worker = stack.enter_context(self.cluster.workers(self.job, self.data.count))
-        if self.worker is self.job and self.cluster and self.cluster.is_running:
-            warn(
-                f"Nothing is missing in {self.folder.path}, so no worker started, and the model "
-                "was not compared with the folder's. If it has changed, run into a new folder."
-            )
-            models = []
-        else:
-            models = self.worker.identities()
-        self.classes = models[0].classes if models else ()
+        elif self.cluster and self.cluster.is_running:  # The model may not fit on this machine.
+            one = Cluster(1, self.cluster.address)
+            self.worker = stack.enter_context(one.workers(self.job, 1))
+        models = self.worker.identities()
+        self.classes = models[0].classes
         if self.classes:
             self.data.require_classes(self.classes)
-        data = Data(source=self.data.source, rows=self.data.count if is_counted else None)
+        source = public_name(self.data.source) if self.rows.kind is Kind.FILE else self.data.source
+        data = Data(source=source, rows=self.data.count if is_counted else None)
         return self.ledger.header(models, data, is_here=self.worker is self.job)
 
     def _has_work(self) -> bool:

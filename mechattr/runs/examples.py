@@ -7,6 +7,7 @@ import torch
 
 from mechattr.core.example import Example, Span
 from mechattr.runs.task import Request, Task
+from mechattr.runs.templates import require_space
 from mechattr.runtime import answers
 from mechattr.runtime.model import Model
 from mechattr.support.seeds import stream
@@ -23,7 +24,9 @@ def examples_of(model: Model, task: Task, requests: Sequence[Request | Example])
             unanswered[row] = request
         else:
             prompt = _prompt(model, task, request)
-            made[row] = model.example(prompt, request.target, foil=request.foil)
+            made[row] = model.example(
+                prompt, request.target, foil=request.foil, readout=task.readout
+            )
     made.update(zip(unanswered, _answered(model, task, [*unanswered.values()]), strict=True))
     return [made[row] for row in range(len(requests))]
 
@@ -32,12 +35,14 @@ def _answered(model: Model, task: Task, requests: list[Request]) -> list[Example
     asked = [_prompt(model, task, request) for request in requests]
     foils = [request.foil for request in requests]
     if model.adapter.is_classifier:
-        return answers.predicted_classes(model, asked, foils)
+        return answers.predicted_classes(model, asked, foils, task.readout)
     seeds = []
     for request, prompt in zip(requests, asked, strict=True):
         repeat = [request.repeat] if request.repeat else []
         seeds.append((stream(task.seed, prompt.tokens.tolist(), *repeat).initial_seed(),))
-    return answers.continuations(model, asked, foils, task.max_tokens, task.temperature, seeds)
+    return answers.continuations(
+        model, asked, foils, task.max_tokens, task.temperature, seeds, task.readout
+    )
 
 
 def _prompt(model: Model, task: Task, request: Request) -> Example:
@@ -68,4 +73,7 @@ def _prompt(model: Model, task: Task, request: Request) -> Example:
         prompt = dataclasses.replace(prompt, special=prompt.special | template)
     gold = [*map(moved, request.gold)] if is_chat else request.gold
     prompt = annotations.with_gold(prompt, gold)
-    return dataclasses.replace(prompt, id=request.id, readout=task.readout)
+    if not model.adapter.is_classifier:
+        require_space(task.target, prompt.text, request.target, "target")
+        require_space(task.foil, prompt.text, request.foil, "foil")
+    return dataclasses.replace(prompt, id=request.id).reading(task.readout)

@@ -196,14 +196,7 @@ class _Walk:
             items = {"items": list(thing.items())} if isinstance(thing, dict) else {}
             return found | _attributes(thing) | items
         if dataclasses.is_dataclass(thing):
-            # So that a setting which a later release adds changes nothing.
-            values = ((field, getattr(thing, field.name)) for field in dataclasses.fields(thing))
-            return found | {
-                field.name: value
-                for field, value in values
-                if field.default is dataclasses.MISSING
-                or self.digest(value) != self.digest(field.default)
-            }
+            return found | {one.name: getattr(thing, one.name) for one in dataclasses.fields(thing)}
         if isinstance(thing, Mapping) or hasattr(thing, "cache_dict"):
             return {"items": list(thing.items())}
         if hasattr(thing, "__wrapped__"):

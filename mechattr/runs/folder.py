@@ -12,6 +12,7 @@ from pathlib import Path
 import filelock
 import pydantic
 
+from mechattr.core import earlier_defaults, storage
 from mechattr.runs.records import VERSION, Explanation, Header, Record
 from mechattr.support.errors import MechattrError, warn
 from mechattr.support.files import DRAFTS, PathLike, write_text
@@ -69,7 +70,7 @@ class Folder:
         try:
             content = json.loads(file.read_bytes())
             if content["version"] <= VERSION:
-                return Header.model_validate(content)
+                return self._migrated(Header.model_validate(content))
         except (OSError, ValueError, LookupError, TypeError):
             raise MechattrError(
                 f"{file} is damaged. Restore it, or run into a new folder."
@@ -78,6 +79,19 @@ class Folder:
             f"{self.path} has format version {content['version']}, newer than the {VERSION} that "
             "this mechattr reads. Upgrade mechattr to open it."
         )
+
+    def _migrated(self, header: Header) -> Header:
+        """Versions 1 and 2 left out the settings that were at their defaults."""
+        if header.version < 3:
+            records = filter(None, map(self._read, self.numbers()))
+            example = next((record.example for record in records if record.example), None)
+            header.task = {**earlier_defaults.TASK, **header.task}
+            header.settings = {
+                f"{kind} {name}": storage.earlier_settings(name, example)
+                for kind, names in (("method", header.methods), ("metric", header.metrics))
+                for name in names
+            }
+        return header
 
     def write_header(self, header: Header) -> None:
         write_text(self.path / "run.json", header.model_dump_json(indent=1) + "\n")
@@ -98,9 +112,14 @@ class Folder:
                 raise MechattrError(f"{self._file(number)} is no row of this run. Move it away.")
         return numbers
 
-    def records(self) -> Iterator[Record]:
-        """Every row up to the last that is stored. One that is lost counts as failed."""
-        for row in range(1 + max(self.numbers(), default=-1)):
+    def count(self, limit: int | None = None) -> int:
+        """The rows up to the last that is stored, but no more than `limit`."""
+        stored = 1 + max(self.numbers(), default=-1)
+        return stored if limit is None else min(stored, limit)
+
+    def records(self, limit: int | None = None) -> Iterator[Record]:
+        """A row that is lost counts as failed."""
+        for row in range(self.count(limit)):
             yield self.record(row) or Record(row=row, error="Its file is damaged or missing.")
 
     def write(self, record: Record) -> None:
@@ -112,17 +131,6 @@ class Folder:
         for row in self.numbers():
             self._file(row).unlink()
 
-    def set_aside(self, first: int) -> None:
-        """Take the rows from `first` on out of the results, and keep their files."""
-        self.misread.mkdir(exist_ok=True)
-        for row in self.numbers()[::-1]:
-            if row >= first:
-                self._file(row).rename(self.misread / self._file(row).name)
-
-    @property
-    def misread(self) -> Path:
-        return self.path / "misread"
-
     def _read(self, row: int) -> Record | None:
         try:
             record = Record.model_validate_json(self._file(row).read_bytes())
@@ -130,7 +138,7 @@ class Folder:
             return None
         except OSError as error:
             raise MechattrError(f"Cannot read {self._file(row)}: {error.strerror}.") from None
-        return record if record.row == row else None
+        return record if record.row == row and record.is_whole() else None
 
     def _is_foreign(self, row: int) -> bool:
         """As against a row's own file that is torn."""

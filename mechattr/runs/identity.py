@@ -1,16 +1,24 @@
 """What a run records of its model, and whether another model is the same."""
 
+import json
+import re
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
 import torch
+import xxhash
 
+from mechattr.adapters.adapter import Adapter
 from mechattr.runs.fingerprints import Fingerprint, fingerprint, of_tensors, of_tokenizer
 from mechattr.runs.records import Header
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
+from mechattr.text import prompts
 
+_CHANGES_NO_RESULT = re.compile(
+    r"^_|name|path|source|revision|version|device|dtype|checkpoint|seed|cache|^output_.*s$"
+)
 _LIBRARIES = ("mechattr", "torch", "transformer-lens", "transformers")
 
 
@@ -27,11 +35,13 @@ class Identity:
     def of(cls, model: Model) -> "Identity":
         adapter = model.adapter
         about = {**adapter.about, "edits": len(model.intervention.edits)}
+        about["is_classifier"] = adapter.is_classifier
         if adapter.chat_options:
             about["chat_options"] = adapter.chat_options
         digests = {
             "weights": [of_tensors(adapter.weights)],
             "tokenizer": [of_tokenizer(adapter.tokenizer)],
+            **{name: [text] for name, text in _settings(adapter).items()},
         }
         return cls(
             about,
@@ -51,6 +61,20 @@ class Identity:
             and then.shape == now.shape
             and bool((then - now).abs().max() <= rounding * then.abs().max())
         )
+
+
+def _settings(adapter: Adapter) -> dict[str, str]:
+    """What a short probe cannot show, such as a sliding window, or whether text gets a BOS."""
+    config = {} if adapter.config is None else adapter.config.get_text_config().to_dict()
+    found = {"stop tokens": json.dumps(sorted(adapter.stop_ids))}
+    if adapter.tokenizer is not None:
+        found["first tokens"] = json.dumps(prompts.fixed_ids(adapter, 4).tokens.tolist())
+    for owner, settings in {"config": config, "cfg": vars(adapter.cfg)}.items():
+        for name, value in settings.items():
+            is_plain = isinstance(value, int | float | str | list | tuple | dict | None)
+            if is_plain and not _CHANGES_NO_RESULT.search(name):
+                found[f"{owner}.{name}"] = json.dumps(value, default=lambda x: type(x).__name__)
+    return {name: xxhash.xxh3_64_hexdigest(text.encode()) for name, text in found.items()}
 
 
 def edits_of(model: Model) -> dict[str, Any]:

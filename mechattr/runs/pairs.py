@@ -3,8 +3,6 @@
 import dataclasses
 import itertools
 import os
-import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,7 +12,7 @@ from mechattr.rows.cells import Cells
 from mechattr.rows.columns import Wanted
 from mechattr.rows.sources import rows_of
 from mechattr.runs.task import Task
-from mechattr.runs.templates import answer_from, columns_of, filled, sole_column
+from mechattr.runs.templates import answer_from, columns_of, filled, require_space, sole_column
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
 from mechattr.text import annotations
@@ -42,6 +40,12 @@ class Columns:
                 found.append(self._arguments(row))
             except MechattrError as error:
                 raise MechattrError(f"Row {number} of {source}: {error}") from error
+        for name in ("target", "foil"):
+            if lacking := [n for n, row in enumerate(found) if (name in row) != (name in found[0])]:
+                raise MechattrError(
+                    f"Of rows 0 and {lacking[0]} of {source}, only one has a {name}, so their "
+                    "scores cannot be averaged. Give one to every row, or to none."
+                )
         return found
 
     def _arguments(self, cells: Any) -> dict[str, Any]:
@@ -53,34 +57,16 @@ class Columns:
         other = cells.prompt(column) if column else filled(self.counterfactual, cells)[0]
         arguments["counterfactual"] = other
         for name, template in {"target": self.target, "foil": self.foil}.items():
+            if template is None and name in cells:
+                template = f"{{{name}}}"
             if template is not None:
                 arguments[name] = answer_from(template, cells)
-            elif name in cells:
-                arguments[name] = cells.answer(name)
-                _require_apart(request.prompt, arguments[name], name)
+                require_space(template, request.prompt, arguments[name], name)
         return arguments
 
 
-def _require_apart(prompt: object, answer: object, name: str) -> None:
-    if not (isinstance(prompt, str) and isinstance(answer, str)):
-        return
-    if re.fullmatch(r"[A-Za-z,.:;?!][A-Za-z]", prompt[-1:] + answer[:1]):
-        raise MechattrError(
-            f"The {name} {answer!r} would follow {prompt[-20:]!r} with no space. Give --{name} "
-            f"' {{{name}}}' to add one, or --{name} '{{{name}}}' if that is meant."
-        )
-
-
-def usual_readout(row: Mapping[str, Any]) -> Readout:
-    """The difference of two sets' probabilities, of two logits, or else the answer's log-odds."""
-    if "foil" not in row:
-        return "log_odds"
-    is_text = all(isinstance(row.get(name, ""), str) for name in ("target", "foil"))
-    return "logit" if is_text else "probability"
-
-
 def pairs_of(
-    model: Model, rows: list[dict[str, Any]], readout: Readout, unequal: Unequal
+    model: Model, rows: list[dict[str, Any]], readout: Readout | None, unequal: Unequal
 ) -> list[Example]:
     """With "skip", pairs of unequal length are left out, and the caller says how many."""
     pairs = []

@@ -9,6 +9,7 @@ from mechattr.core.units import text_of
 from mechattr.runs.job import Trial
 from mechattr.runs.records import Record
 from mechattr.runs.survey import Survey
+from mechattr.support.errors import inert
 
 _MOST_CHARACTERS = 600
 
@@ -17,7 +18,7 @@ def of_data(data: Survey, stored: int, is_counted: bool) -> str:
     count = "an unknown number of" if data.count is None else f"{data.count:,}"
     bound = "" if is_counted or data.count is None else "up to "
     resumed = f" The folder has {stored:,} already." if stored else ""
-    return f"Data: {data.source}, {bound}{count} row{'s' * (data.count != 1)}.{resumed}"
+    return f"Data: {inert(data.source)}, {bound}{count} row{'s' * (data.count != 1)}.{resumed}"
 
 
 def of_example(record: Record) -> str:
@@ -44,7 +45,7 @@ def of_passes(trial: Trial, left: int | None) -> str:
         forward, backward = trial.forward * left, trial.backward * left
         text += f", so {left:,} rows will take about {forward:,} and {backward:,}"
     failures = (
-        f"  Failed: {', '.join(filter(None, names)) or 'the row'}: {_inert(reason)}"
+        f"  Failed: {', '.join(filter(None, names)) or 'the row'}: {inert(reason)}"
         for *names, reason in trial.record.reasons()
     )
     return "\n".join([f"{text}.", *failures])
@@ -61,7 +62,3 @@ def _quoted(text: str) -> str:
         return repr(text)
     half = _MOST_CHARACTERS // 2
     return f"{text[:half]!r} … {len(text) - 2 * half:,} more characters … {text[-half:]!r}"
-
-
-def _inert(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

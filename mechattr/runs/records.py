@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
+from mechattr.core import storage
+from mechattr.core.attribution import Attribution
 from mechattr.runs.fingerprints import Fingerprint
-from mechattr.support.errors import printable
+from mechattr.support.errors import MechattrError, printable
 
-VERSION = 2
-READING = 2
-"""How cells are read. Rows that version 1 stored have 1."""
+VERSION = 3
 _SERIES = (("steps",), ("grid",), ("curve",))
 _Text = Annotated[str, pydantic.BeforeValidator(lambda x: printable(x) if type(x) is str else x)]
 
@@ -33,6 +33,8 @@ class Header(pydantic.BaseModel):
     probe: list[float]
     methods: list[str] = []
     metrics: list[str] = []
+    settings: dict[str, str | None] = {}
+    """Of each "method NAME" and "metric NAME", with the defaults. None is a user's function."""
     libraries: list[dict[str, str]] = []
     data: list[Data] = []
     made_by: dict[str, Fingerprint] = {}
@@ -93,7 +95,6 @@ class Explanation(pydantic.BaseModel):
 class Record(pydantic.BaseModel):
     row: int
     digest: str | None = None
-    reading: int = 1
     id: _Text | None = None
     label: _Text | None = None
     label_class: int | None = None
@@ -103,6 +104,18 @@ class Record(pydantic.BaseModel):
     methods: dict[str, Explanation] = {}
     warnings: list[tuple[type[Warning], str]] = pydantic.Field(default=[], exclude=True)
     """Raised while the row was computed, perhaps in a worker. They are passed on, not stored."""
+
+    def is_whole(self) -> bool:
+        """Whether its example and its attributions can be opened."""
+        try:
+            if self.example is not None:
+                storage.example_from(self.example)
+            for found in self.methods.values():
+                if found.attribution is not None:
+                    storage.from_content(found.attribution, Attribution)
+        except (ValueError, MechattrError):
+            return False
+        return True
 
     def reasons(self) -> list[tuple[str, str, str]]:
         """Each failure's method, metric and reason. A blank method or metric stands for all."""

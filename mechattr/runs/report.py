@@ -12,11 +12,12 @@ from mechattr import viz
 from mechattr.core.attribution import Attribution
 from mechattr.core.score import Score
 from mechattr.core.subject import Subject
+from mechattr.rows import files
 from mechattr.runs.comparison import conclusion, weights_of
 from mechattr.runs.records import Header
 from mechattr.runs.summary import as_text
 from mechattr.viz import glossary
-from mechattr.viz.caption import NOT_RECORDED, Caption, facts, users_text
+from mechattr.viz.caption import NOT_RECORDED, Caption, facts, model_name, users_text
 from mechattr.viz.page import View
 from mechattr.viz.readable import one_line
 from mechattr.viz.scores import cost_against_score, curves_view
@@ -32,21 +33,23 @@ def page(
     examples: Mapping[int, Sequence[Attribution]],
     zeroed: bool,
     pooled: bool,
+    unfinished: str,
 ) -> View:
     reading = [
         "Each metric has a table, with its best method first. Brackets are 95% intervals, from "
         "1,000 resamples of the examples. A gain above 0 means that a method beats its own scores "
-        "shuffled. Differences between methods are taken on the same rows.",
+        "shuffled, and methods are ranked by it. Differences between methods are taken on the same "
+        "rows, without those that a method flagged as doubtful.",
         glossary.about_pi(header.metrics),
         "Wrong answers count as 0 where higher is better." * zeroed,
         "Steps are pooled." * pooled,
     ]
     caption = Caption(
-        f"Which method best explains {header.model['name']} on these data?",
+        f"Which method best explains {model_name(header.model)} on these data?",
         _facts(header, examples),
         " ".join(filter(None, reading)),
         _finding(summary, frame),
-        _warnings(header, frame, failures),
+        [unfinished] * bool(unfinished) + _warnings(header, frame, failures),
     )
     view = View.of(caption)
     for heading, lines, said in as_text(summary):
@@ -61,21 +64,23 @@ def page(
         shown = failures.head(_MOST_FAILURES).fillna("").astype(str)
         heading = f"Failures ({len(shown)} shown of {len(failures)})"
         view += View.with_table(Caption(heading), [list(shown.columns), *shown.to_numpy().tolist()])
+    if spelled := [[name, text] for name, text in header.settings.items() if text]:
+        view += View.with_table(Caption("Every setting"), [["of", "settings"], *spelled])
     return view + View.of(Caption(f"The first {len(examples)} examples")) + _folded(examples)
 
 
 def _facts(header: Header, examples: Mapping[int, Sequence[Attribution]]) -> dict[str, str]:
     named = []
     for data in header.data:
-        # The page is sent to others, to whom the folders of this machine mean nothing.
-        name = Path(data.source).name if Path(data.source).is_absolute() else data.source
+        # Earlier releases stored a file's whole path.
+        name = Path(data.source).name if files.format_of(Path(data.source)) else data.source
         named.append(f"{name} ({data.rows:,} rows)" if data.rows else name)
     task = {key: value for key, value in header.task.items() if value is not None}
     first = next((found[0] for found in examples.values()), None)
     own = facts(Subject(first.origin, first.example)) if first else {}
     target = task.pop("target", None)
     return {
-        "Model": f"{header.model['name']}",
+        "Model": model_name(header.model),
         "Data": ", and then ".join(named) or NOT_RECORDED,
         "Target": f"the template {target!r}" if target else "the model's own answer",
         "Readout": own.get("Readout", NOT_RECORDED),
@@ -116,7 +121,7 @@ def _folded(examples: Mapping[int, Sequence[Attribution]]) -> View:
         example = attributions[0].example
         label = f"{row}: {one_line(users_text(example), 90)} → {one_line(example.output)}"
         for group in _alike(attributions):
-            (section,) = viz.compare(group, special=False).sections
+            (section,) = viz.compare(group).sections
             sections.append(dataclasses.replace(section, folded=label))
     return View(tuple(sections))
 

@@ -18,7 +18,7 @@ from mechattr.support.errors import MechattrError, unknown
 from mechattr.support.files import PathLike, write_text
 from mechattr.viz.page import View
 
-_SCORE_COLUMNS = ["row", "id", "method", "seconds", *Result.model_fields, "correct"]
+_SCORE_COLUMNS = ["row", "id", "method", "seconds", *Result.model_fields, "correct", "flagged"]
 
 
 class Run:
@@ -26,11 +26,17 @@ class Run:
 
     Steps are averaged within an example, and right and wrong answers count alike. The code of arXiv
     2601.03089 differs in both: `pooled` takes one mean over all steps, and `wrong="zero"` gives a
-    wrong answer 0 on each metric of faithfulness where higher is better.
+    wrong answer 0 on each metric of faithfulness where higher is better. With a `limit`, only so
+    many rows count.
     """
 
     def __init__(
-        self, folder: PathLike, *, wrong: Literal["keep", "zero"] = "keep", pooled: bool = False
+        self,
+        folder: PathLike,
+        *,
+        wrong: Literal["keep", "zero"] = "keep",
+        pooled: bool = False,
+        limit: int | None = None,
     ) -> None:
         self._folder = Folder(folder)
         if not (header := self._folder.header()):
@@ -42,10 +48,30 @@ class Run:
                 "This run does not know which answers are wrong. Run it into a new folder with a "
                 "label, as in --label '{answer}'."
             )
+        if limit is not None and limit < 1:
+            raise MechattrError(f"The limit must be at least 1, not {limit}.")
+        self._limit = limit
         self._header, self._zero, self._pooled = header, wrong == "zero", pooled
 
     def __repr__(self) -> str:
         return f"Run({str(self._folder.path)!r})"
+
+    @property
+    def settings(self) -> dict[str, str | None]:
+        """For each "method NAME" and "metric NAME", all its settings; None for a function."""
+        return dict(self._header.settings)
+
+    @property
+    def unfinished(self) -> str:
+        """A sentence if the run stopped before the end of its data, and otherwise empty."""
+        wanted = self._header.data[-1].rows if self._header.data else None
+        stored = len([row for row in self._folder.numbers() if row < (wanted or 0)])
+        if not wanted or stored >= min(wanted, self._limit or wanted):
+            return ""
+        return (
+            f"The run is unfinished: it has {stored:,} of its {wanted:,} rows. Run it again to "
+            "compute the rest."
+        )
 
     def frame(self) -> pd.DataFrame:
         """A line for each row, method, metric and control. `value` is NaN where it is undefined."""
@@ -56,20 +82,21 @@ class Run:
                 "correct": correct,
                 "method": name,
                 "seconds": found.seconds,
+                "flagged": bool(found.attribution and found.attribution["flags"]),
                 **vars(_zeroed(result) if self._zero and correct is False else result),
             }
-            for record in self._folder.records()
+            for record in self._folder.records(self._limit)
             for correct in [_is_correct(record)]
             for name, found in record.methods.items()
             for result in found.results
             if not result.error
         ]
         frame = pd.DataFrame(lines, columns=_SCORE_COLUMNS).drop(columns="error")
-        return frame.astype({"value": float, "shuffled": bool})
+        return frame.astype({"value": float, "shuffled": bool, "flagged": bool})
 
     def failures(self) -> pd.DataFrame:
         """Why each row, method or metric failed. A blank method or metric stands for all."""
-        records = self._folder.records()
+        records = self._folder.records(self._limit)
         lines = [(record.row, record.id, *one) for record in records for one in record.reasons()]
         return pd.DataFrame(lines, columns=["row", "id", "method", "metric", "reason"])
 
@@ -81,7 +108,8 @@ class Run:
     def differences(self) -> pd.DataFrame:
         """For each metric and pair of methods, how much better `method` is than `other`.
 
-        It is the mean on the rows that both have, with a 95% interval. The best come first.
+        It is what the ranking goes by, on the rows that both have, with a 95% interval. The best
+        come first.
         """
         return comparison.differences(self.frame(), self._pooled)
 
@@ -91,20 +119,24 @@ class Run:
 
     def attributions(self, row: int) -> dict[str, Attribution]:
         if not (record := self._folder.record(row)):
-            raise unknown("row", row, [f"0 to {sum(1 for _ in self._folder.records()) - 1}"])
+            raise unknown(
+                "row", row, [f"0 to {sum(1 for _ in self._folder.records(self._limit)) - 1}"]
+            )
         return _attributions(record)
 
     def report(self, examples: int = 20) -> View:
         """One page: the summary, curves, cost, failures, and the first rows to browse."""
         shown: dict[int, Any] = {}
-        for record in self._folder.records():
+        for record in self._folder.records(self._limit):
             if len(shown) == examples:
                 break
             if found := _attributions(record):
                 shown[record.row] = list(found.values())
         header, frame, failures = self._header, self.frame(), self.failures()
         table = summary.summarise(frame, failures, header, self._pooled)
-        return report.page(header, frame, table, failures, shown, self._zero, self._pooled)
+        return report.page(
+            header, frame, table, failures, shown, self._zero, self._pooled, self.unfinished
+        )
 
     def write_csv(self, path: PathLike) -> None:
         """The summary, with a BOM for spreadsheets, and no name that reads as a formula."""

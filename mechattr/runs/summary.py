@@ -14,10 +14,10 @@ from mechattr.support.intervals import interval
 from mechattr.viz.readable import arrow
 
 _COLUMNS = """method metric higher_is_better n mean low high median gain gain_low gain_high retained
-    seconds undefined failed""".split()
+    seconds undefined failed flagged""".split()
 _HEADER = [
     *("method", "mean [95%]", "behind the best", "gain over shuffled"),
-    *("retained", "seconds", "n", "undefined", "failed"),
+    *("retained", "seconds", "n", "undefined", "failed", "flagged"),
 ]
 
 
@@ -52,6 +52,7 @@ def summarise(
                 own["seconds"].median(),
                 len(own) - len(values),
                 failed["row"].nunique(),
+                int(own["flagged"].sum()),
             )
         )
     table = pd.DataFrame(lines, columns=_COLUMNS)
@@ -80,7 +81,7 @@ def as_text(summary: pd.DataFrame) -> Iterator[Table]:
                 _figure(line["gain"], line["gain_low"], line["gain_high"]),
                 _figure(line["retained"]),
                 _figure(line["seconds"]),
-                *(str(line[count]) for count in ("n", "undefined", "failed")),
+                *(str(line[count]) for count in ("n", "undefined", "failed", "flagged")),
             ]
             for line in lines.sort_values("rank", kind="stable").to_dict("records")
             # A method and a metric that were added to the folder apart may never have met.

@@ -10,12 +10,13 @@ import pydantic
 
 from mechattr.core import storage
 from mechattr.core.example import Example, Span
-from mechattr.core.readouts import DEFAULT_READOUT, AnyOf, Readout, UnnamedReadout
+from mechattr.core.readouts import DEFAULT_READOUT, AnyOf, Readout
 from mechattr.rows.cells import Cells
 from mechattr.rows.columns import Wanted, column_key, usual_column
 from mechattr.rows.labels import as_label
 from mechattr.rows.rationales import rationale
 from mechattr.runs.templates import Slot, answer_from, columns_of, filled, text_from
+from mechattr.support import defaults
 from mechattr.support.errors import MechattrError
 from mechattr.support.settings import Count, Settings
 from mechattr.text.chats import is_chat
@@ -38,15 +39,11 @@ class Request:
 
 
 def digest(request: Request | Example) -> str:
-    """A row that asks for nothing newer has the digest that it had in version 1."""
     if isinstance(request, Example):
-        content = storage.without_additions(storage.example_content(request))
+        content = storage.example_content(request)
     else:
         content = {key: value for key, value in vars(request).items() if key != "repeat"}
-    asked = {
-        k: value for k, value in content.items() if k not in ("label", "pair") or value is not None
-    }
-    text = json.dumps(asked, sort_keys=True, default=repr)
+    text = json.dumps(content, sort_keys=True, default=repr)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
@@ -59,7 +56,8 @@ class Task(Settings):
     never perturbed. `target` and `foil` are templates too; with no target, the model's own answer
     is explained. `gold_column` holds a rationale: pieces of the explained text, their characters,
     or a 0 or 1 for each word. `label` is a template for the right answer, and `reply` the words
-    that a chat's answer begins with. `pair` is a template for a classifier's second sentence.
+    that a chat's answer begins with. `pair` is a template for a classifier's second sentence. The
+    `readout` has the default of `model.example`.
     """
 
     text_column: str | None = None
@@ -70,16 +68,15 @@ class Task(Settings):
     label: str | None = None
     chat: bool = False
     reply: str | None = None
-    max_tokens: Count = 4
+    max_tokens: Count = defaults.SHORT_ANSWER
     temperature: Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)] = 0.0
-    readout: Readout = DEFAULT_READOUT
+    readout: Readout | None = None
     seed: int = 0
     pair: str | None = None
 
     def __post_init__(self) -> None:
-        is_unnamed = isinstance(self.readout, UnnamedReadout)
         super().__post_init__()
-        if is_unnamed:  # Validation has made it a plain string.
+        if self.readout is None and self.foil is None:  # With a foil, it depends on the row.
             object.__setattr__(self, "readout", DEFAULT_READOUT)
         if self.text_column and self.template:
             raise MechattrError("Give a text column or a template, not both.")

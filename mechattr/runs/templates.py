@@ -4,11 +4,11 @@ import string
 from typing import Any, NamedTuple
 
 from mechattr.core.example import Span
-from mechattr.rows.cells import Cells
+from mechattr.rows.cells import Cells, require_apart
 from mechattr.rows.columns import column_key
 from mechattr.support.errors import MechattrError
 
-EXPLAIN = "explain"
+EXPLAIN, JOINED = "explain", "joined"
 
 
 class Slot(NamedTuple):
@@ -21,9 +21,8 @@ def parts_of(template: str) -> list[tuple[str, str | None, str | None]]:
     """Each literal text, with the column and the mark that follow it."""
     try:
         parts = list(string.Formatter().parse(template))
-        if all(
-            name is None or (name and mark in ("", EXPLAIN) and not c) for _, name, mark, c in parts
-        ):
+        marks = ("", EXPLAIN, JOINED)
+        if all(name is None or (name and mark in marks and not c) for _, name, mark, c in parts):
             return [(literal, name and column_key(name), mark) for literal, name, mark, _ in parts]
     except ValueError:
         pass
@@ -63,3 +62,14 @@ def answer_from(template: str, cells: Cells) -> Any:
     """A cell that stands alone keeps its spaces. Any other template has spaces of its own."""
     column = sole_column(template)
     return cells.answer(column) if column else filled(template, cells)[0]
+
+
+def require_space(template: str | None, prompt: object, answer: object, name: str) -> None:
+    """Unless the template of a target or a foil says how it joins the prompt."""
+    literal, column, mark = next(iter(parts_of(template or "")), ("", None, None))
+    if column and not literal and mark != JOINED:
+        remedy = (
+            f"Give --{name} ' {{{column}}}' to add one, or --{name} '{{{column}:{JOINED}}}' if "
+            f"that is meant. In ma.Task, it is `{name}`."
+        )
+        require_apart(prompt, answer, name, remedy)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from mechattr.core.example import Example
+from mechattr.core.readouts import Readout
 from mechattr.runtime import generation
 from mechattr.runtime.sweeps import Sweep, pending, together, whole_logits
 from mechattr.runtime.view import View
@@ -12,12 +13,12 @@ from mechattr.text.targets import Answer
 
 
 def predicted_classes(
-    view: View, prompts: Sequence[Example], foils: Sequence[Answer | None]
+    view: View, prompts: Sequence[Example], foils: Sequence[Answer | None], readout: Readout | None
 ) -> list[Example]:
     sweeps = (pending(Sweep(prompt, read=whole_logits, at=[prompt.read_at])) for prompt in prompts)
     found = zip(prompts, together(sweeps).result(view), foils, strict=True)
     return [
-        targets.with_class(view.adapter, prompt, int(logits.argmax()), foil)
+        targets.with_class(view.adapter, prompt, int(logits.argmax()), foil, readout)
         for prompt, logits, foil in found
     ]
 
@@ -29,11 +30,12 @@ def continuations(
     max_tokens: int,
     temperature: float,
     seeds: Sequence[generation.Seed],
+    readout: Readout | None,
 ) -> list[Example]:
     outputs = generation.generate(view, prompts, max_tokens, temperature, seeds)
     adapter, done = view.adapter, []
     for prompt, ids, foil in zip(prompts, outputs, foils, strict=True):
-        example = targets.with_answer(adapter, prompt, ids, foil)
+        example = targets.with_answer(adapter, prompt, ids, foil, readout)
         targets.warn_of_split_space(adapter, example, generated=True)
         done.append(dataclasses.replace(example, cut_off=ids[-1] not in adapter.stop_ids))
     return done

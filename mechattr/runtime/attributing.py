@@ -12,7 +12,7 @@ from mechattr.runtime.checks import check, require_model
 from mechattr.runtime.model import Model, as_examples
 from mechattr.support.errors import MechattrError, warn
 from mechattr.support.progress import progress
-from mechattr.support.settings import Settings, describe
+from mechattr.support.settings import Settings, describe, spelled_out
 
 Method = Callable[[Model, Example], Attribution]
 Call = TypeVar("Call", bound=Callable[..., Attribution])
@@ -45,6 +45,7 @@ def attribute_as(
         if result.method == "custom":
             result.method = name
         result.origin = result.origin or model.origin()
+        result.settings = result.settings or spelled_out(method)
     return results
 
 
@@ -114,6 +115,7 @@ class BatchedMethod(Settings):
 
 def _sign(result: Attribution, method: object, model: Model, forward: int, backward: int) -> None:
     result.method, result.origin = describe(method), model.origin()
+    result.settings = spelled_out(method)
     result.checks |= {"forward": forward, "backward": backward}
     if not result.scores.any():
         result.flags += ("all scores are zero",)

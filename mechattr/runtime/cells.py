@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from jaxtyping import Int
@@ -15,6 +15,7 @@ from mechattr.core.example import Example, Rival, Shortened
 from mechattr.core.intervention import Edit, Place
 from mechattr.core.site import Site
 from mechattr.runtime.batch import Batch, Part
+from mechattr.runtime.recoding import owner_of
 from mechattr.runtime.view import View
 
 
@@ -61,6 +62,8 @@ def located(view: View, batch: Batch) -> list[list[Cells]]:
         edits = (*view.intervention.edits, *part.edits.edits)
         for turn, (edit, run) in enumerate(zip(edits, _runs(view, edits), strict=True)):
             positions, moved = _followed(edit, part.example)
+            if _skips_first(view, edit):
+                moved = moved.where(positions > 0, -1)
             order = ((moved >= batch.offset) & (moved < part.stop)).nonzero()[:, 0]
             if len(order):
                 columns = moved[order] - batch.offset
@@ -69,24 +72,22 @@ def located(view: View, batch: Batch) -> list[list[Cells]]:
     return [joined[key] for key in sorted(joined, key=lambda key: key[:2])]
 
 
+def _skips_first(view: View, edit: Edit) -> bool:
+    """Steering adds the same wherever it acts, so it does not rest on the values there."""
+    is_site = isinstance(edit.site, Site)
+    return is_site and edit.kind != "steer" and cast(Site, edit.site).skips_first_position(view)
+
+
 def _runs(view: View, edits: Sequence[Edit]) -> list[int]:
-    """Edits of one dictionary are a run until something else edits its hook point."""
+    """Edits with one owner are a run until something else edits their hook point."""
     layout, runs = view.adapter.layout, list(range(len(edits)))
-    bases = [getattr(edit.site, "basis", None) for edit in edits]
-    owners = [
-        basis and (basis.owner, edit.comes_first) for basis, edit in zip(bases, edits, strict=True)
-    ]
+    owners = [owner_of(edit) for edit in edits]
     latest: dict[object, int] = {}
     for turn, edit in enumerate(edits if any(owners) else ()):
         points = [layout.point(name) for name in edit.site.names(layout).values()]
-        previous, *others = {latest.get(point) for point in points}
-        if (
-            owners[turn]
-            and previous is not None
-            and not others
-            and owners[previous] == owners[turn]
-        ):
-            runs[turn] = runs[previous]
+        earlier = {runs[latest[point]] for point in points if point in latest}
+        if owners[turn] and len(earlier) == 1 and owners[min(earlier)] == owners[turn]:
+            runs[turn] = min(earlier)
         latest.update(dict.fromkeys(points, turn))
     return runs
 

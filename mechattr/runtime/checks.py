@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import torch
 
-from mechattr.core.example import Counterfactual, Example
+from mechattr.core.example import Example
 from mechattr.core.intervention import NO_EDITS, Intervention, Reach
-from mechattr.core.readouts import Readout, UnnamedReadout, readout_name, reads_tokens
+from mechattr.core.readouts import readout_name, reads_tokens
 from mechattr.core.site import Site
 from mechattr.runtime import passes
 from mechattr.runtime.batch import Batch, Part
 from mechattr.runtime.sweeps import clean_logits
 from mechattr.runtime.view import View
-from mechattr.support.errors import MechattrError, QuestionWarning, warn
+from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
 from mechattr.text.prompts import is_spelled_alike
 
@@ -28,7 +28,7 @@ def require_model(model: object) -> None:
 def check(model: View, example: Example) -> None:
     """Raise unless the model, with its hooks, can explain `example` by teacher forcing."""
     require_model(model)
-    if isinstance(example, Counterfactual) and not example.targets:
+    if isinstance(example, Example) and example.owner and not example.targets:
         raise MechattrError(
             "A counterfactual is only a prompt. To explain it, use example.swapped(), which has "
             "the example's target."
@@ -53,9 +53,11 @@ def check_site(model: View, examples: Sequence[Example], site: Site) -> None:
         site.basis.vet(model, examples)
 
 
-def check_first_position(model: View, example: Example, site: Site) -> None:
-    if site.basis is not None and site.position_indices(example)[0] == 0:
-        site.basis.vet_first_position(model, site)
+def where_it_fits(model: View, site: Site) -> Site:
+    """Without the first position, if the site names none and its dictionary misfires there."""
+    if not site.skips_first_position(model):
+        return site
+    return site.at_positions("after_first" if site.positions is None else "prompt_after_first")
 
 
 def require_own(model: View, example: Example) -> None:
@@ -80,8 +82,6 @@ def check_edits(model: View, example: Example, more: Intervention = NO_EDITS) ->
             edit.site.require_seen(example)
             if edit.site.basis is not None:
                 edit.site.basis.vet(model, [example])
-                if edit.kind not in ("steer", "patch"):  # These hardly rest on the values there.
-                    check_first_position(model, example, edit.site)
     reach = more.reach if more.edits else model.reach
     if reach > Reach.POSITION and not model.adapter.is_classifier:
         _check_causal(model.with_edits(model.intervention + more), example)
@@ -107,26 +107,29 @@ def _check_causal(view: View, example: Example) -> None:
             )
 
 
-def explained(model: View, example: Example, readout: Readout | None = None) -> Example:
-    """The example with a method's own `readout`, if it has one.
-
-    If that leaves a decoder's plain logit, which nobody asked for, it warns: once for each model.
-    """
-    example, adapter = example.reading(readout), model.adapter
-    is_plain = isinstance(example.readout, UnnamedReadout) and not example.has_foil
-    if is_plain and not adapter.is_classifier and not adapter.warned_of_plain_logit:
-        warn(
-            "This explains the target's plain logit. Much of that is shared by all tokens, so the "
-            "scores may be the same for any answer. Give readout='log_odds' or a foil, or use "
-            "ma.explain. To keep the logit, name it: readout='logit'.",
-            QuestionWarning,
+def require_one_question(examples: Sequence[Example]) -> None:
+    """Raise unless the scores of these examples can be averaged."""
+    kinds = {_kind_of_score(example): example for example in examples}
+    if len(kinds) > 1:
+        (one, first), (other, second), *_ = kinds.items()
+        raise MechattrError(
+            f"These examples cannot be averaged: {first.prompt!r} reads {one}, and "
+            f"{second.prompt!r} {other}. Give all the same readout, and a foil to all or to none."
         )
-        adapter.warned_of_plain_logit = True
-    return example
 
 
-def unheeded(example: Example) -> tuple[str, ...]:
-    """The flag of a method that has a measure of its own, if the example asks for more."""
+def _kind_of_score(example: Example) -> str:
+    if not isinstance(example.readout, str):
+        return "a function" if example.readout_site is None else "a site"
+    if not example.has_foil:
+        return f"the {example.readout}"
+    # These two differences are the same number, where each answer is one token.
+    is_odds = example.readout in ("logit", "log_prob")
+    return f"the {'log_prob' if is_odds else example.readout} less a foil's"
+
+
+def require_prediction(example: Example) -> None:
+    """For a method that has a measure of its own: raise if the example asks something else."""
     if example.readout_site is not None:
         raise MechattrError(
             f"This method measures the prediction, so it cannot explain {example.readout_site}. "
@@ -137,8 +140,11 @@ def unheeded(example: Example) -> tuple[str, ...]:
             "This method compares distributions over rival answers, and this model's outputs each "
             "stand alone. Use Occlusion, Perturbation or a gradient method."
         )
-    question = question_beyond_target(example)
-    return (f"it ignores {question}, which Occlusion would explain",) if question else ()
+    if question := question_beyond_target(example):
+        raise MechattrError(
+            f"This method measures the prediction, so it cannot explain {question}. Leave that "
+            "out, or use Occlusion, Perturbation or a gradient method."
+        )
 
 
 def question_beyond_target(example: Example) -> str | None:

@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from mechattr.core.site import Site, fit
 from mechattr.runtime import rerouting
 from mechattr.runtime.batch import Batch, Sources
 from mechattr.runtime.cells import Cells
-from mechattr.runtime.recoding import Apply, Recoding
+from mechattr.runtime.recoding import Apply, Recoding, owner_of
 from mechattr.runtime.sources import source_run
 from mechattr.runtime.view import View
 from mechattr.support.errors import MechattrError
@@ -44,6 +44,8 @@ def hooks(
         if isinstance(site, Rerouting):
             yield from rerouting.hooks(view, batch, groups, group, sources, keep_graph)
             continue
+        # A patch that comes first still follows the taps, so no gradient passes through it.
+        order = {"first": edit.comes_first, "last": edit.comes_first and edit.source is not None}
         for layer, name in site.names(layout).items():
             point = NamedPoint(name, layout.points[name])
             if not isinstance(site, Site):
@@ -60,12 +62,12 @@ def hooks(
             if site.basis is None:
                 features = site.features and torch.tensor(site.feature_indices(layout)).to(device)
                 for step in steps:
-                    yield Hook(name, functools.partial(step, features=features), edit.comes_first)
+                    yield Hook(name, functools.partial(step, features=features), **order)
                 continue
-            key = name, group[0].run, site.basis.owner, edit.comes_first
+            key = name, group[0].run, owner_of(edit)
             if key not in recodings:
                 recodings[key] = Recoding(layout)
-                yield Hook(name, recodings[key], first=edit.comes_first)
+                yield Hook(name, recodings[key], **order)
             recodings[key].add(site, steps)
 
 
@@ -122,7 +124,7 @@ def _step(
         heads = None if site.heads is None else site.head_indices(view.adapter.layout)
         index = _index([cells for cells, _ in members], heads)
 
-    def apply(x: Tensor, features: Tensor | None) -> Tensor | None:
+    def applied(x: Tensor, features: Tensor | None) -> Tensor | None:
         if site.is_raw and site.positions is not None and x.shape[1] != width:
             raise MechattrError(
                 f"{point.name} is {list(x.shape)}: its second axis is not positions."
@@ -137,7 +139,28 @@ def _step(
         site.by_position(edited)[index] = new
         return edited
 
-    return apply
+    def within_the_mask(x: Tensor, features: Tensor | None) -> Tensor | None:
+        if (edited := applied(x, features)) is None:
+            return None
+        seen = _keys_seen(view, batch).to(x.device)
+        is_hidden = torch.arange(x.shape[-1], device=x.device) >= seen
+        if edit.kind == "function" and (is_hidden & (edited != x)).any():
+            # It may have counted the hidden keys too, so each query is shown its own alone.
+            for count in seen.unique().tolist():
+                own = cast(Tensor, applied(x[..., :count], features))
+                edited = torch.cat([own, x[..., count:]], dim=-1).where(seen == count, edited)
+        if site.kind == "attn_scores":  # A sliding window hides more.
+            is_hidden = is_hidden | (x < torch.finfo(x.dtype).min / 2)
+        return x.where(is_hidden, edited)
+
+    return within_the_mask if site.has_keys and edit.keeps_mask else applied
+
+
+def _keys_seen(view: View, batch: Batch) -> Tensor:
+    """How many of the first keys each query sees. It broadcasts to [row, head, query, key]."""
+    if view.adapter.is_causal:
+        return torch.arange(batch.offset + 1, batch.stop + 1)[:, None]
+    return torch.tensor(batch.lengths)[:, None, None, None]
 
 
 def _index(members: Sequence[Cells], heads: list[int] | None) -> tuple[Any, ...]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mechattr.adapters.capabilities import Capability
 from mechattr.adapters.hooks import Hook
+from mechattr.adapters.undo import Undo
 from mechattr.core.example import Example
 from mechattr.core.intervention import NO_EDITS, Intervention
 from mechattr.core.site import UNEMBED_INPUT, Site
@@ -133,7 +134,10 @@ class Trace:
         if self.final is not None:
             # Each value reads its own final state: go back through the unembedding only once.
             outputs, (seed,) = self.final, pull_back(self.values, [self.final], seed)
-            shares = by_row[:, self.owners, :, None]
+            # What remains of a longer foil counts for its example's last target.
+            lasts = torch.tensor([len(example.targets) - 1 for example in self.examples])
+            targets = torch.arange(outputs.shape[1]).minimum(lasts[self.owners // variants, None])
+            shares = by_row[:, self.owners[:, None], targets, None]
         shares, inputs = shares.to(seed.device), list(self.taps.values())
 
         def run(some: slice) -> Any:
@@ -202,7 +206,8 @@ def trace(
     hooks = [*rules.hooks, *map(taps.hook, names)]
     if view.allows(Capability.UNEMBEDDING) and not any(part.site for part in parts):
         hooks.append(Hook(UNEMBED_INPUT, final.append, watches=True))
-    with differentiable(), view.adapter.frozen():
+    with differentiable(), view.adapter.lock, Undo() as undo, undo:
+        view.adapter.freeze(undo)
         outputs = passes.outputs(view, batch, hooks, rules=rules.context, keep_graph=keep_graph)
         with rules.context if rules.covers_readout and rules.context else contextlib.nullcontext():
             read = [
@@ -210,11 +215,10 @@ def trace(
                 for sequence, own, owner in zip(sequences, outputs, owners, strict=True)
             ]
         most = max(len(example.targets) for example in examples)
-        padded = [torch.nn.functional.pad(own, (0, most - own.shape[1])) for own in read]
-        for index, rival in zip(with_foils, padded[len(examples) :], strict=True):
-            is_paired = torch.arange(most, device=rival.device) < len(examples[index].whole_foil)
-            padded[index] = padded[index] - rival.where(is_paired, 0)
-        values = finite(torch.cat(padded[: len(examples)]))
+        for index, rival in zip(with_foils, read[len(examples) :], strict=True):
+            read[index] = read[index] - rival @ examples[index].pairing.T.to(rival)
+        padded = [torch.nn.functional.pad(x, (0, most - x.shape[1])) for x in read[: len(examples)]]
+        values = finite(torch.cat(padded))
     rows = torch.tensor(owners)[:, None] * len(variants) + torch.arange(len(variants))
     last = final[0] if final and final[0].requires_grad else None
     found = {name: taps.found[name] for name in names}

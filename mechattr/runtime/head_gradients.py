@@ -16,6 +16,7 @@ from torch import Tensor
 
 from mechattr.adapters.capabilities import Capability
 from mechattr.adapters.hooks import Hook
+from mechattr.adapters.undo import Undo
 from mechattr.core.example import Example
 from mechattr.core.site import hook_name
 from mechattr.runtime import passes
@@ -99,7 +100,8 @@ def _one_pass(view: View, batch: Batch, points: Mapping[int, str], rules: Rules)
     taps = Taps()
     cuts = [hook for layer in points for hook in _stay_in_position(layer, batch.offset)]
     hooks = [*rules.hooks, *cuts, *map(taps.hook, points.values())]
-    with differentiable(), view.adapter.frozen():
+    with differentiable(), view.adapter.lock, Undo() as undo, undo:
+        view.adapter.freeze(undo)
         logits = batch.split(passes.run(view, batch, hooks, rules=rules.context))
         pairs = zip(batch.parts, logits, strict=True)
         values = finite(torch.cat([part.example.read(own)[0] for part, own in pairs]))

@@ -8,6 +8,7 @@ import torch
 
 from mechattr.adapters.loading import load_hooked
 from mechattr.runtime.model import Model
+from mechattr.support import defaults
 
 
 def load(
@@ -15,7 +16,7 @@ def load(
     *,
     device: str | torch.device | None = None,
     device_map: str | Mapping[str, Any] | None = None,
-    dtype: str | torch.dtype = "float32",
+    dtype: str | torch.dtype = defaults.DTYPE,
     revision: str | None = None,
     trust_remote_code: bool = False,
     batch_size: int | None = None,

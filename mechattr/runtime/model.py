@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mechattr.adapters.adapter import Hooked
 from mechattr.adapters.loading import adapt
-from mechattr.core.example import Counterfactual, Example, Piece
+from mechattr.core.example import Example, Piece
 from mechattr.core.intervention import Edits, Intervention, as_intervention
 from mechattr.core.readouts import Readout
 from mechattr.core.site import Site, Sites, as_sites
@@ -21,6 +21,7 @@ from mechattr.runtime.probes import PROBES
 from mechattr.runtime.shortcuts import Shortcuts, report
 from mechattr.runtime.sweeps import clean_logits
 from mechattr.runtime.view import View
+from mechattr.support import defaults
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import finite
 from mechattr.text import annotations, prompts, targets
@@ -39,7 +40,7 @@ def as_examples(examples: Examples) -> list[Example]:
 
 
 def _with_question(example: Example) -> Example:
-    if isinstance(example, Counterfactual) and not example.targets:
+    if isinstance(example, Example) and example.owner and not example.targets:
         return example.owner.swapped()
     return example
 
@@ -107,9 +108,10 @@ class Model(View):
         """A prompt (text, ids or chat messages) with a target, by default the model's prediction.
 
         A decoder's `target` and `foil` are text or ids, and a classifier's are classes; either may
-        be an `ma.any_of`. `readout` is "logit" (the default), "log_odds", "log_prob",
-        "probability", "kl", a function from [row, vocab] logits to [row], or a site, whose
-        activations are summed. Each of `spans` and `gold` is a piece of the prompt, its (start,
+        be an `ma.any_of`. `readout` is "log_odds", "log_prob", "probability", "logit", "kl", a
+        function from [row, vocab] logits to [row], or a site, whose activations are summed. By
+        default it is the log of the target's odds: against every other answer, or against the
+        whole foil. Each of `spans` and `gold` is a piece of the prompt, its (start,
         end) characters, or a `range` of positions.
 
         A classifier takes a second sentence as `pair`; the two are the spans "first" and "second".
@@ -121,22 +123,22 @@ class Model(View):
             if isinstance(counterfactual, str):
                 counterfactual = prompts.Pair(counterfactual, pair)
         example = annotations.with_gold(self._encode(prompt, spans, readout), gold)
-        annotations.warn_of_characters(prompt, [gold] if isinstance(gold, str | range) else gold)
+        annotations.require_no_characters(prompt, [gold] if isinstance(gold, str | range) else gold)
         if id is not None:
             example = dataclasses.replace(example, id=str(id))
         if counterfactual is not None:
             example = annotations.with_counterfactual(adapter, example, counterfactual)
         if adapter.is_classifier:
             if target is None:
-                return answers.predicted_classes(self, [example], [foil])[0]
-            return targets.with_class(adapter, example, target, foil)
+                return answers.predicted_classes(self, [example], [foil], readout)[0]
+            return targets.with_class(adapter, example, target, foil, readout)
         if target is None:
-            return self.generate(example, max_tokens=1, foil=foil)
-        example = targets.with_answer(adapter, example, target, foil)
+            return self.generate(example, max_tokens=1, foil=foil, readout=readout)
+        example = targets.with_answer(adapter, example, target, foil, readout)
         targets.warn_of_split_space(adapter, example, generated=False)
         return example
 
-    def examples(self, rows: Any, *, encoding: str = "utf-8") -> list[Example]:
+    def examples(self, rows: Any, *, encoding: str = defaults.ENCODING) -> list[Example]:
         """An example for each row: a prompt, or a dict of the arguments of `example`.
 
         `rows` may also be any file or table that `ma.run` takes. Its column of text is the prompt,
@@ -145,7 +147,7 @@ class Model(View):
         made = []
         for number, row in enumerate(each_row(rows, encoding)):
             try:
-                arguments = arguments_of(row)
+                arguments = arguments_of(row, self.adapter.is_classifier)
                 try:
                     inspect.signature(self.example).bind(**arguments)
                 except TypeError as error:
@@ -159,7 +161,7 @@ class Model(View):
     def generate(
         self,
         prompt: list[str] | list[Example],
-        max_tokens: int = ...,
+        max_tokens: int | None = ...,
         *,
         temperature: float = ...,
         seed: int = ...,
@@ -171,7 +173,7 @@ class Model(View):
     def generate(
         self,
         prompt: Prompt,
-        max_tokens: int = ...,
+        max_tokens: int | None = ...,
         *,
         temperature: float = ...,
         seed: int = ...,
@@ -182,7 +184,7 @@ class Model(View):
     def generate(
         self,
         prompt: Any,
-        max_tokens: int = 16,
+        max_tokens: int | None = None,
         *,
         temperature: float | int = 0.0,
         seed: int = 0,
@@ -193,21 +195,27 @@ class Model(View):
         """Continue a prompt, or each of a list, and make the new tokens the targets.
 
         Decoding is greedy, or sampled from `seed` at a `temperature` above 0. It stops after EOS,
-        which is a target but not part of `output`. An `Example` stands for its prompt, and keeps
+        which is a target but not part of `output`, or after `max_tokens`: by default 64, or as many
+        as the context holds. An `Example` stands for its prompt, and keeps
         its spans and counterfactual. A prompt that is listed twice is sampled twice.
         """
         adapter = self.adapter
         if adapter.is_classifier:
             raise MechattrError("A classifier does not generate. Use model.example(text).")
-        if max_tokens < 1 or not 0 <= temperature < float("inf"):
+        if (max_tokens is not None and max_tokens < 1) or not 0 <= temperature < float("inf"):
             raise MechattrError("max_tokens must be at least 1, and temperature 0 or more.")
         several = isinstance(prompt, list | tuple) and any(
             isinstance(item, str | list | tuple | Example) or getattr(item, "ndim", 0)
             for item in prompt
         )
         starts = [self._encode(item, spans, readout) for item in (prompt if several else [prompt])]
+        if max_tokens is None:
+            room = adapter.cfg.n_ctx + 1 - max((start.n_prompt for start in starts), default=0)
+            max_tokens = min(defaults.WHOLE_ANSWER, room)
         seeds, foils = generation.seeds_for(starts, seed), [foil] * len(starts)
-        done = answers.continuations(self, starts, foils, max_tokens, float(temperature), seeds)
+        done = answers.continuations(
+            self, starts, foils, max_tokens, float(temperature), seeds, readout
+        )
         return done if several else done[0]
 
     def score(self, examples: Examples, *, grad: bool = False) -> Float[Tensor, "..."]:
@@ -333,7 +341,7 @@ class Model(View):
         self, prompt: Prompt, spans: Mapping[str, Piece] | None, readout: Readout | None
     ) -> Example:
         example = prompts.encode(self.adapter, prompt)
-        annotations.warn_of_characters(prompt, (spans or {}).values())
+        annotations.require_no_characters(prompt, (spans or {}).values())
         return annotations.with_spans(example.reading(readout), spans)
 
     def _rows(self, tokens: Any) -> tuple[Example, Tensor]:

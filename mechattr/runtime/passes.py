@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mechattr.adapters.adapter import Cache
 from mechattr.adapters.hooks import Hook
+from mechattr.adapters.undo import Undo
 from mechattr.core.example import Example
 from mechattr.core.intervention import Edit, Intervention, Reach
 from mechattr.core.site import EMBED, Site, layer_of
@@ -21,6 +22,7 @@ from mechattr.runtime.cells import located
 from mechattr.runtime.site_readouts import SiteReadouts
 from mechattr.runtime.sources import SourceRun, source_run
 from mechattr.runtime.view import View
+from mechattr.support.errors import MechattrError
 
 
 def run(
@@ -42,8 +44,10 @@ def run(
     if reads is not None:
         trimming = shortcuts.unembed_only_reads(view, reads)
         hooks += shortcuts.last_mlp_only_at_reads(view, reads, batch.stop - batch.offset, hooks)
-    with view.adapter.running([*trimming, *hooks], batch.first_layer):
+    with view.adapter.lock, Undo() as undo, undo:
+        silent = view.adapter.attach([*trimming, *hooks], batch.first_layer, undo)
         logits = _forward(view, batch, rules, counted)
+    _require_all_ran(silent)
     return logits if reads is None or trimming else shortcuts.at_reads(logits, reads)
 
 
@@ -96,8 +100,19 @@ def _run_as_far_as(view: View, batch: Batch, watchers: Sequence[Hook], keep_grap
     last = max(_depth(hook.name) for hook in watchers)
     hooks = [hook for hook in _edit_hooks(view, batch, keep_graph) if _depth(hook.name) <= last]
     hooks += [*watchers, shortcuts.finish_after(last)]
-    with view.adapter.running(hooks, batch.first_layer), contextlib.suppress(shortcuts.Finished):
-        _forward(view, batch, None, counted=True)
+    with view.adapter.lock, Undo() as undo, undo:
+        silent = view.adapter.attach(hooks, batch.first_layer, undo)
+        with contextlib.suppress(shortcuts.Finished):
+            _forward(view, batch, None, counted=True)
+    _require_all_ran(silent)
+
+
+def _require_all_ran(silent: set[str]) -> None:
+    if silent:
+        raise MechattrError(
+            f"{', '.join(sorted(silent))} did not run in this pass. Some points need a switch, "
+            "such as model.hooked.set_use_attn_result(True) for `result`."
+        )
 
 
 def record(

@@ -1,21 +1,32 @@
 """Edits of a dictionary's features, its error or a direction, at one hook point.
 
 The activation is encoded once, before all of them, and only the difference is decoded and added.
-So the error term is kept, and ablating two features in turn is ablating both.
+So the error term is kept, and ablating two features in turn is ablating both. Directions
+that are set to values are solved for together, since a shift along one moves any that leans on it.
 """
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from mechattr.core.address import Layout
 from mechattr.core.basis import Basis
+from mechattr.core.intervention import Edit
 from mechattr.core.site import Site
 
 Apply = Callable[..., Tensor | None]
 """From a batch's activation and the `features` to edit along its last axis, to the new one."""
+
+
+def owner_of(edit: Edit) -> Hashable:
+    """Neighbouring edits with the same owner share one `Recoding`. None is an edit of no basis."""
+    if (basis := getattr(edit.site, "basis", None)) is None:
+        return None
+    sets_a_direction = basis.role == "direction" and edit.kind not in ("steer", "function")
+    return ("directions", basis.heads) if sets_a_direction else basis.owner, edit.comes_first
 
 
 class Recoding:
@@ -28,12 +39,20 @@ class Recoding:
     def add(self, site: Site, steps: Sequence[Apply]) -> None:
         assert site.basis is not None
         features = None if site.features is None else site.feature_indices(self.layout)
-        self.steps[site.basis] += [(features, step) for step in steps]
+        basis = site.basis
+        if basis.role == "direction":  # `Direction.at` makes copies, whose edits follow in turn.
+            basis = next((own for own in self.steps if own.digest() == basis.digest()), basis)
+        self.steps[basis] += [(features, step) for step in steps]
 
     def __call__(self, x: Tensor) -> Tensor:
         owner = next(iter(self.steps)).owner
         vectors = owner.vectors(x)
         shifts = [self._shift(basis, vectors, x.shape[:2]) for basis in self.steps]
+        if owner.role == "direction" and len(shifts) > 1:
+            one = vectors.new_ones(1, 1)
+            units = torch.cat([basis.shift(vectors[:1], None, one) for basis in self.steps])
+            changes = (torch.stack(shifts) * units[:, None]).sum(dim=2).T
+            return owner.shifted(x, _along_each(units, changes) @ units)
         return owner.shifted(x, torch.stack(shifts).sum(dim=0))
 
     def _shift(self, basis: Basis, vectors: Tensor, cells: torch.Size) -> Tensor:
@@ -50,3 +69,14 @@ class Recoding:
             edited = step(new, own)
             new = new if edited is None else edited
         return basis.shift(vectors, chosen, (new - old).flatten(0, 1))
+
+
+def _along_each(
+    units: Float[Tensor, "direction width"], changes: Float[Tensor, "cell direction"]
+) -> Float[Tensor, "cell direction"]:
+    """How far to move along each direction, so that those edited at a cell change as asked."""
+    gram = units @ units.T
+    patterns, which = (changes != 0).unique(dim=0, return_inverse=True)
+    both = patterns[:, :, None] & patterns[:, None]
+    inverses = torch.linalg.pinv(gram.where(both, torch.eye(len(gram)).to(gram)), hermitian=True)
+    return (inverses[which] @ changes[..., None])[..., 0]

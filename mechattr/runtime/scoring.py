@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechattr.adapters.undo import Undo
 from mechattr.core.example import Example
 from mechattr.core.intervention import NO_EDITS, Intervention
 from mechattr.runtime.checks import check_edits
@@ -25,10 +26,10 @@ def scores(view: View, examples: Sequence[Example], grad: bool) -> Float[Tensor,
     if not examples:
         return torch.zeros(0)
     order = _shortest_first(examples)
-    with contextlib.ExitStack() as stack:
+    recording = differentiable() if grad else contextlib.nullcontext()
+    with recording, view.adapter.lock if grad else contextlib.nullcontext(), Undo() as undo, undo:
         if grad:
-            stack.enter_context(differentiable())
-            stack.enter_context(view.adapter.frozen())
+            view.adapter.freeze(undo)
         waiting = (totals(examples[index]) for index in order)
         found = torch.cat(list(results(view, waiting, grad, kl_from=view.with_edits(NO_EDITS))))
         if grad and not found.requires_grad:

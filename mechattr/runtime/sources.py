@@ -1,6 +1,7 @@
 """Which run of a counterfactual an edit takes its values from."""
 
 import functools
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from mechattr.core.edges import Rerouting
@@ -12,7 +13,9 @@ from mechattr.runtime.view import View
 
 @dataclass(frozen=True)
 class SourceRun:
-    prompt: Example
+    prompt: Example = field(compare=False)
+    which: Hashable
+    """The same for every copy of the prompt, so that they share their passes."""
     under: tuple[Edit, ...] = ()
     first: bool = False
     """Each activation is taken before the edits at its own point, which then act on the patch."""
@@ -30,13 +33,14 @@ def source_run(view: View, part: Part, edit: Edit) -> SourceRun | None:
     prompt = part.example.whole.counterfactual
     if edit.source is None or prompt is None:
         return None
+    which = id(prompt.tokens), tuple(prompt.spans.items())
     if edit.source == "plain":
-        return SourceRun(prompt)
+        return SourceRun(prompt, which)
     every = (*view.intervention.edits, *part.edits.edits)
     under = tuple(other for other in every if other.source is None and other.variants is None)
     if not isinstance(edit.site, Rerouting):
-        return SourceRun(prompt, under, first=True)
+        return SourceRun(prompt, which, under, first=True)
     sequence = part.example if isinstance(part.example, Rival) else part.example.whole
     answer = tuple(sequence.tokens[sequence.n_prompt :].tolist())
     under = tuple(other for other in under if not other.of_tokens)
-    return SourceRun(prompt, under, answer=answer, asked_by=sequence)
+    return SourceRun(prompt, which, under, answer=answer, asked_by=sequence)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -88,20 +87,22 @@ def results(
 
 
 def contrast(
-    example: Example, targets: slice, of: Callable[[Example], Pending[Tensor]]
+    example: Example, targets: slice, of: Callable[[Example, slice], Pending[Tensor]]
 ) -> Pending[Tensor]:
-    """`of(example)`, as [variant, target]. A whole foil is another sequence, and is subtracted."""
+    """`of(example, targets)`, as [variant, target], less the same for a whole foil's sequence."""
     if not example.whole_foil:
-        return of(example)
-    if not example.whole_foil[targets]:  # These targets are past the foil's end.
-        return of(example.without_foil())
+        return of(example, targets)
+    pairing = example.pairing[targets]
+    if not (counted := pairing.any(dim=0).nonzero()[:, 0].tolist()):  # Past the foil's end.
+        return of(example.without_foil(), targets)
+    rivals = slice(counted[0], counted[-1] + 1)
 
     def subtract(both: list[Tensor]) -> Tensor:
         own, rival = both
-        is_paired = torch.arange(len(example.targets))[targets] < len(example.whole_foil)
-        return own - rival.where(is_paired.to(own.device), 0)
+        return own - rival @ pairing[:, rivals].T.to(rival)
 
-    return together([of(example.without_foil()), of(example.rival())]).then(subtract)
+    both = [of(example.without_foil(), targets), of(example.rival(), rivals)]
+    return together(both).then(subtract)
 
 
 def readouts(
@@ -111,7 +112,7 @@ def readouts(
     under: Intervention = NO_EDITS,
 ) -> Pending[Tensor]:
     """The explained quantity, as [variant, target]."""
-    return contrast(example, targets, lambda one: pending(Sweep(one, edits, None, targets, under)))
+    return contrast(example, targets, lambda one, own: pending(Sweep(one, edits, None, own, under)))
 
 
 def readout_of(

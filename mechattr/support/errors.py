@@ -8,6 +8,9 @@ from collections.abc import Iterable
 class MechattrError(Exception):
     """Something that the caller can put right. The message names the cause and the way out."""
 
+    def __str__(self) -> str:
+        return inert(super().__str__())
+
 
 class MechattrWarning(UserWarning):
     """A result was returned, but something about it should be known before it is trusted."""
@@ -18,7 +21,7 @@ class QuestionWarning(MechattrWarning):
 
 
 def warn(message: str, category: type[MechattrWarning] = MechattrWarning) -> None:
-    warnings.warn(message, category, stacklevel=3)
+    warnings.warn(inert(message), category, stacklevel=3)
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> MechattrError:
@@ -32,3 +35,8 @@ def unknown(what: str, name: object, known: Iterable[str]) -> MechattrError:
 def printable(text: str) -> str:
     """With half of a character, which no file or terminal can hold, written as its escape."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def inert(text: str) -> str:
+    """Control characters in a user's text must not drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)

@@ -10,6 +10,12 @@ PathLike = str | os.PathLike[str]
 DRAFTS = ".mechattr-*.part"
 
 
+def public_name(name: str) -> str:
+    """Of a file or folder, the last component. Results are shared, and paths are private."""
+    is_path = os.path.isabs(name) or os.path.exists(name)
+    return os.path.basename(os.path.abspath(name)) if is_path else name
+
+
 def check_writable(path: PathLike) -> None:
     """Raise now if writing `path` would fail later, after the long work."""
     file = Path(path)

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import os
 import re
 from typing import Annotated, Any, cast, get_type_hints
 
 import pydantic
 
 from mechattr.support.errors import MechattrError
+from mechattr.support.files import public_name
 
 Count = Annotated[int, pydantic.Field(ge=1)]
 Share = Annotated[float, pydantic.Field(gt=0, le=1)]
@@ -48,16 +50,21 @@ def with_settings(thing: Any, **changes: object) -> Any:
     return dataclasses.replace(thing, **changes)
 
 
-def describe(thing: Any) -> str:
+def spelled_out(thing: Any) -> str | None:
+    """With every setting, so that it keeps its meaning when a default changes."""
+    return describe(thing, every=True) if dataclasses.is_dataclass(thing) else None
+
+
+def describe(thing: Any, every: bool = False) -> str:
     """A name with the settings that differ from the defaults: `GradELLM(layers=2)`."""
     if not dataclasses.is_dataclass(thing):
         if hasattr(thing, "__name__"):
             return thing.__name__
         return type(thing).__name__ if callable(thing) else _lasting_repr(thing)
     changed = ", ".join(
-        f"{field.name}={describe(getattr(thing, field.name))}"
+        f"{field.name}={describe(getattr(thing, field.name), every)}"
         for field in dataclasses.fields(thing)
-        if field.repr and _differs(getattr(thing, field.name), field.default)
+        if field.repr and (every or _differs(getattr(thing, field.name), field.default))
     )
     return f"{type(thing).__name__}({changed})" if changed else type(thing).__name__
 
@@ -69,7 +76,7 @@ def _differs(value: Any, default: Any) -> bool:
 def _lasting_repr(thing: object) -> str:
     """The same in every process: with no address, and a set in order."""
     if isinstance(thing, str):
-        return repr(thing)
+        return repr(public_name(thing) if os.path.isabs(thing) and os.path.isdir(thing) else thing)
     if isinstance(thing, set | frozenset) and not all(isinstance(x, int) for x in thing):
         return "{" + ", ".join(sorted(map(_lasting_repr, thing))) + "}"
     return _ADDRESS.sub("", _FUNCTION.sub(r"\1", repr(thing)))

@@ -17,6 +17,9 @@ from mechattr.support.errors import MechattrError, QuestionWarning, warn
 from mechattr.text.chats import Chat, is_chat, markers_in, render_chat
 
 _PLAIN_WORD = re.compile(r"\s*[A-Za-z]+")  # Which no tokenizer normalises beyond its case.
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+_NO_SPACE = re.compile(r"\S*")
+_CHARACTERS_AT_ONCE = 2**16
 _WORDS_COMPARED = 8
 _ROOM_IN_A_PIECE = 8
 
@@ -62,8 +65,33 @@ def encode(adapter: Adapter, prompt: Prompt) -> Example:
         return example
     ids = as_ids(adapter, prompt, "prompt")
     adapter.check_fits(len(ids), "The prompt")
+    _require_unpadded(adapter, ids)
     text, offsets = _decode(adapter, [], ids, "")
     return _prompt(adapter, ids, text, offsets, [False] * len(ids))
+
+
+def _require_unpadded(adapter: Adapter, ids: list[int]) -> None:
+    """One row of a padded batch comes without its mask, so the model would read the padding.
+
+    Decoders are often padded with EOS, which may be their BOS too. One BOS is no padding, and nor
+    is the EOS that ends a classifier's text. A decoder's head skips padding on the right by itself.
+    """
+    tokenizer = adapter.tokenizer
+    if tokenizer is None:
+        return
+    bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
+    pads = {tokenizer.pad_token_id, eos}
+    left, right = (list(itertools.takewhile(pads.__contains__, x)) for x in (ids, ids[::-1]))
+    is_padded = left not in ([], [bos])
+    if not adapter.is_classifier:
+        is_padded |= bool(right)
+    elif not adapter.is_causal:
+        is_padded |= right not in ([], [eos])
+    if is_padded and len(left) < len(ids):
+        raise MechattrError(
+            "These ids begin or end in padding, which the model would read as text. Give the text, "
+            "or the ids without it, as in ids[attention_mask.bool()]."
+        )
 
 
 def _pair(adapter: Adapter, pair: Pair) -> Example:
@@ -101,7 +129,7 @@ def in_pieces(adapter: Adapter, prompt: Prompt) -> list[Example]:
     """A text of any length as examples that fit the context. A blank one gives none."""
     if not isinstance(prompt, str):
         return [encode(adapter, prompt)]
-    _, offsets = _tokenize(adapter, prompt, add_special=False)
+    _, offsets = _tokenize(adapter, prompt, add_special=False, any_length=True)
     # A piece gets special tokens of its own, and may be tokenised a little differently.
     size = max(1, adapter.cfg.n_ctx - _ROOM_IN_A_PIECE)
     cuts = [0, *(start for start, _ in offsets[size::size]), len(prompt)]
@@ -123,6 +151,13 @@ def bare(ids: Sequence[int], targets: Sequence[int] = ()) -> Example:
         foils=(NO_FOIL,) * len(targets),
         target_labels=("",) * len(targets),
     )
+
+
+def fixed_ids(adapter: Adapter, length: int) -> Example:
+    """Arbitrary ids that begin as any text does, to measure the model on."""
+    markers = [] if adapter.tokenizer is None or not adapter.is_causal else _markers(adapter)
+    ids = [*markers, *(7919 * step % adapter.cfg.d_vocab for step in range(1, length + 1))]
+    return bare(ids[: min(length, adapter.cfg.n_ctx)])
 
 
 def as_ids(adapter: Adapter, value: object, what: str) -> list[int]:
@@ -215,10 +250,27 @@ def _tokenizer(adapter: Adapter) -> Any:
     return adapter.tokenizer
 
 
-def _tokenize(adapter: Adapter, text: str, add_special: bool) -> tuple[list[int], list[Span]]:
+def _require_near_fit(adapter: Adapter, text: str) -> None:
+    """A text far past the context is refused before all of it is tokenised."""
+    count, context = 0, adapter.cfg.n_ctx
+    for start in range(0, len(text) - _CHARACTERS_AT_ONCE, _CHARACTERS_AT_ONCE):
+        piece = text[start : start + _CHARACTERS_AT_ONCE]
+        count += len(adapter.tokenizer.encode(piece, add_special_tokens=False, verbose=False))
+        if count > 2 * context:
+            raise MechattrError(
+                f"The text has {len(text):,} characters and over {count:,} tokens, but the model's "
+                f"context holds {context}. Shorten it, or use a model with a longer context."
+            )
+
+
+def _tokenize(
+    adapter: Adapter, text: str, add_special: bool, any_length: bool = False
+) -> tuple[list[int], list[Span]]:
     tokenizer = _tokenizer(adapter)
-    if any("\ud800" <= character <= "\udfff" for character in text):
+    if _HALF_A_CHARACTER.search(text):
         raise MechattrError("The text holds bytes that are not valid UTF-8. Save it as UTF-8.")
+    if not any_length:
+        _require_near_fit(adapter, text)
     # TransformerLens may make a decoder's tokenizer add BOS; its config says whether to.
     wrap = add_special and adapter.is_classifier
     found = tokenizer(text, add_special_tokens=wrap, return_offsets_mapping=True, verbose=False)
@@ -226,14 +278,26 @@ def _tokenize(adapter: Adapter, text: str, add_special: bool) -> tuple[list[int]
     markers = _markers(adapter) if add_special and not wrap else []
     if ids[: len(markers)] != markers:
         ids, offsets = [*markers, *ids], [(0, 0)] * len(markers) + offsets
-    # Give the white space that a tokenizer skips to the next token, so that offsets tile the text.
+    return ids, _tiled(text, offsets)
+
+
+def _tiled(text: str, offsets: list[Span]) -> list[Span]:
+    """Offsets that leave nothing out.
+
+    What a tokenizer drops at the end of a word, such as an accent, goes to the token before. White
+    space, and whatever follows that, goes to the next.
+    """
+    real = sorted({span for span in offsets if span[1]})
+    ends = {real[-1][1]: len(text)} if real else {}
+    for (_, end), (start, _) in itertools.pairwise(real):
+        if start > end:
+            ends[end] = end + len(_NO_SPACE.findall(text[end:start])[0])
     tiled, cursor = [], 0
-    last = max((end for _, end in offsets), default=0)
-    for start, end in offsets:
-        end = len(text) if end == last and end else end
+    for start, own_end in offsets:
+        end = ends.get(own_end, own_end)
         tiled.append((min(start, cursor), end) if end else (cursor, cursor))
         cursor = max(cursor, end)
-    return ids, tiled
+    return tiled
 
 
 def _markers(adapter: Adapter) -> list[int]:

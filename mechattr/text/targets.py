@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from mechattr.adapters.adapter import Adapter
 from mechattr.core.example import NO_FOIL, Example
-from mechattr.core.readouts import AnyOf
+from mechattr.core.readouts import DEFAULT_READOUT, AnyOf, Readout
 from mechattr.rows.labels import class_index
 from mechattr.support.errors import MechattrError, QuestionWarning, warn
 from mechattr.text import prompts
@@ -15,7 +15,13 @@ Answer = str | prompts.Ids | AnyOf
 _NAMES_SHOWN = 3
 
 
-def with_answer(adapter: Adapter, prompt: Example, target: Answer, foil: Answer | None) -> Example:
+def with_answer(
+    adapter: Adapter,
+    prompt: Example,
+    target: Answer,
+    foil: Answer | None,
+    readout: Readout | None = None,
+) -> Example:
     """A decoder's example. The first member of a set stands for it in the text."""
     target_set = _token_set(adapter, prompt, target, "target")
     ids = target_set[:1] or prompts.continuation(adapter, prompt, target, "target")
@@ -24,27 +30,35 @@ def with_answer(adapter: Adapter, prompt: Example, target: Answer, foil: Answer 
     if target_set:
         label = _token_set_label(adapter, prompt, target_set)
         example = dataclasses.replace(example, target_set=target_set, target_labels=(label,))
-    return _with_foil(adapter, prompt, example, foil)
+    return _with_readout(_with_foil(adapter, prompt, example, foil), readout)
+
+
+def _with_readout(example: Example, named: Readout | None) -> Example:
+    """The one that is named, or else one that the prompt brought, or else the usual one."""
+    if named is None and example.readout == DEFAULT_READOUT:
+        named = example.usual_readout
+    return example if named == example.readout else example.reading(named)
 
 
 def _with_foil(adapter: Adapter, prompt: Example, example: Example, foil: Answer | None) -> Example:
-    """Token i of the foil is paired with token i of the target, and a set with its first."""
+    """Token i of the foil is paired with token i of the target, whose last takes the rest."""
     if foil is None:
         return example
     if foil_set := _token_set(adapter, prompt, foil, "foil"):
         foils: Sequence[int] = foil_set[:1]
         rivals = [_token_set_label(adapter, prompt, foil_set)]
     else:
-        foils = prompts.continuation(adapter, prompt, foil, "foil")[: len(example.targets)]
-        rivals = [_shown(label) for label in prompts.labels_after(adapter, prompt, foils)]
+        foils = prompts.continuation(adapter, prompt, foil, "foil")
+        adapter.check_fits(prompt.n_prompt + len(foils) - 1, "The prompt with most of its foil")
+        pieces, last = prompts.labels_after(adapter, prompt, foils), len(example.targets) - 1
+        rivals = [_shown(piece) for piece in (*pieces[:last], "".join(pieces[last:])) if piece]
     labels = example.target_labels
     pairs = [f"{own} vs {rival}" for own, rival in zip(labels, rivals, strict=False)]
     example = dataclasses.replace(
         example,
-        foils=(*foils, *[NO_FOIL] * (len(labels) - len(foils))),
+        foils=(*foils, *[NO_FOIL] * len(labels))[: len(labels)],
         foil_set=foil_set,
-        # Where the two answers part before their last token, the foil needs a pass of its own.
-        whole_foil=() if tuple(foils[:-1]) == example.targets[: len(foils) - 1] else tuple(foils),
+        whole_foil=tuple(foils) if example.parts_from(foils) else (),
         target_labels=(*pairs, *labels[len(pairs) :]),
     )
     paired = zip(example.target_sets, example.foil_sets[: len(foils)], strict=False)
@@ -95,12 +109,18 @@ def _set_label(labels: Sequence[str], size: int) -> str:
     return f"any of {names} and {more} more" if more > 0 else f"any of {names}"
 
 
-def with_class(adapter: Adapter, prompt: Example, target: Answer, foil: Answer | None) -> Example:
+def with_class(
+    adapter: Adapter,
+    prompt: Example,
+    target: Answer,
+    foil: Answer | None,
+    readout: Readout | None = None,
+) -> Example:
     own, name = _classes(adapter, target)
     rivals, rival_name = ((NO_FOIL,), "") if foil is None else _classes(adapter, foil)
     if set(own) == set(rivals):
         raise MechattrError(f"The target and the foil are both {name!r}. Change one.")
-    return dataclasses.replace(
+    example = dataclasses.replace(
         prompt,
         targets=own[:1],
         foils=rivals[:1],
@@ -109,6 +129,7 @@ def with_class(adapter: Adapter, prompt: Example, target: Answer, foil: Answer |
         target_labels=(name if foil is None else f"{name} vs {rival_name}",),
         output=name,
     )
+    return _with_readout(example, readout)
 
 
 def _classes(adapter: Adapter, given: Answer) -> tuple[tuple[int, ...], str]:

@@ -1,14 +1,17 @@
 """What a view says about itself, for a reader who was sent nothing else."""
 
 import collections
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from mechattr.core import earlier_defaults
 from mechattr.core.example import Example
 from mechattr.core.readouts import readout_name
 from mechattr.core.subject import Subject
 from mechattr.core.units import text_of
+from mechattr.support.files import public_name
 from mechattr.viz.readable import listed, quoted
 
 NOT_RECORDED = "not recorded"
@@ -36,7 +39,7 @@ class Caption:
 def facts(subject: Subject, *, prompt: bool = True) -> dict[str, str]:
     """Without the `prompt` if the view itself shows it."""
     origin, example = subject.origin or {}, subject.example
-    found = {"Model": origin.get("name") or NOT_RECORDED}
+    found = {"Model": model_name(origin)}
     if example and subject.count > 1:
         found["Prompts"] = f"{subject.count:,}, such as {quoted(users_text(example), 160)}"
     elif example and prompt:
@@ -46,6 +49,18 @@ def facts(subject: Subject, *, prompt: bool = True) -> dict[str, str]:
         found[kind] = target_of(subject) + " (for that prompt)" * (subject.count > 1)
         found["Readout"] = subject.measure or readout_of(example)
     return found | {"Edits": _edits(origin["edits"]) if "edits" in origin else NOT_RECORDED}
+
+
+def model_name(origin: Mapping[str, Any]) -> str:
+    """Earlier releases stored a local model's whole path."""
+    name = origin.get("name") or NOT_RECORDED
+    return public_name(name) if os.path.isabs(name) or name.startswith(".") else name
+
+
+def earlier_settings(result: Any) -> dict[str, str]:
+    """Of a stored attribution or grid whose method had other defaults than it has now."""
+    is_earlier = earlier_defaults.has_changed(result.method, result.settings)
+    return {"Settings": result.settings} if is_earlier else {}
 
 
 def users_text(example: Example) -> str:

@@ -33,7 +33,7 @@ _PI = (
     "It is the same for every method, so that sparse and dense ones compare fairly."
 )
 _REMEDIES = {
-    "completeness gap": "Raise IG's `steps`, or try another baseline or method.",
+    "completeness gap": "Leave IG's `steps` to it, or try another baseline or method.",
     "all scores (on the text )?are zero|constant scores|no score is positive": (
         "Try another method, and check that no edit cuts the text off from the answer."
     ),

@@ -16,7 +16,7 @@ from mechattr.core.units import text_of
 from mechattr.graphs.graph import Graph, node_name
 from mechattr.support.errors import MechattrError
 from mechattr.viz import glossary
-from mechattr.viz.caption import Caption, facts
+from mechattr.viz.caption import Caption, earlier_settings, facts
 from mechattr.viz.colours import GREY, INK, tint
 from mechattr.viz.page import View
 from mechattr.viz.readable import listed, one_line, quoted, require
@@ -60,7 +60,9 @@ def graph(graph: Graph, *, of: Rows = None, prune: float = 0.1) -> View:
     method = graph.attribution().method
     caption = Caption(
         "Which parts of the prompt does the model's output rest on?",
-        facts(Subject(graph.base.origin, graph.example), prompt=False) | {"Method": method},
+        facts(Subject(graph.base.origin, graph.example), prompt=False)
+        | {"Method": method}
+        | earlier_settings(graph.base),
         _READING,
         findings[start],
         [glossary.warning(method, _with_names(flag)) for flag in graph.flags],

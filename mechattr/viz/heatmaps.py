@@ -13,7 +13,7 @@ from mechattr.core.subject import Subject
 from mechattr.core.units import characters
 from mechattr.support.errors import unknown
 from mechattr.viz import glossary
-from mechattr.viz.caption import Caption, aim_of, facts
+from mechattr.viz.caption import Caption, aim_of, earlier_settings, facts
 from mechattr.viz.page import View
 from mechattr.viz.plots import heatmap_figure
 from mechattr.viz.readable import quoted, readable, require
@@ -23,8 +23,8 @@ _PLURALS = {"pos": "tokens", "site": "parts of the model"}
 _Axis = tuple[str, Sequence[str]]
 
 
-def heatmap(attribution: Attribution, *, special: bool = True) -> View:
-    """Targets by tokens. What a target cannot see is grey; `special=False` drops BOS and such."""
+def heatmap(attribution: Attribution, *, special: bool = False) -> View:
+    """Targets by tokens. What a target cannot see is grey; `special` adds BOS and the like."""
     shown = readable(attribution)
     kept = shown.visible.any(dim=0) & (shown.columns.any(~shown.example.special) | special)
     scores = shown.scores.where(shown.visible, torch.nan)[:, kept]
@@ -33,7 +33,7 @@ def heatmap(attribution: Attribution, *, special: bool = True) -> View:
     axes.append(("input", labels))
     caption = Caption(
         f"Which parts of the text led to each part of {aim_of(subject)}?",
-        facts(subject) | {"Method": shown.method},
+        facts(subject) | {"Method": shown.method} | earlier_settings(shown),
         "A row is a target, and a column is a part of the text. Orange counts for the target, and "
         "blue against it. Grey is text that comes after the target.",
         _extremes(scores, *axes),
@@ -42,7 +42,7 @@ def heatmap(attribution: Attribution, *, special: bool = True) -> View:
     return View.of(caption, figures=(heatmap_figure(shown.method, scores, *axes),))
 
 
-def grid(scores: Grid, *, columns: str | None = None, special: bool = True) -> View:
+def grid(scores: Grid, *, columns: str | None = None, special: bool = False) -> View:
     """Layers by `columns`: "head" where the grid has heads, else its tokens, spans or sites.
 
     Other axes are summed, so choose first, as in `grid.at(target=0)`. A grid of features shows
@@ -90,7 +90,7 @@ def grid(scores: Grid, *, columns: str | None = None, special: bool = True) -> V
         )
     caption = Caption(
         f"Which {places} matter for {aim_of(subject)}?",
-        facts(subject) | {"Method": title},
+        facts(subject) | {"Method": title} | earlier_settings(scores),
         f"Each cell is the score of one place in the model. {signs}",
         _extremes(values, *drawn),
     )

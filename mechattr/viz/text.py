@@ -15,7 +15,7 @@ from mechattr.core.subject import Subject
 from mechattr.core.units import group, text_of, words
 from mechattr.support.errors import MechattrError
 from mechattr.viz import glossary
-from mechattr.viz.caption import Caption, aim_of, facts
+from mechattr.viz.caption import Caption, aim_of, earlier_settings, facts
 from mechattr.viz.colours import GREY, INK, tint
 from mechattr.viz.page import View
 from mechattr.viz.readable import headings, listed, one_line, quoted, readable
@@ -41,10 +41,10 @@ class _Text(NamedTuple):
     """For each choice of target, the units' `scores` and the units that are `chosen`."""
 
 
-def tokens(attribution: Attribution, *, target: int = 0, special: bool = True) -> View:
+def tokens(attribution: Attribution, *, target: int = 0, special: bool = False) -> View:
     """The text, coloured for a target that the reader can change; `target` is shown first.
 
-    `special=False` leaves BOS and template tokens out of the colours and their scale.
+    BOS and template tokens are left out of the colours and their scale, unless `special`.
     """
     return compare([attribution], target=target, special=special)
 
@@ -54,7 +54,7 @@ def compare(
     scores: Sequence[Sequence[Score]] = (),
     *,
     target: int = 0,
-    special: bool = True,
+    special: bool = False,
 ) -> View:
     """Several methods on one text, each on its own scale, above a table from `ma.evaluate`."""
     shown = [readable(attribution) for attribution in attributions]
@@ -87,7 +87,8 @@ def compare(
 
 
 def _facts(attribution: Attribution) -> dict[str, str]:
-    return facts(Subject(attribution.origin, attribution.example), prompt=False)
+    subject = Subject(attribution.origin, attribution.example)
+    return facts(subject, prompt=False) | earlier_settings(attribution)
 
 
 def _shared_facts(attributions: Sequence[Attribution]) -> dict[str, str]:

@@ -15,9 +15,9 @@ PAIRS = [
 """A prompt, its counterfactual, the target and the foil."""
 
 
-def examples(model, **options):
+def examples(model, readout="logit", **options):
     return [
-        model.example(prompt, target, foil=foil, counterfactual=other, **options)
+        model.example(prompt, target, foil=foil, counterfactual=other, readout=readout, **options)
         for prompt, other, target, foil in PAIRS
     ]
 

@@ -217,15 +217,6 @@ def test_means_by_span(gpt2):
             view.score(given)
 
 
-def test_a_pooled_mean_of_several_heads_points_to_the_others(gpt2):
-    examples = spanned(gpt2)
-    for sites in (ma.Site("z", 1), [ma.Site("z", 0, 0), ma.Site("z", 1, 1)], ma.all_but("z")):
-        with pytest.warns(ma.MechattrWarning, match="by_position=True"):
-            ma.ablate(sites, ma.mean(gpt2, examples))
-        ma.ablate(sites, ma.mean(gpt2, examples, by_position=False))
-    ma.ablate([ma.Site("z", 1, 1), ma.Site("z", positions=-1), "mlp_out"], ma.mean(gpt2, examples))
-
-
 def test_all_but_spares_heads_at_their_positions(llama):
     examples = spanned(llama)
     kept = [ma.Site("z", 0, 1), ma.Site("z", [1, 2], 3, "name"), ma.Site("z", 2, 0, -1)]

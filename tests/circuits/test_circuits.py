@@ -86,8 +86,10 @@ def test_faithfulness_and_its_curve_by_brute_force():
 def test_what_cannot_be_tested_says_why(gpt2):
     every, examples = ma.Circuit.of(gpt2), slow.examples(gpt2)
     same = gpt2.example([40, 41], [60], foil=[61], counterfactual=[40, 41])
-    with pytest.raises(ma.MechattrError, match="nothing to recover"):
+    with pytest.raises(ma.MechattrError, match="its own counterfactual"):
         ma.faithfulness(gpt2, every, same)
+    with pytest.raises(ma.MechattrError, match="nothing to recover"):
+        ma.faithfulness(gpt2, every, [examples[0], examples[0].swapped()])
     with pytest.raises(ma.MechattrError, match="needs a score for every edge"):
         ma.faithfulness(gpt2, every, examples, curve=True)
     with pytest.raises(ma.MechattrError, match="scores.top"):
@@ -216,3 +218,12 @@ def test_restoring_eap_equals_transformer_lens(family):
     for (source, destination), score in found.edge_scores.items():
         theirs[name(source), name(destination)] += score
     assert_close(ours.scores, torch.tensor(list(theirs.values())), **CLOSE)
+
+
+def test_a_small_file_cannot_ask_for_a_huge_graph(gpt2, tmp_path):
+    ma.Circuit.of(gpt2, []).save(file := tmp_path / "a.json")
+    content = json.loads(file.read_bytes())
+    content["graph"] |= {"n_layers": 128, "n_heads": 128, "n_kv_heads": 128}
+    file.write_text(json.dumps(content))
+    with pytest.raises(ma.MechattrError, match="too many heads"):
+        ma.Circuit.load(file)

@@ -118,9 +118,10 @@ def test_dropping_a_source_whole_patches_its_node(decoder):
 
 
 @pytest.mark.parametrize("method", [ma.EAP(), ma.EAPIG(2), ma.EdgePatching()])
-def test_identical_prompts_score_zero(method, gpt2):
+def test_identical_prompts_are_refused(method, gpt2):
     example = gpt2.example([40, 41, 42], [60], foil=[61], counterfactual=[40, 41, 42])
-    assert method(gpt2, example).scores.abs().max() < 1e-5
+    with pytest.raises(ma.MechattrError, match="its own counterfactual"):
+        method(gpt2, [*slow.examples(gpt2), example])
 
 
 @settings(max_examples=12)

@@ -33,7 +33,9 @@ def write(tmp_path, rows):
 
 def test_it_finds_tests_draws_and_saves(circuit, tmp_path):
     outputs = [f"--out={tmp_path / name}" for name in ("c.html", "c.json")]
-    code, text = circuit(write(tmp_path, ROWS), *outputs, f"--mib={tmp_path / 'mib.json'}")
+    code, text = circuit(
+        write(tmp_path, ROWS), "--curve", *outputs, f"--mib={tmp_path / 'mib.json'}"
+    )
     assert code == 0
     assert "3 pairs find the circuit, and 3 test it" in text
     assert "CPR" in text
@@ -73,7 +75,7 @@ def test_unequal_pairs_are_refused_aligned_or_skipped(circuit, tmp_path):
 
 def test_lists_are_sets_of_tokens(circuit, tmp_path):
     rows = [row | {"target": [" blue", " hot"], "foil": [" green", " cold"]} for row in ROWS]
-    code, text = circuit(write(tmp_path, rows), "--edges=40", "--no-curve")
+    code, text = circuit(write(tmp_path, rows), "--edges=40", "--readout=probability")
     assert code == 0
     assert "The probability of" in text
 

@@ -38,9 +38,8 @@ def test_the_main_job_prints_and_writes_what_the_library_computes(explain, llama
 @pytest.mark.parametrize(
     ("flags", "method"),
     [
-        ("--class-defaults", ma.GradELLM()),
         ("--method grad-ellm --readout logit", ma.GradELLM()),
-        ("--gradient-at after --readout logit", ma.GradELLM(gradient_at="after")),
+        ("--layers 2 --readout logit", ma.GradELLM(2, similarity="attention", rules="lrp")),
         ("--depth 1 --readout logit", ma.GradELLM(depth=1, similarity="attention", rules="lrp")),
         ("--method saliency --readout mine:seventh", ma.Saliency(readout=lambda x: x[:, 7])),
     ],
@@ -48,14 +47,14 @@ def test_the_main_job_prints_and_writes_what_the_library_computes(explain, llama
 def test_flags_choose_the_method_and_the_readout(explain, llama, tmp_path, flags, method):
     (tmp_path / "mine.py").write_text("def seventh(logits): return logits[:, 7]")
     assert explain(f"'The sky is' {flags} --out a.json --metrics")[0] == 0
-    expected = method(llama, llama.generate("The sky is", max_tokens=4))
+    expected = method(llama, llama.generate("The sky is", max_tokens=4, readout="logit"))
     assert_close(ma.Attribution.load("a.json").scores, expected.scores)
 
 
 def test_with_a_foil_the_metrics_judge_the_contrast(explain):
     command = "'The sky is' --target ' blue' --foil ' cat' --metrics deletion"
-    assert "Deletion(follow='readout')" in explain(command)[1]
-    assert "Deletion: it ignores the foil" in explain(f"{command} --class-defaults")[1]
+    assert "ignores the foil" not in explain(command)[1]
+    assert "Deletion: it ignores the foil" in explain(f"{command} --follow prediction")[1]
 
 
 def test_tokens_are_coloured_on_a_terminal_and_control_characters_stay_text(explain, monkeypatch):

@@ -4,7 +4,6 @@ import pytest
 
 import mechattr as ma
 from mechattr.cli.main import main
-from mechattr.games.baselines import NEUTRAL
 from tests.graphs.test_cage import OUTPUT, PROMPT
 
 pytestmark = pytest.mark.filterwarnings("ignore::mechattr.support.errors.MechattrWarning")
@@ -35,9 +34,8 @@ def test_it_prints_the_top_sources_and_writes_the_page(mechattr, llama, tmp_path
 def test_the_filler_is_not_eos_unless_that_is_asked_for(mechattr, llama):
     example = llama.example(PROMPT, OUTPUT)
     for flags, method in [
-        ("", ma.Perturbation(baseline=NEUTRAL)),
-        ("--class-defaults", ma.Perturbation()),
-        ("--baseline eos", ma.Perturbation()),
+        ("", ma.Perturbation(baseline="space")),
+        ("--baseline eos", ma.Perturbation(baseline="eos")),
         ("--method perturbation.published", ma.Perturbation.published()),
     ]:
         assert mechattr(f"graph '{PROMPT}' {flags} --out a.json")[0] == 0
@@ -50,7 +48,7 @@ def test_cage_takes_its_base_by_name(mechattr):
         "--context fruit: --of 0"
     )
     assert status == 0
-    assert "CAGE(base=CLP(length_weighted=True, measure='published'), credit='row')" in out
+    assert "CLP(baseline='eos', length_weighted=True, measure='published'), credit='row')" in out
     assert "TopKDrop(of=0, context='fruit:')" in out
 
 

@@ -17,15 +17,13 @@ def mechattr(tmp_path, monkeypatch, capsys, folders):
 
 def test_it_prints_each_layer_unpatched_patched_and_with_balor(mechattr, llama, tmp_path):
     status, out, _ = mechattr(
-        "'a blue cat !' --word cat --prompt 'The {x} is' --alpha 3 --out a.html"
+        "'a blue cat !' --word cat --prompt 'The {x} is' --alpha 3 --into-layer same --out a.html"
     )
     rows = {line.split()[0]: line for line in out.splitlines() if line.strip()}
     assert (status, "2" in rows, (tmp_path / "a.html").exists()) == (0, False, True)
     for layer in (0, 1):
         plain, balor = (
-            ma.patchscope(
-                llama, "a blue cat", None, "The {x} is", layer=layer, max_tokens=8, decode=d
-            )
+            ma.patchscope(llama, "a blue cat", None, "The {x} is", layer=layer, decode=d)
             for d in (None, ma.BALOR(3))
         )
         texts = [inert(one_line(text, 200)) for text in (plain.unpatched, plain.text, balor.text)]

@@ -1,4 +1,3 @@
-import json
 import shlex
 
 import pandas as pd
@@ -32,31 +31,6 @@ def test_run_then_report(mechattr, folders, tmp_path):
     assert mechattr("report results --out a.csv --out a.html")[1].startswith(out)
     assert pd.read_csv("a.csv")["mean"].tolist() == pytest.approx(summary["mean"].tolist())
     assert "good food" in (tmp_path / "a.html").read_text(encoding="utf-8")
-
-
-@pytest.mark.filterwarnings("ignore:This metric follows")
-@pytest.mark.parametrize("methods", ["", "--methods cage perturbation.published"])
-def test_a_folder_resumes_with_the_settings_that_it_has(mechattr, folders, tmp_path, methods):
-    command = (
-        f"run data.csv --model {folders / 'llama'} --text-column words --target ' cat' "
-        f"--foil ' dog' {methods} --metrics deletion rise"
-    )
-
-    def header(folder):
-        return json.loads((tmp_path / folder / "run.json").read_bytes())
-
-    assert mechattr(f"{command} --limit 1 --out old --class-defaults")[0] == 0
-    before = header("old")
-    (tmp_path / "old" / "run.json").write_text(json.dumps(before | {"version": 1}))
-    assert mechattr(f"{command} --out old")[0] == mechattr(f"{command} --out new")[0] == 0
-    assert header("old") == before | {"data": [{"source": "data.csv", "rows": 4}]}
-    assert (before["task"]["readout"], before["metrics"]) == ("logit", ["Deletion", "RISE"])
-    assert set(ma.Run(tmp_path / "old").frame()["row"]) == {0, 2, 3}
-    new = header("new")
-    assert new["task"]["readout"] == "log_odds"
-    assert new["metrics"][1] == "RISE(follow='readout', baseline='neutral')"
-    assert ("neutral" if methods else "rules='lrp'") in new["methods"][0]
-    assert "other settings" in mechattr(f"{command} --out old --readout log_odds")[2]
 
 
 def test_a_run_in_which_every_row_fails_leaves_the_folder_to_the_next(mechattr, folders):

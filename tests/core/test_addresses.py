@@ -47,12 +47,12 @@ def test_a_mask_that_does_not_fit_is_refused(llama, options, message):
         llama.under(ma.ablate(ma.Site("z", **options))).score(llama.example(" cat" * 6, " dog"))
 
 
-def test_a_range_is_positions_and_characters_of_ids_warn(llama):
+def test_a_range_is_positions_and_characters_of_ids_are_refused(llama):
     ids = [11, 12, 13, 14, 11, 12]
     example = llama.example(ids, [9], spans={"a": range(3, 5)}, gold=[range(1)])
     assert (example.spans, example.gold) == ({"a": (3, 5)}, (0,))
     for options in ({"spans": {"a": (3, 5)}}, {"gold": [(3, 5)]}):
-        with pytest.warns(ma.MechattrWarning, match=r"give range\(start, end\)"):
+        with pytest.raises(ma.MechattrError, match=r"Give range\(start, end\)"):
             llama.example(ids, [9], **options)
     with pytest.raises(ma.MechattrError, match="no run of positions"):
         llama.example(ids, [9], spans={"a": range(3, 9)})
@@ -66,6 +66,7 @@ def test_an_edit_follows_its_token_through_deletions(kept, at, way):
         " six",
         spans={"word": range(at, at + 1)},
         counterfactual=" cat dog good film movie",
+        readout="logit",
     )
     positions = way.draw(st.sampled_from([at, at - example.n_prompt, "word"]))
     site = ma.Site("resid_pre", 1, positions=positions)
@@ -89,18 +90,22 @@ def test_recorded_attention_does_not_fit_a_shorter_text(llama):
         ma.Occlusion(baseline="delete")(llama.under(ma.fixed(llama, example)), example)
 
 
-def test_the_last_position_of_a_longer_cache_warns(llama):
-    example, last = llama.example("one two", " three"), ma.Site("resid_pre", 1, positions=-1)
-    llama.under(ma.patch(last, llama.record(example, last))).score(example)
-    with pytest.warns(ma.MechattrWarning, match="not that run's last token"):
-        llama.under(ma.patch(last, llama.record("one two three", last))).score(example)
+@pytest.mark.parametrize("recorded", ["one two three four five", " cat"])
+def test_positions_from_the_end_count_from_the_caches_own_prompt(llama, recorded):
+    example, last = llama.example("one two", " three"), ma.Site("resid_pre", 1, positions=[0, -1])
+    cache = llama.record(llama.example(recorded, " is green ."), last)
+    patched = llama.under(ma.patch(last, cache)).read(example, last)
+    assert_close(patched, llama.read(recorded, last), atol=1e-5, rtol=1e-4)
+    attention = ma.Site("pattern", 1, positions=-1)
+    with pytest.raises(ma.MechattrError, match="does not fit a cache"):
+        llama.under(ma.patch(attention, llama.record(recorded, attention))).score(example)
 
 
 def test_the_last_target_needs_no_room_in_the_context():
     weights = tiny.plain("gpt2", max_position_embeddings=3)
     model = tiny.wrap(weights, "gpt2")
     example, logits = (
-        model.example([15, 17, 113], [12]),
+        model.example([15, 17, 113], [12], readout="logit"),
         weights(torch.tensor([[15, 17, 113]])).logits,
     )
     slow = model.under(ma.Site("embed").edit(lambda x: x))
@@ -160,7 +165,7 @@ def test_a_huge_setting_is_refused_at_once(llama, attempt):
 
 
 def test_many_steps_take_linear_memory():
-    nodes, weights = ma.IntegratedGradients(steps=10**6, rule="trapezoid")._quadrature()
+    nodes, weights = ma.IntegratedGradients(rule="trapezoid")._quadrature(10**6)
     assert float(weights @ nodes**2) == pytest.approx(1 / 3)
 
 

@@ -32,8 +32,8 @@ def test_the_output_is_grouped_too(llama):
 def test_byte_pieces_make_whole_characters(gpt2):
     attribution = ma.Uniform()(gpt2, gpt2.example("Grüße 你好", " B"))
     pooled = attribution.by(ma.words)
-    assert pooled.labels == ["Grüße", "你好", "B"]
-    assert pooled.scores[0, 1] == len(" 你好".encode()) - 1
+    assert pooled.labels == ["Grüße", "你", "好", "B"]
+    assert pooled.scores[0, 2] == len("好".encode())
     assert not any("\ufffd" in label for label in attribution.labels)
 
 

@@ -84,7 +84,7 @@ def test_every_kind_of_grid_is_stored_whole(gpt2, tmp_path):
         )
         assert again.example.tokens.equal(grid.example.tokens)
     good = json.loads(file.read_text())
-    for change, message in [({"version": 2}, "Upgrade mechattr"), ({"scores": [1]}, "do not fill")]:
+    for change, message in [({"version": 3}, "Upgrade mechattr"), ({"scores": [1]}, "do not fill")]:
         file.write_text(json.dumps(good | change))
         with pytest.raises(ma.MechattrError, match=message):
             ma.Grid.load(file)
@@ -95,4 +95,7 @@ def test_the_stored_grid_of_version_1_opens(tmp_path):
     assert grid.top(1) == [ma.Site("z", 1, 1)]
     assert grid.each.shape == (2, 12)
     grid.save(tmp_path / "again.json")
-    assert (tmp_path / "again.json").read_bytes() == FIXTURE.read_bytes()
+    assert ma.Grid.load(tmp_path / "again.json").frame().equals(grid.frame())
+    assert grid.scores.flatten().tolist() == pytest.approx(
+        json.loads(FIXTURE.read_bytes())["scores"]
+    )

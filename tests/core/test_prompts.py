@@ -79,12 +79,11 @@ def test_a_supplied_answer_is_teacher_forced():
 def test_a_contrast_of_unequal_length_shows_its_pairing(llama):
     short = llama.example("a dull", " cat", foil=" hippopotamus")
     long = llama.example("a dull", " hippopotamus", foil=" cat")
-    assert short.target_labels == (" cat vs ' '",)  # The foil's first token is a lone space.
+    assert short.target_labels == (" cat vs hippopotamus",)
     assert long.target_labels[0].endswith("vs cat")
     assert long.output == " hippopotamus"
     assert set(long.foils[1:]) == {-1}
-    logits = llama.logits(short.tokens)[-2]
-    assert_close(llama.score(short), logits[short.targets[0]] - logits[long.targets[0]])
+    assert_close(llama.score(short), llama.log_probs(short).sum() - llama.log_probs(long).sum())
     assert_close(llama.score(long), -llama.score(short))
 
 

@@ -189,7 +189,7 @@ def test_gradient_rules_leave_a_users_function_alone(llama):
     def root(logits):
         return (logits[:, 7] + 50).sqrt()
 
-    example = llama.example(PROMPT, [7])
+    example = llama.example(PROMPT, [7], readout="logit")
     slope = 0.5 / (llama.score(example) + 50).sqrt()
     found = ma.AttnLRP()(llama, example.reading(root)).scores
     assert_close(found, slope * ma.AttnLRP()(llama, example).scores)
@@ -235,17 +235,31 @@ def test_a_bad_set_is_refused(bert):
         bert.example("a dull film", ma.any_of(range(3)))
 
 
-@pytest.mark.parametrize("method", [ma.CLP(), ma.ContextCite(), ma.ReAGent(steps=1, keep=9)])
-def test_a_method_that_cannot_use_the_foil_says_so(llama, method):
-    with pytest.warns(ma.MechattrWarning) as caught:
-        found = method(llama, llama.example("The sky is blue. It is", " green", foil=" cat"))
-    assert any("ignores the foil" in str(warning.message) for warning in caught)
-    assert found.example.has_foil
-
-
 @pytest.mark.parametrize("readout", ["log_prob", "probability", "log_odds"])
 def test_large_logits_are_read_in_pieces_to_the_same_values(readout, monkeypatch):
     logits = torch.randn(2, 3, 2, 9, generator=torch.Generator().manual_seed(0))
     whole = of_tokens(logits, [[1], [2, 5]], readout)
     monkeypatch.setattr("mechattr.core.readouts._LOGITS_AT_ONCE", 1)
     torch.testing.assert_close(of_tokens(logits, [[1], [2, 5]], readout), whole)
+
+
+@pytest.mark.parametrize("method", [ma.CLP(), ma.ReAGent(steps=1, keep=9)])
+@pytest.mark.parametrize("question", [{"foil": " cat"}, {"readout": lambda logits: logits[:, 7]}])
+def test_a_method_with_a_measure_of_its_own_refuses_another_question(llama, method, question):
+    with pytest.raises(ma.MechattrError, match="measures the prediction, so it cannot explain"):
+        method(llama, llama.example("The sky is blue. It is", " green", **question))
+
+
+def test_context_cite_fits_the_contrast(llama):
+    def cited(target, foil):
+        example = llama.example("The sky is blue. A cat is up. It is", target, foil=foil)
+        return ma.ContextCite(context="The sky is blue.", alpha=1e-6)(llama, example)
+
+    found = cited(" green", " cat")
+    without = llama.example(
+        found.example.tokens[[0, *range(6, found.example.n_prompt)]], " green", foil=" cat"
+    )
+    assert found.labels[1] == "The sky is blue."
+    drop = llama.score(found.example) - llama.score(without)
+    assert_close(found.scores[0, 1], drop, atol=1e-3, rtol=0)
+    assert_close(cited(" cat", " green").scores, -found.scores)

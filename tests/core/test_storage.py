@@ -105,25 +105,6 @@ def test_a_function_is_stored_by_name_and_cannot_be_rescored(llama, tmp_path):
     assert deletion(llama, loaded).value == deletion(llama, saved).value
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"segments": [0, 0, 1, 1, 1]},
-        {"whole_foil": [300, 7, 8]},
-        {"readout": {"kind": "site", "name": "a neuron", "address": {"kind": "post"}}},
-    ],
-)
-def test_what_version_2_has_room_for_is_kept_and_never_misread(llama, tmp_path, change):
-    content = json.loads(FIXTURE_2.read_bytes())
-    content["example"] |= {"foils": [-1], "foil_set": []} | change
-    (tmp_path / "a.json").write_text(json.dumps(content))
-    loaded = ma.Attribution.load(tmp_path / "a.json")
-    loaded.save(tmp_path / "b.json")
-    assert json.loads((tmp_path / "b.json").read_bytes()) == content
-    with pytest.raises(ma.MechattrError, match="(?i)upgrade mechattr"):
-        llama.score(loaded.example)
-
-
 def test_loading_needs_no_model_library():
     code = f"import mechattr, sys; mechattr.Attribution.load({str(FIXTURE)!r})"
     code += "; print('transformers' in sys.modules)"
@@ -133,7 +114,7 @@ def test_loading_needs_no_model_library():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3, "scores": "reshaped"}, "version 3, newer.*Upgrade"),
+        ({"version": 4, "scores": "reshaped"}, "version 4, newer.*Upgrade"),
         ({"format": "other"}, "not a saved attribution"),
         ({"scores": [[1.0]]}, "damaged.*shape"),
         ({"scores": [[1.0], []]}, "damaged"),

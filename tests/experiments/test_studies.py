@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import importlib
 import json
-import re
 import runpy
 import subprocess
 import sys
@@ -111,7 +110,8 @@ def test_a_table_of_the_grad_ellm_study_compares_methods_on_the_same_rows(module
     main = {tables.NS: ma.PiSoftNS.small()}
     run(methods={"Random": ma.Random()}, metrics=main)
     run(methods={"Random": ma.Random()}, metrics={"Soft-NS": ma.SoftNS()}, limit=1)
-    done = run(methods={"AttnLRP": ma.AttnLRP()}, metrics=main, limit=1)
+    run(methods={"AttnLRP": ma.AttnLRP()}, metrics=main, limit=1)
+    done = ma.Run(tmp_path)
     assert tables.all_rows(done, tables.NS).count().to_dict() == {"Random": 2}
     assert tables.in_depth(done)[tables.NS].count().to_dict() == {"Random": 1, "AttnLRP": 1}
 
@@ -253,7 +253,8 @@ def test_the_patchscopes_study(module, tmp_path, monkeypatch):
     monkeypatch.setattr(ma.bias, "show_rate", functools.partial(ma.bias.show_rate, max_tokens=1))
     monkeypatch.setattr(ma.bias.Task, "named", lambda _, text: "blue" if len(text) % 2 else None)
     preset = study.Preset(7, 3, 2, 1, (6, 3), 9, alphas=(1, 2), temperatures=(1,))
-    rows, model = {"wikibio": [{"text": text} for text in CLAIMS]}, saved("llama", tmp_path / "a")
+    texts = [" ".join(CLAIMS[start:] + CLAIMS[:start]) for start in range(len(CLAIMS))]
+    rows, model = {"wikibio": [{"text": text} for text in texts]}, saved("llama", tmp_path / "a")
     options = options_for(tmp_path, rows, preset=preset, rows=None, model=model)
     text = "\n".join(study.run(options))
     methods = pd.DataFrame(json.loads((options.out / "color/methods.json").read_bytes())["records"])
@@ -286,19 +287,6 @@ def test_each_bias_task_has_valid_nouns_and_other_ones_as_examples(module, tmp_p
         }
 
 
-def test_earlier_commands_start_the_scripts_in_their_folders(tmp_path):
-    forwarders = sorted(EXPERIMENTS.glob("[a-z]*.py"))
-    assert len(forwarders) == 11
-    for file in forwarders:
-        (script,) = re.findall(r'run\("(.*)"\)', file.read_text(encoding="utf-8"))
-        assert (EXPERIMENTS / script).is_file()
-        assert Path(script).name == file.name
-    command = [sys.executable, EXPERIMENTS / "cage_study.py", "--out=a", "--preset=none"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert done.returncode == 2
-    assert "invalid choice: 'none'" in done.stderr
-
-
 def test_the_benchmark_finds_that_each_peer_agrees(tmp_path):
     sizes = (
         "--prompt 30 --targets 20 --repeats 1 --threads 1 --device cpu --rows grad_ellm occlusion"
@@ -315,7 +303,7 @@ def test_the_benchmark_of_many_prompts_finds_that_each_peer_agrees(tmp_path):
     sizes = "--prompts 5 --rows 4 --repeats 1 --threads 1 --device cpu --jobs many_gradients"
     sizes += " own_gradients short_passes a_run"
     script = [sys.executable, EXPERIMENTS / "benchmarks" / "many.py", *sizes.split()]
-    more = ["--models", saved("llama", tmp_path), "--earlier", EXPERIMENTS.parent]
+    more = ["--models", saved("llama", tmp_path)]
     text = subprocess.check_output([*script, *more], text=True)
     differences = [float(line.split("|")[-2]) for line in text.splitlines()[5:]]
     assert len(differences) == 4

@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 import mechattr as ma
 from mechattr.core.score import Score
-from mechattr.explanations import defaults
 from mechattr.explanations.verdict import judge
 from tests import planted, tiny
 
@@ -28,9 +27,11 @@ def at(position):
 
 def test_it_is_the_recommended_method_on_the_log_odds(llama, tmp_path):
     found = ma.explain(llama, PROMPT, max_tokens=2)
-    expected = ma.GradELLM.recommended()(llama, llama.generate(PROMPT, 2, readout="log_odds"))
+    expected = ma.GradELLM.recommended()(llama, llama.generate(PROMPT, 2))
     assert_close(found.attribution.scores, expected.scores)
-    values = [metric(llama, expected).value for metric in defaults.metrics(0)]
+    values = [
+        metric(llama, expected).value for metric in (ma.PiSoftNC.small(), ma.PiSoftNS.small())
+    ]
     assert [score.value for score in found.scores[:-1]] == pytest.approx(values)
     assert [finding.target for finding in found.verdict] == expected.target_labels
     assert found.frame()["target"].tolist() == [0] * len(values) + [1] * len(values)
@@ -48,11 +49,12 @@ def test_no_metrics_means_one_pass_and_no_verdict(llama):
     assert "not scored" in str(found.verdict)
 
 
+@pytest.mark.filterwarnings("ignore:.*all scores are zero")
 def test_an_example_keeps_its_target_and_a_readout_that_it_names(llama, bert):
     def readout(*given, **options):
         return ma.explain(*given, metrics=[], **options).attribution.example.readout
 
-    assert readout(llama, tiny.example(llama)) == "log_odds"
+    assert readout(llama, llama.example(PROMPT)) == "log_odds"
     assert readout(llama, tiny.example(llama, readout="logit")) == "logit"
     assert readout(llama, tiny.example(llama, readout="logit"), readout="log_prob") == "log_prob"
     assert ma.explain(llama, tiny.example(llama), metrics=[]).attribution.example.output[-1] == "."
@@ -91,7 +93,6 @@ def test_the_verdict_tells_the_planted_cause_from_the_rest(family):
 
 def test_a_contrast_is_what_gets_judged(llama):
     found = ma.explain(llama, PROMPT, " green", foil=" cat", metrics=[ma.Deletion()])
-    assert found.scores[0].metric == "Deletion(follow='readout')"
     assert float(found.scores[0].curve[0]) == pytest.approx(
         float(llama.score(found.attribution.example)), abs=1e-4
     )

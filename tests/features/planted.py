@@ -36,12 +36,12 @@ class Planted:
         return features @ self.W_dec + self.b_dec
 
     def at(self, site=STREAM, **options):
-        return ma.Dictionary(site, self.encode, self.decode, **options)
+        return ma.Dictionary(site, self.encode, self.decode, may_fit_poorly=True, **options)
 
 
 def pair(model, prompt=PROMPT, other=OTHER, **options):
     target = 0 if model.adapter.is_classifier else " is"
-    return model.example(prompt, target, counterfactual=other, **options)
+    return model.example(prompt, target, counterfactual=other, **{"readout": "logit"} | options)
 
 
 @contextlib.contextmanager

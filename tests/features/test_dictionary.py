@@ -1,5 +1,3 @@
-import warnings
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -18,7 +16,6 @@ from tests.features.planted import (
 
 PLANTED = Planted.random()
 LOOSE = {"atol": 2e-5, "rtol": 1e-4}
-pytestmark = pytest.mark.filterwarnings("ignore:The dictionary .* poorly")
 
 
 def strongest(x, count=3):
@@ -70,7 +67,7 @@ def test_edits_keep_the_error_from_before_them(llama):
     edits = [
         ma.ablate([sae.features(a), sae.features(b)]),
         ma.steer(sae.features(b, positions=3), 2),
-        ma.patch(sae.features(c)),
+        ma.patch(sae.features(c), source="plain"),
     ]
     wanted = llama_run(example, with_features(change))[0]
     assert_close(llama.under(edits).score(example), wanted, **LOOSE)
@@ -116,7 +113,7 @@ def test_a_mean_of_features_is_not_the_features_of_the_mean(llama):
         features[:, chosen] = means[chosen]
         return features
 
-    edit = ma.ablate([sae.features(i) for i in chosen], ma.mean(llama, [donor]))
+    edit = ma.ablate([sae.features(i) for i in chosen], ma.mean(llama, [donor], by_position=False))
     assert_close(llama.under(edit).score(example), llama_run(example, with_features(change))[0])
 
 
@@ -242,7 +239,7 @@ def test_memory_follows_the_active_features(llama):
         top = wide.encode(x).topk(4)
         return x.new_zeros(len(x), 65_536).scatter(1, top.indices, top.values)
 
-    sae = ma.Dictionary(STREAM, encode, wide.decode)
+    sae = ma.Dictionary(STREAM, encode, wide.decode, may_fit_poorly=True)
     ids = torch.randint(7, 200, (12, 2, 40), generator=torch.Generator().manual_seed(0)).tolist()
     examples = [llama.example(own, [9], counterfactual=other) for own, other in ids]
     llama.read(examples[0], sae.features(0))
@@ -282,7 +279,8 @@ def test_the_fit_is_the_textbook_one(llama):
     texts = ["The sky is blue and the grass", "a dull film , a good movie"]
     x = torch.cat([llama_run(llama.example(text, " is"))[1][1:-1] for text in texts])
     error = (x - PLANTED.decode(PLANTED.encode(x))).square().sum()
-    fit = PLANTED.at().check(llama, texts)
+    with pytest.warns(ma.MechattrWarning, match="poorly"):
+        fit = PLANTED.at().check(llama, texts)
     assert fit.variance_explained == pytest.approx(
         float(1 - error / (x - x.mean(0)).square().sum())
     )
@@ -293,7 +291,6 @@ def test_the_fit_is_the_textbook_one(llama):
 @pytest.mark.parametrize(
     "use",
     [
-        lambda model, example, sae: sae.check(model, [example]),
         lambda model, example, sae: model.read(example, sae.features()),
         lambda model, example, sae: model.under(ma.ablate(sae.error())).score(example),
         lambda model, example, sae: model.score(example.reading(sae.features(1))),
@@ -301,17 +298,15 @@ def test_the_fit_is_the_textbook_one(llama):
         lambda model, example, sae: ma.profile(model, [example], sae.features(1)),
     ],
 )
-def test_a_wrong_convention_warns_once_and_names_the_remedy(use):
+def test_a_wrong_convention_is_refused_with_the_remedy(use):
     weights = tiny.plain("gpt2")
     weights.transformer.wpe.weight.data += 2  # LayerNorm hides this from the model itself.
     model = tiny.wrap(weights, "gpt2")
     example, raw = pair(model), exact()
-    with pytest.warns(ma.MechattrWarning, match="poorly.*centre=True it has 100%"):
-        use(model, example, raw)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        model.read(example, raw.features())
-        use(model, example, exact(centre=True))
+    for _ in range(2):
+        with pytest.raises(ma.MechattrError, match="poorly.*centre=True it has 100%"):
+            use(model, example, raw)
+    use(model, example, exact(centre=True))
 
 
 def test_centring_leaves_the_mean_to_the_error(gpt2):

@@ -33,7 +33,10 @@ def test_projecting_out_clamping_steering_and_patching(llama, at):
         (ma.clamp(direction, 2.5), 0 * own + 2.5),
         (ma.steer(direction, -2), own - 2),
         (ma.patch(direction), theirs),
-        (ma.ablate(direction, ma.mean(llama, [example])), own.mean().expand_as(own)),
+        (
+            ma.ablate(direction, ma.mean(llama, [example], by_position=False)),
+            own.mean().expand_as(own),
+        ),
     ]
     for edit, held in cases:
         wanted, _ = llama_run(example, lambda x, held=held: x + (held - own)[:, None] * UNIT, at)
@@ -127,7 +130,14 @@ def test_a_patchscope_of_a_direction_is_one_of_its_vector(llama):
         (lambda m: ma.Direction(STREAM, "up"), "a site and a vector"),
         (lambda m: m.read("The", ma.Direction(STREAM, VECTOR).at("post")), "its site has 48"),
         (lambda m: ma.Direction.from_means(m, BLUE, GREEN, "resid_post"), "one layer"),
-        (lambda m: ma.Direction.from_means(m, BLUE, BLUE, STREAM), "all zeros"),
+        (lambda m: ma.Direction.from_means(m, BLUE, BLUE[::-1], STREAM), "but for rounding"),
+        (
+            lambda m: ma.Direction.from_means(
+                m, BLUE[:1], [BLUE[0] + " cat"], STREAM.narrowed(positions=1)
+            ),
+            "but for rounding",
+        ),
+        (lambda m: ma.Direction(STREAM, torch.ones(2, 32)), "one vector"),
         (lambda m: ma.Direction.from_means(m, "blue", GREEN, STREAM), "list of texts"),
         (lambda m: ma.Direction.from_means(m, [[9]], GREEN, STREAM), "only its first token"),
         (lambda m: ma.probe(m, BLUE, [0, 1, 2] * 4, STREAM), "against the rest"),

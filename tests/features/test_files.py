@@ -1,5 +1,6 @@
 """Against SAELens and sparsify, on files that they wrote."""
 
+import functools
 import json
 import pickle
 import shutil
@@ -16,7 +17,10 @@ from tests.features.planted import LAYER, STREAM, Planted, llama_run, pair
 
 HOOK = f"blocks.{LAYER}.hook_resid_post"
 LOOSE = {"atol": 1e-4, "rtol": 1e-4}
-pytestmark = pytest.mark.filterwarnings("ignore:The dictionary .* poorly")
+
+# Random weights fit no model.
+load = functools.partial(ma.Dictionary.load, may_fit_poorly=True)
+wrap = functools.partial(ma.Dictionary, may_fit_poorly=True)
 
 
 def randomised(module):
@@ -74,9 +78,9 @@ def agrees(llama, dictionary, encode, decode, at="stream"):
 def test_saelens_objects_and_files(llama, tmp_path, kind, settings):
     sae = saelens(kind, **settings)
     sae.save_model(tmp_path)
-    loaded = ma.Dictionary.load(tmp_path)
+    loaded = load(tmp_path)
     assert loaded.site == STREAM
-    for dictionary in (loaded, ma.Dictionary(STREAM, sae.encode, sae.decode)):
+    for dictionary in (loaded, wrap(STREAM, sae.encode, sae.decode)):
         agrees(llama, dictionary, sae.encode, sae.decode)
 
 
@@ -85,7 +89,7 @@ def test_saelens_at_the_heads(llama, tmp_path):
     hook = f"blocks.{LAYER}.attn.hook_z"
     sae = saelens(metadata={"hook_name": hook}, reshape_activations="hook_z")
     sae.save_model(tmp_path)
-    for dictionary in (ma.Dictionary(hook, sae.encode, sae.decode), ma.Dictionary.load(tmp_path)):
+    for dictionary in (wrap(hook, sae.encode, sae.decode), load(tmp_path)):
         agrees(
             llama,
             dictionary,
@@ -104,7 +108,7 @@ def test_saelens_says_whether_its_activations_were_centred(gpt2, tmp_path, centr
     sae.save_model(tmp_path)
     x = gpt2.read("The sky is", STREAM)
     expected = sae.encode(x - centred * x.mean(dim=-1, keepdim=True))
-    for dictionary in (ma.Dictionary(HOOK, sae.encode, sae.decode), ma.Dictionary.load(tmp_path)):
+    for dictionary in (wrap(HOOK, sae.encode, sae.decode), load(tmp_path)):
         assert_close(gpt2.read("The sky is", dictionary.features()), expected, **LOOSE)
 
 
@@ -121,7 +125,7 @@ def test_sparsify_files(llama, tmp_path, activation):
         values, indices, _ = sae.encode(x)
         return torch.zeros(len(x), 48).scatter(1, indices, values)
 
-    dictionary = ma.Dictionary.load(tmp_path, f"layers.{LAYER}")
+    dictionary = load(tmp_path, f"layers.{LAYER}")
     agrees(llama, dictionary, encode, lambda features: features @ sae.W_dec + sae.b_dec)
 
 
@@ -162,8 +166,8 @@ def test_gemma_scope_files(llama, tmp_path, path, file, site):
         p = x @ planted.W_enc + planted.b_enc
         return p.relu() * (p > threshold)
 
-    assert ma.Dictionary.load(tmp_path / path / file).site == site
-    agrees(llama, ma.Dictionary.load(tmp_path / path, site=STREAM), encode, planted.decode)
+    assert load(tmp_path / path / file).site == site
+    agrees(llama, load(tmp_path / path, site=STREAM), encode, planted.decode)
 
 
 def write_early_saelens(folder, **changes):
@@ -190,9 +194,7 @@ def test_gpt2s_first_dictionaries_are_centred_and_come_from_a_hub(gpt2, tmp_path
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     x = gpt2.read("The sky is", ma.Site("resid_pre", 2))
     for centre, given in ((None, x - x.mean(dim=-1, keepdim=True)), (False, x)):
-        sae = ma.Dictionary.load(
-            "someone/saes", "blocks.2.hook_resid_pre", revision="v1", centre=centre
-        )
+        sae = load("someone/saes", "blocks.2.hook_resid_pre", revision="v1", centre=centre)
         assert_close(gpt2.read("The sky is", sae.features()), Planted.random().encode(given))
 
 
@@ -204,10 +206,10 @@ class Trap:
 def test_nothing_is_unpickled(tmp_path):
     (tmp_path / "sae.pt").write_bytes(pickle.dumps(Trap()))
     with pytest.raises(ma.MechattrError, match="pickled ones"):
-        ma.Dictionary.load(tmp_path)
+        load(tmp_path)
     np.savez(tmp_path / "params.npz", W_enc=np.array([Trap()], dtype=object))
     with pytest.raises(ma.MechattrError, match="Object arrays"):
-        ma.Dictionary.load(tmp_path)
+        load(tmp_path)
 
 
 def resaved(folder, **changes):
@@ -243,4 +245,4 @@ def test_bad_files_name_the_cause(llama, tmp_path, damage, message):
     write_early_saelens(folder := tmp_path / "sae")
     damage(folder)
     with pytest.raises(ma.MechattrError, match=message):
-        llama.read("The sky", ma.Dictionary.load(folder).features())
+        llama.read("The sky", load(folder).features())

@@ -38,7 +38,7 @@ def test_every_edit_equals_one_in_transformers(llama, kind):
         "steer": lambda: (ma.steer(site, [1.0, 2, 3]), own + torch.tensor([1.0, 2, 3])),
         "clamp": lambda: (ma.clamp(site, 4), 4.0),
         "patch": lambda: (ma.patch(site), theirs),
-        "mean": lambda: (ma.ablate(site, ma.mean(llama, [donor])), drawn.mean(dim=0)),
+        "mean": lambda: (ma.ablate(site, ma.mean(llama, [donor])), drawn),
         "resample": lambda: (ma.ablate(site, ma.resample(llama, [donor])), drawn),
         "edit": lambda: (site.edit(lambda x: -x), -own),
     }[kind]()

@@ -17,7 +17,6 @@ SAE = PLANTED.at()
 WORDS = "sky grass cat dog film".split()
 TEXTS = [f"The {a} is {b}" + " now" * len(a) for a, b in itertools.product(WORDS, repeat=2)]
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-pytestmark = pytest.mark.filterwarnings("ignore:The dictionary .* poorly")
 
 
 def test_the_strongest_texts_are_those_of_reading_each(llama, monkeypatch):
@@ -76,7 +75,7 @@ def test_the_view_escapes_text_and_says_when_nothing_fires(llama):
     assert "&lt;" in page
     assert "é</span>" in page
     assert "Lowest examples" in page
-    dead = ma.Dictionary(STREAM, lambda x: 0 * x, lambda a: a, name="<i>")
+    dead = ma.Dictionary(STREAM, lambda x: 0 * x, lambda a: a, name="<i>", may_fit_poorly=True)
     page = ma.viz.feature(ma.profile(llama, TEXTS[:2], dead.features(3))).to_html()
     assert "active in none" in page
     assert "<h1>What does &lt;i&gt;.f3" in page
@@ -104,7 +103,9 @@ def test_a_game_of_features_equals_ablating_them(llama):
 
 def test_proxyspex_finds_two_features_that_act_together(llama):
     """A planted neuron is the product of two coordinates, and is the readout."""
-    product = ma.Dictionary(STREAM, lambda x: x[:, [2]] * x[:, [5]], lambda a: a.expand(-1, 32))
+    product = ma.Dictionary(
+        STREAM, lambda x: x[:, [2]] * x[:, [5]], lambda a: a.expand(-1, 32), may_fit_poorly=True
+    )
     example = llama.example("The sky is", " blue", readout=product.features(0))
     spectrum = ma.ProxySPEX(budget=200)(
         ma.feature_game(llama, example, STREAM.narrowed(features=range(7)))
@@ -114,19 +115,29 @@ def test_proxyspex_finds_two_features_that_act_together(llama):
     assert together.score == pytest.approx(float(llama.score(example)), rel=0.05)
 
 
-def test_features_that_misfire_at_the_first_position_warn_once():
+def test_features_that_misfire_at_the_first_position_leave_it_out():
     weights = tiny.plain("gpt2")
     weights.transformer.wpe.weight.data[0, 3] += 1000
     model, rows = tiny.wrap(weights, "gpt2"), torch.cat([torch.eye(32), -torch.eye(32)])
     sae = ma.Dictionary(STREAM, lambda x: (x @ rows.T).clamp(0, 50), lambda a: a @ rows)
     example = pair(model)
-    model.read(example, sae.features())
-    ma.InputXGradient().grid(model, example, sae.features(positions="after_first"))
-    ma.attribution_patching(model, example, sae.features(positions="after_first"))
-    model.under(ma.ablate(sae.features(32 + 3))).score(example)
-    with pytest.warns(ma.MechattrWarning, match="positions='after_first'"):
-        model.under(ma.ablate(sae.features(3))).score(example)
-    ma.InputXGradient().grid(model, example, sae.features())
+    every, later = sae.features(), sae.features(positions="after_first")
+    for score in (ma.InputXGradient().grid, ma.attribution_patching):
+        axes = ["pos", "feature"]
+        assert (
+            score(model, example, every, axes)
+            .frame()
+            .equals(score(model, example, later, axes).frame())
+        )
+    ablated = [
+        ma.ablate(site) for site in (every, later, sae.features(positions=range(example.n_prompt)))
+    ]
+    usual, without_first, named = model.sweep(example, ablated)
+    assert usual == without_first != named
+    assert (
+        ma.feature_game(model, example, every).players
+        == ma.feature_game(model, example, later).players
+    )
 
 
 def test_a_grid_of_features_is_stored_drawn_and_framed(llama, tmp_path):
@@ -147,9 +158,7 @@ def test_the_stored_grid_of_features_opens_whole(tmp_path):
     assert list(grid.axes) == ["layer", "feature"]
     assert grid.top(1)[0].label.startswith("resid_post1.f")
     grid.save(tmp_path / "again.json")
-    assert (tmp_path / "again.json").read_bytes() == (
-        FIXTURES / "grid-v1-features.json"
-    ).read_bytes()
+    assert ma.Grid.load(tmp_path / "again.json").frame().equals(grid.frame())
 
 
 def test_edits_record_which_direction_they_used(llama):

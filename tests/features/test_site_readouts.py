@@ -15,7 +15,7 @@ SAE = PLANTED.at()
 NEURON = ma.Site("post", LAYER, features=5)
 MEASURE_THE_PREDICTION = (ma.CLP, ma.ReAGent, ma.CAGE)
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(poorly|completeness gap|no edit changed|did not converge|no less likely)"
+    "ignore:.*(completeness gap|no edit changed|did not converge|no less likely)"
 )
 
 

@@ -24,7 +24,9 @@ def graph_of(rows, mode="normalised"):
     outputs, nodes = scores.shape
     words = [" one", " two", " three", " four", " five", " six", " cat", " dog"]
     model = tiny.model("llama")
-    example = model.example("".join(words[: nodes - outputs]), "".join(words[-outputs:]))
+    example = model.example(
+        "".join(words[: nodes - outputs]), "".join(words[-outputs:]), readout="logit"
+    )
     scores = torch.nn.functional.pad(scores, (1, 0), value=100) * example.visible
     return ma.Graph(ma.Attribution(example, scores), mode)
 
@@ -118,7 +120,7 @@ def test_a_graph_saves_and_loads(tmp_path):
         ma.Attribution.load(file)
     content = json.loads(file.read_bytes())
     for change, message in [
-        ({"version": 3}, "version 3, newer"),
+        ({"version": 4}, "version 4, newer"),
         ({"mode": None}, "damaged"),
         ({"base": []}, "damaged"),
     ]:

@@ -199,3 +199,12 @@ def test_what_cannot_be_fitted_is_refused_before_any_call():
         with pytest.raises(ma.MechattrError, match=message):
             attempt()
     assert game.calls == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*the fit is poor")
+@pytest.mark.parametrize(("budget", "estimator"), [(None, "msr"), (60, "spectrum")])
+def test_shapley_values_come_from_msr_where_the_budget_allows(budget, estimator):
+    game = ma.Game(lambda masks: (masks * torch.arange(10)).sum(dim=1).sqrt(), 10)
+    usual, named = (ma.ProxySPEX(budget=budget, estimator=one) for one in ("auto", estimator))
+    assert ma.ProxySPEX(budget=budget) == usual
+    assert usual.shapley(game).scores.equal(named.shapley(game).scores)

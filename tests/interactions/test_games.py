@@ -12,7 +12,7 @@ from tests import brute_force, tiny
 from tests.interactions.games import exact
 
 
-def test_a_generation_is_the_mean_over_its_targets_or_those_with_a_foil(llama):
+def test_a_generation_is_the_mean_over_its_targets(llama):
     example = llama.example("a dull film", " is good", readout="log_prob")
     game = ma.token_game(llama, example, ma.words)
     spectrum, each = ma.ProxySPEX()(game), brute_force.shapley(game)
@@ -20,7 +20,9 @@ def test_a_generation_is_the_mean_over_its_targets_or_those_with_a_foil(llama):
     assert_close(spectrum.shapley().scores, each.mean(dim=0), atol=1e-5, rtol=0)
     assert_close(ma.ProxySPEX(target=1)(game).shapley().scores, each[1], atol=1e-5, rtol=0)
     contrast = llama.example("a dull film", " is good", foil=" cat")
-    assert_close(ma.token_game(llama, contrast).scalar([[1] * 3])[0].float(), llama.score(contrast))
+    assert_close(
+        ma.token_game(llama, contrast).scalar([[1] * 3])[0].float(), llama.score(contrast) / 2
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*the fit is poor")

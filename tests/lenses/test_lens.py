@@ -68,8 +68,9 @@ def test_the_affine_lens_is_nearer_the_model_and_its_error_is_held_out(gpt2):
     lenses = [ma.logit_lens(gpt2, TEXT, mapping=mapping) for mapping in (None, affine)]
     plain, fitted = ((lens.logits(0) - gpt2.logits(TEXT))[1:].norm() for lens in lenses)
     assert fitted < plain
-    with pytest.warns(ma.MechattrWarning, match="18 pairs of states for 32 dimensions"):
-        assert ma.AffineMap.fit(gpt2, TEXTS, per_text=1).r2[0, 2] < 0.5
+    with pytest.raises(ma.MechattrError, match="18 pairs of states for 32 dimensions"):
+        ma.AffineMap.fit(gpt2, TEXTS, per_text=1)
+    assert ma.AffineMap.fit(gpt2, TEXTS, per_text=2).r2[0, 2] < 0.5
     with pytest.raises(ma.MechattrError, match="does not take layer 0 into layer 0"):
         ma.patchscope(gpt2, TEXT, prompt="a {x}", layer=0, mapping=affine)
 

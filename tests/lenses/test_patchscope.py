@@ -206,6 +206,7 @@ def test_what_cannot_be_patched_says_why(llama, bert):
         (lambda: read(word=None, position=40), "no position 40"),
         (lambda: read(prompt="The capital of x is"), "no placeholder"),
         (lambda: read(prompt="one si{x}"), "part of the token"),
+        (lambda: read(layer=-1), "after the last block"),
         (lambda: read(layer=3), "no layer 3"),
         (lambda: read(into_layer=-4), "no layer -4"),
         (lambda: read(into=wide), "has width 48. Pass a mapping"),
@@ -220,6 +221,3 @@ def test_what_cannot_be_patched_says_why(llama, bert):
     ]:
         with pytest.raises(ma.MechattrError, match=message):
             attempt()
-    with pytest.warns(ma.MechattrWarning, match="after the last block"):
-        reading = read(layer=-1)
-    assert reading.text == reading.unpatched

@@ -47,7 +47,7 @@ def test_the_published_preset_equals_the_authors_package(monkeypatch):
     """
     gim = pytest.importorskip("gim")
     weights, model = tiny.pair("gpt2")
-    example = model.example("The sky is blue and the grass is", " green")
+    example = model.example("The sky is blue and the grass is", " green", readout="logit")
     ours = ma.GIM.published()(model, example).scores[0, :-1]
 
     def attention(q, k, v, scale=None, **_):

@@ -24,7 +24,7 @@ def with_function(model, function):
 
 
 def test_a_linear_function_gives_the_closed_forms(gpt2):
-    example = gpt2.example("a dull film", " B")
+    example = gpt2.example("a dull film", " B", readout="logit")
     a, e = (
         torch.randn(4, tiny.WIDTH, generator=torch.Generator().manual_seed(0)),
         gpt2.embed(example),
@@ -42,7 +42,7 @@ def test_a_linear_function_gives_the_closed_forms(gpt2):
 
 
 def test_integrated_gradients_split_a_product_evenly(gpt2):
-    example = gpt2.example("a dull", " B")
+    example = gpt2.example("a dull", " B", readout="logit")
     product, e = with_function(gpt2, lambda x: x[0, 0] * x[1, 0]), gpt2.embed(example)
     scores = ma.IntegratedGradients(steps=2, baseline="zero")(product, example).scores[0]
     assert_close(scores, torch.tensor([0.5, 0.5, 0]) * e[0, 0] * e[1, 0])
@@ -71,7 +71,7 @@ def rise(weights, example, baseline):
 
 def test_the_completeness_gap_is_stored_warned_of_and_closed_by_more_steps():
     weights, model = tiny.pair("gpt2")
-    example = model.example("dull film", " is good")
+    example = model.example("dull film", " is good", readout="logit")
     with pytest.warns(ma.MechattrWarning, match="completeness gap is"):
         coarse = ma.IntegratedGradients(steps=1, baseline=20)(model, example)
     gap = coarse.scores.sum(dim=1) - rise(weights, example, 20)
@@ -80,18 +80,6 @@ def test_the_completeness_gap_is_stored_warned_of_and_closed_by_more_steps():
     assert 1 < refined.checks["steps"] < 512
     fine = ma.IntegratedGradients(steps=128, baseline=20)(model, example)
     assert_close(fine.scores.sum(dim=1), rise(weights, example, 20), atol=1e-3, rtol=0)
-
-
-def test_a_gap_names_its_way_out(llama, bert):
-    def flag(model, baseline):
-        with pytest.warns(ma.MechattrWarning, match="completeness gap is"):
-            found = ma.IntegratedGradients(steps=1, baseline=baseline)(model, tiny.example(model))
-        return found.flags[-1]
-
-    for ending in ("eos", llama.hooked.tokenizer.eos_token_id):
-        assert "try baseline='mean'" in flag(llama, ending)
-    for model, baseline in [(llama, None), (llama, 20), (bert, "pad")]:
-        assert "raise max_steps" in flag(model, baseline)
 
 
 @gap_is_fine

@@ -35,7 +35,9 @@ def test_deletion_closes_the_gap(family):
     example = tiny.example(model, "a good dull film")
     game = ma.token_game(model, example, ma.words, baseline="delete")
     target = example.targets[0] if example.is_classification else example.targets
-    expected = model.score([model.example(text, target) for text in ("a film", "a good film")])
+    expected = model.score(
+        [model.example(text, target, readout="logit") for text in ("a film", "a good film")]
+    )
     close(game([[1, 0, 0, 1], [1, 1, 0, 1], [0, 0, 0, 0]])[:2].sum(dim=1), expected)
 
 
@@ -56,7 +58,7 @@ def test_shapley_on_forty_tokens_stays_within_its_budget(llama):
     example = llama.example(list(range(50, 90)), " cat dog")
     attribution = ma.KernelSHAP(budget=256)(llama, example)
     assert 200 < attribution.checks["forward"] <= 256
-    ends = ma.token_game(llama, example, output=True)([[0] * 41, [1] * 41])
+    ends = ma.token_game(llama, example, None, output=True)([[0] * 41, [1] * 41])
     close(attribution.scores.sum(dim=1), ends[1] - ends[0])
 
 

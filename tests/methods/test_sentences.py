@@ -49,7 +49,12 @@ def column(attribution, run):
 
 def test_perturbation_and_clp_equal_a_pass_on_overwritten_ids(decoder):
     plain, model, example, runs = case(decoder)
-    methods = [ma.Perturbation(), ma.Perturbation.published(), ma.CLP(), ma.CLP.published()]
+    methods = [
+        ma.Perturbation(baseline="eos"),
+        ma.Perturbation.published(),
+        ma.CLP(baseline="eos"),
+        ma.CLP.published(),
+    ]
     found = [method(model, example) for method in methods]
     clean = log_probs(plain, example, example.tokens)
 
@@ -74,7 +79,7 @@ def test_infill_cuts_or_pads_its_filling_and_never_shows_later_output(decoder):
         calls.append((before, text, after))
         return fillings[len(calls) - 1] if len(calls) <= 4 else text
 
-    found = ma.Infill(filler=filler)(model, example)
+    found = ma.Infill(filler=filler, baseline="eos")(model, example)
     assert calls[:4] == [
         ("".join(SENTENCES[:i]), SENTENCES[i], "".join(SENTENCES[i + 1 : 3])) for i in range(4)
     ]
@@ -143,7 +148,7 @@ def test_attention_x_ig_equals_a_pass_for_each_prefix(decoder, queries):
     plain, model = tiny.pair(decoder)
     example = tiny.example(model)
     ig = dataclasses.replace(ma.IntegratedGradients.cage(), steps=2)(model, example).scores
-    ours = ma.AttentionXIG(steps=2, queries=queries)(model, example).scores
+    ours = ma.AttentionXIG(steps=2, baseline="eos", queries=queries)(model, example).scores
     for target, read in enumerate(example.read_positions):
         found = plain(example.tokens[None, : read + 1], output_attentions=True).attentions
         pattern = torch.cat(found).mean(dim=(0, 1)).detach()

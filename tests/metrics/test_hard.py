@@ -23,16 +23,18 @@ def test_the_worked_example(gpt2):
     )
     truth = ma.Attribution(example, [[3, -1, -2, 0]])
     metrics = [
-        ma.Deletion(),
-        ma.Insertion(),
-        ma.Comprehensiveness(fractions=[0.6]),
-        ma.Sufficiency(fractions=[0.6]),
+        ma.Deletion(baseline="zero"),
+        ma.Insertion(baseline="zero"),
+        ma.Comprehensiveness(baseline="zero", fractions=[0.6]),
+        ma.Sufficiency(baseline="zero", fractions=[0.6]),
     ]
     assert [metric(model, truth).value for metric in metrics] == pytest.approx([0.4, 0.6, 0.8, 0.2])
-    assert ma.Comprehensiveness()(model, truth).value == pytest.approx((4 * 0.5 + 0.8) / 5)
+    assert ma.Comprehensiveness(baseline="zero")(model, truth).value == pytest.approx(
+        (4 * 0.5 + 0.8) / 5
+    )
 
 
-@pytest.mark.parametrize("baseline", [None, "delete"])
+@pytest.mark.parametrize("baseline", ["neutral", "delete"])
 def test_insertion_of_a_ranking_is_deletion_of_its_reverse(family, baseline):
     model = tiny.model(family)
     attribution = ma.Random()(model, tiny.example(model))

@@ -26,22 +26,22 @@ REMOVING = [
 
 @pytest.mark.filterwarnings("ignore:.*is undefined here")
 @pytest.mark.parametrize("metric", REMOVING, ids=lambda metric: type(metric).__name__)
-def test_a_metric_judges_the_contrast_or_says_that_it_does_not(llama, metric):
+def test_a_metric_judges_the_contrast_unless_it_is_told_not_to(llama, metric):
     def scored(metric, **options):
         return metric(llama, ma.Random()(llama, llama.example(PROMPT, None, **options)))
 
     plain = scored(metric)
-    with pytest.warns(ma.MechattrWarning, match="ignores the foil.*follow='readout'"):
-        unasked = scored(metric, foil=" cat")
     asked = scored(dataclasses.replace(metric, follow="prediction"), foil=" cat")
-    assert unasked.value == asked.value == plain.value
-    assert unasked.flags == asked.flags == (*plain.flags, "it ignores the foil")
+    assert asked.value == plain.value
+    assert asked.flags == (*plain.flags, "it ignores the foil")
     following = dataclasses.replace(metric, follow="readout")
     cat, dog = (scored(following, foil=foil) for foil in (" cat", " dog"))
     assert "it ignores the foil" not in cat.flags
     assert (cat.value, cat.details) != (dog.value, dog.details)
-    with pytest.warns(ma.MechattrWarning, match="ignores the readout kl"):
-        scored(metric, readout="kl")
+    for question in ({"foil": " cat"}, {"readout": "kl"}):
+        usual, told = (scored(one, **question) for one in (metric, following))
+        assert usual.value == pytest.approx(told.value, nan_ok=True)
+        assert usual.details == told.details
 
 
 def test_following_the_readout_equals_plain_transformers():
@@ -59,7 +59,7 @@ def test_following_the_readout_equals_plain_transformers():
 
     rising = ma.Attribution(example, torch.arange(n + 1) * example.visible)
     curve = [without(list(range(n - count, n))) for count in range(n)]
-    assert ma.Deletion(follow="readout")(model, rising).curve.tolist() == pytest.approx(
+    assert ma.Deletion(baseline="zero")(model, rising).curve.tolist() == pytest.approx(
         curve, abs=1e-4
     )
     # Scores of 0 and 1 leave nothing to chance.

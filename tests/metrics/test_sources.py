@@ -113,7 +113,7 @@ def test_rise_equals_overwriting_the_ids_in_turn(decoder, part):
     r = np.minimum.accumulate(
         np.clip((np.array(totals) - totals[3]) / (totals[0] - totals[3]), 0, 1)
     )
-    score = ma.RISE(of=-1, pool=False, scored=part)(model, attribution)
+    score = ma.RISE(of=-1, pool=False, scored=part, baseline="eos")(model, attribution)
     area = (r.sum() - r[0] / 2 - r[3] / 2) / 3 if totals[0] > totals[3] else math.nan
     assert score.details["drop"] == pytest.approx(totals[0] - totals[3], abs=1e-4)
     assert score.value == pytest.approx(area, abs=1e-4, nan_ok=True)

@@ -45,7 +45,9 @@ def test_a_pair_is_as_in_transformers_with_a_span_for_each_sentence(classifier):
     if classifier == "distilbert":
         inputs.pop("token_type_ids", None)
     expected = weights(**inputs).logits
-    example = model.example(FIRST, 1, pair=SECOND, counterfactual="The cat is green")
+    example = model.example(
+        FIRST, 1, pair=SECOND, counterfactual="The cat is green", readout="logit"
+    )
     assert_close(model.logits(example), expected, **LOOSE)
     assert_close(model.logits(inputs["input_ids"][0]), expected, **LOOSE)
     assert_close(model.score([example, model.example("a film", 1)])[0], expected[0, 1], **LOOSE)
@@ -55,12 +57,12 @@ def test_a_pair_is_as_in_transformers_with_a_span_for_each_sentence(classifier):
     )
     for name, text in (("first", FIRST), ("second", SECOND)):
         assert "".join(example.labels[slice(*example.spans[name])]).strip() == text
-    other = model.example("The cat is green", 1, pair=SECOND)
+    other = model.example("The cat is green", 1, pair=SECOND, readout="logit")
     assert model.score(example.swapped()) == model.score(other)
 
 
 def test_deleting_from_a_pair_keeps_its_segments(bert):
-    weights, example = tiny.pair("bert")[0], bert.example(FIRST, 0, pair=SECOND)
+    weights, example = tiny.pair("bert")[0], bert.example(FIRST, 0, pair=SECOND, readout="logit")
     drop = ma.Occlusion(baseline="delete")(bert, example).scores[0, 2]
     without = plain_logits(weights, "bert", "The is blue", SECOND)[0]
     assert_close(drop, bert.score(example) - without, **LOOSE)
@@ -149,7 +151,7 @@ def test_a_decoder_with_a_head_is_read_at_its_last_token(kind, tmp_path):
         "".join(t for t, own in zip(judged.labels, judged.user_text, strict=True) if own)
         == "Name a fruit.good food"
     )
-    examples = [model.example(FIRST, 0), judged, padded]
+    examples = [one.reading("logit") for one in (model.example(FIRST, 0), judged, padded)]
     expected = torch.stack([weights(e.tokens[None]).logits[0, 0] for e in examples])
     assert_close(model.score(examples), expected, **LOOSE)
     made = ma.Attention()(model, padded)

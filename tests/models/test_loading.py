@@ -110,7 +110,7 @@ def test_rotary_scaling_is_kept_or_refused():
             tiny.wrap(long, "phi3")
         return
     model = tiny.wrap(long, "phi3")
-    examples = [model.example(IDS[:n], [9]) for n in (5, 20)]
+    examples = [model.example(IDS[:n], [9], readout="logit") for n in (5, 20)]
     expected = [long(example.tokens[None]).logits[0, -2, 9] for example in examples]
     assert_close(model.score(examples), torch.stack(expected), atol=1e-4, rtol=1e-4)
     same_logits(tiny.wrap(extended, "qwen2"), extended, torch.arange(7, 135))

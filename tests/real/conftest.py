@@ -32,7 +32,8 @@ def require(name):
 
 
 def example(name):
+    """The peers are given the plain logit."""
     model = pair(name)[1]
     if name == SST2:
-        return model.example("very little positive can be said about it")
-    return model.generate("The Eiffel Tower is in", max_tokens=2)
+        return model.example("very little positive can be said about it", readout="logit")
+    return model.generate("The Eiffel Tower is in", max_tokens=2, readout="logit")

@@ -1,6 +1,5 @@
 """The defaults on pretrained models, where the right answer is known."""
 
-import dataclasses
 import shlex
 
 import pytest
@@ -8,7 +7,7 @@ import torch
 
 import mechattr as ma
 from mechattr.cli.main import main
-from tests.real.conftest import GPT2, pair
+from tests.real.conftest import CHAT, GPT2, pair
 
 pytestmark = pytest.mark.real
 PROMPT = "The Eiffel Tower is in the city of"
@@ -25,6 +24,24 @@ def test_the_default_points_at_the_tower_and_depends_on_the_answer():
     assert paris.verdict[0].specific
     banana = ma.explain(model, PROMPT, " banana", metrics=[]).attribution
     assert torch.corrcoef(torch.cat([paris.attribution.scores, banana.scores]))[0, 1] < 0.5
+
+
+def test_the_recommended_method_on_a_plain_example_is_what_explain_gives():
+    model = pair(GPT2)[1]
+    direct = ma.GradELLM.recommended()(model, model.example(PROMPT, " Paris"))
+    assert torch.equal(direct.scores, ma.explain(model, PROMPT, " Paris").attribution.scores)
+
+
+@pytest.mark.parametrize("name", [GPT2, CHAT])
+def test_integrated_gradients_adds_up_with_no_arguments(name):
+    weights, model = pair(name)
+    example = model.example("The capital of France is", " Paris")
+    empty = example.tokens.masked_fill(example.user_text, model.hooked.tokenizer.encode(" ")[0])
+    with torch.no_grad():
+        p = weights(torch.stack([example.tokens, empty])).logits[:, -2].double().softmax(-1)
+    own, start = p[:, example.targets[0]].logit()
+    total = ma.IntegratedGradients()(model, example).scores.sum()
+    assert float(total) == pytest.approx(float(own - start), rel=0.05)
 
 
 def test_the_plain_logit_gives_a_banana_the_same_scores_and_is_flagged():
@@ -63,7 +80,7 @@ def test_the_graph_command_does_not_favour_an_irrelevant_last_sentence(tmp_path)
 
     assert credit("").argsort().tolist() == [2, 1, 0]
     assert credit("--model distilbert/distilgpt2").argmax() == 0
-    assert credit("--model distilbert/distilgpt2 --class-defaults").argmax() == 2
+    assert credit("--model distilbert/distilgpt2 --baseline eos").argmax() == 2
 
 
 def test_an_answer_and_its_foil_are_each_read_after_their_own_tokens():
@@ -72,5 +89,3 @@ def test_an_answer_and_its_foil_are_each_read_after_their_own_tokens():
         "She flew to", " San Francisco", foil=" Los Angeles", readout="log_prob"
     )
     assert float(model.score(example)) == pytest.approx(-1.04, abs=0.01)
-    paired = dataclasses.replace(example, whole_foil=())
-    assert float(model.score(paired)) == pytest.approx(7.20, abs=0.01)

@@ -39,12 +39,7 @@ FINDINGS = {
     ],
 }
 
-pytestmark = [
-    pytest.mark.real,
-    pytest.mark.filterwarnings("error:This explains the target's plain logit"),
-]
-
-
+pytestmark = pytest.mark.real
 loaded_once = functools.lru_cache(maxsize=3)(load_hooked)
 
 

@@ -42,11 +42,12 @@ def test_real_tokenizers_on_the_hard_cases():
     gpt2, bert = pair(GPT2)[1], pair(SST2)[1]
     with pytest.warns(ma.MechattrWarning, match="ends in a space"):
         assert gpt2.example("The capital is ", "Paris now").target_labels == ("Paris", " now")
-    assert gpt2.example("A", " cat", foil=" hippopotamus").target_labels == (" cat vs hipp",)
+    long_foil = gpt2.example("A", " cat", foil=" hippopotamus")
+    assert long_foil.target_labels == (" cat vs hippopotamus",)
     for model in (gpt2, bert):
         made = model.example("unbelievable\nnews , Grüße 你好")
         pooled = ma.Random()(model, made).by(ma.words)
-        assert " ".join(pooled.labels).count("unbelievable news , Grüße 你好") == 1
+        assert " ".join(pooled.labels).count("unbelievable news , Grüße 你 好") == 1
     assert bert.example("a dull film").output == "NEGATIVE"
 
 

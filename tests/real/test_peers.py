@@ -76,7 +76,8 @@ def plain_game(name, explained, positions):
     """The masking game on plain `transformers`."""
     weights, model = pair(name)
     e, table = tiny.plain_embeddings(weights, explained), weights.get_input_embeddings().weight
-    fill = table[model.hooked.tokenizer.mask_token_id] if name == SST2 else table.mean(dim=0)
+    tokenizer = model.hooked.tokenizer
+    fill = table[tokenizer.mask_token_id if name == SST2 else tokenizer.encode(" ")[0]]
 
     @torch.no_grad()
     def value(masks):
@@ -93,7 +94,7 @@ def plain_game(name, explained, positions):
 )
 def test_exact_shapley_and_owen_values(name, text):
     model = pair(name)[1]
-    explained = model.example(text)
+    explained = model.example(text, readout="logit")
     positions = explained.user_text.nonzero()[:, 0]
     game = plain_game(name, explained, positions)
     shapley, owen = (

@@ -107,7 +107,9 @@ def test_a_data_sets_class_goes_by_name_and_then_by_number():
     label = ClassName.of(0, ["positive", "negative"])
     assert class_index(("NEGATIVE", "POSITIVE"), label) == 1
     assert class_index(("LABEL_0", "LABEL_1"), label) == 0
-    with pytest.warns(ma.MechattrWarning, match="positive as good, negative as bad"):
-        assert class_index(("good", "bad"), label) == 0
+    with pytest.raises(
+        ma.MechattrError, match="are pos, neg, and the model's are NEGATIVE, POSITIVE"
+    ):
+        class_index(("NEGATIVE", "POSITIVE"), ClassName.of(0, ["pos", "neg"]))
     with pytest.raises(ma.MechattrError, match="Map the labels"):
         class_index(("negative", "neutral"), label)

@@ -79,7 +79,7 @@ def test_stray_quotes_do_not_join_rows(tmp_path):
     with pytest.warns(ma.MechattrWarning, match="line 3 would join lines"):
         assert prompts(tmp_path / "a.tsv") == texts
     (tmp_path / "a.csv").write_text("text,n\n" + "".join(f"{text},0\n" for text in texts))
-    with pytest.warns(ma.MechattrWarning, match="line 3 makes one cell of 3 lines"):
+    with pytest.raises(ma.MechattrError, match="line 3 makes one cell of 3 lines"):
         prompts(tmp_path / "a.csv")
 
 

@@ -1,7 +1,6 @@
 """Any table, written in each format and spelling, gives its own rows or names a cause."""
 
 import csv
-import warnings
 
 import pandas as pd
 import pytest
@@ -45,15 +44,13 @@ def read(source):
 def test_a_written_table_gives_its_rows(tmp_path_factory, name, table, header):
     file = tmp_path_factory.mktemp("table") / name
     WRITERS[name](pd.DataFrame(table, columns=header), file)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*lines that look like rows")
-        try:
-            found = read(file)
-        except ma.MechattrWarning as warning:
-            found = str(warning)
-    if isinstance(found, str):
-        assert name in ("a.tsv", "a.txt")
-        assert "quotes are read as text" in found
+    try:
+        found = read(file)
+    except (ma.MechattrWarning, ma.MechattrError) as doubt:
+        found = str(doubt)
+    if isinstance(found, str):  # Stray quotes could have made the same bytes.
+        assert any("\n" in cell for row in table for cell in row)
+        assert "quotes are read as text" in found or "lines that look like rows" in found
     else:
         assert found == [(text.strip(" \t"), answer) for text, answer in table]
 

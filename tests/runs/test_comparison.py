@@ -1,6 +1,5 @@
 """Which method a run names, and what it keeps of the question."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -9,9 +8,7 @@ import pytest
 import scipy.stats
 
 import mechattr as ma
-from mechattr.core import storage
 from mechattr.runs.summary import as_text
-from mechattr.runs.task import digest
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -75,7 +72,7 @@ def test_a_function_is_read_throughout_a_run_and_its_resuming(llama, tmp_path):
 
     methods, metric = [ma.Saliency(), ma.Saliency(readout=eighth)], ma.Deletion(follow="readout")
     task = ma.Task(target=" dog", readout=seventh)
-    ma.run(llama, ["a dull film"], methods=methods, task=task, out=tmp_path)
+    ma.run(llama, ["a dull film"], methods=methods, metrics=[], task=task, out=tmp_path)
     run = ma.run(llama, ["a dull film"], methods=methods, metrics=[metric], task=task, out=tmp_path)
     example = llama.example("a dull film", " dog", readout=seventh)
     expected = [metric(llama, method(llama, example)).value for method in methods]
@@ -92,6 +89,35 @@ def test_version_2_opens_whole(tmp_path):
     assert run.failures()["reason"].tolist() == ["The column 'text' is empty."]
 
 
-def test_an_example_has_the_digest_that_version_1_gave_it():
-    content = json.loads((FIXTURES / "attribution-v1.json").read_bytes())["example"]
-    assert digest(storage.example_from(content)) == "2453ffb884b7b8bb5524876234ef6193"
+def test_methods_are_ranked_by_their_gain_over_the_shuffle(llama, tmp_path):
+    def metric(model, attribution):
+        raw = {"dense": 0.9, "dense, shuffled": 0.95, "sharp": 0.5, "sharp, shuffled": 0.2}
+        return ma.Score(metric="m", method="", value=raw[attribution.method])
+
+    methods = dict.fromkeys(["dense", "sharp"], ma.Uniform())
+    settings = {"methods": methods, "metrics": {"m": metric}, "task": ma.Task(target=" dog")}
+    assert ma.run(llama, ["a cat"] * 6, out=tmp_path / "a", **settings).winners() == {
+        "m": ["sharp"]
+    }
+    uncontrolled = ma.run(llama, ["a cat"] * 6, out=tmp_path / "b", controls=[], **settings)
+    assert uncontrolled.winners() == {"m": ["dense"]}
+
+
+def test_one_extreme_row_does_not_decide(llama, tmp_path):
+    rows = np.linspace(0, 1, 12)
+    run = scripted(llama, tmp_path, {"lucky": [*rows[:-1], 1000], "steady": rows + 0.3})
+    assert run.winners() == {"m": ["steady"]}
+    assert set(run.summary()["ranked_by"]) == {"median gain"}
+
+
+def test_a_method_that_doubts_its_rows_is_counted_and_cannot_win(llama, tmp_path):
+    def metric(model, attribution):
+        value = float(attribution.method == "coarse")
+        return ma.Score(metric="m", method="", value=value)
+
+    methods = {"coarse": ma.IntegratedGradients(steps=1), "a": ma.Saliency(), "b": ma.Uniform()}
+    texts = [f"a dull{word}" for word in (" cat", " dog", " film", " movie", " sky", " food")]
+    run = ma.run(llama, texts, methods=methods, metrics={"m": metric}, out=tmp_path)
+    assert run.summary()["flagged"].tolist() == [6, 0, 0]
+    assert run.winners() == {"m": ["a", "b"]}
+    assert "Not ranked: coarse, which flagged 6 of its 6 rows" in run.report().to_html()

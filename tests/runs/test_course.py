@@ -10,13 +10,14 @@ import pytest
 import torch
 
 import mechattr as ma
+from tests import tiny
 from tests.runs.test_run import TEXTS
 
 
 def test_a_run_first_shows_its_data_its_first_example_and_its_passes(llama, tmp_path, capsys):
     pd.DataFrame({"text": TEXTS, "why": ["sky"] * 4}).to_csv(file := tmp_path / "a.csv")
     task = ma.Task(template="Note: {text:explain}", chat=True, target=" cat", gold_column="why")
-    settings = {"methods": ma.Saliency(), "task": task, "out": tmp_path / "run"}
+    settings = {"methods": ma.Saliency(), "metrics": [], "task": task, "out": tmp_path / "run"}
     assert ma.run(llama, file, dry_run=True, **settings) is None
     shown = capsys.readouterr().out
     assert not (tmp_path / "run").exists()
@@ -27,16 +28,16 @@ def test_a_run_first_shows_its_data_its_first_example_and_its_passes(llama, tmp_
     run = ma.run(llama, file, **settings)
     assert shown in capsys.readouterr().err
     header = json.loads((tmp_path / "run" / "run.json").read_bytes())
-    assert header["data"] == [{"source": str(file), "rows": 4}]
+    assert header["data"] == [{"source": "a.csv", "rows": 4}]
     assert ">a.csv (4 rows)" in run.report().to_html()
 
 
 def test_rows_that_were_cut_from_the_data_are_named(llama, tmp_path):
     settings = {"methods": ma.Random(), "metrics": ma.Deletion(), "out": tmp_path}
     ma.run(llama, [*TEXTS, "cat", "dog"], **settings)
-    with pytest.warns(ma.MechattrWarning, match="holds 4 more from an earlier one"):
-        run = ma.run(llama, TEXTS[:2], **settings)
-    assert "also hold 4 more rows" in run.report().to_html()
+    assert ma.run(llama, TEXTS, limit=1, **settings).summary()["n"].tolist() == [1]
+    assert ma.run(llama, TEXTS[:2], **settings).summary()["n"].tolist() == [2]
+    assert "also hold 4 more rows" in ma.Run(tmp_path).report().to_html()
 
 
 def correct(model, rows, folder):
@@ -69,12 +70,10 @@ def test_one_bad_score_costs_that_score_alone(llama, tmp_path, field):
     assert run.failures()["reason"].str.contains(f"NaN or an infinity in `{field}`").all()
 
 
-def test_a_run_with_no_success_warns_and_claims_nothing(llama, tmp_path):
-    with pytest.warns(ma.MechattrWarning, match="Nothing succeeded. Row 0"):
-        failed = ma.run(
-            llama, TEXTS, methods=ma.Random(), task=ma.Task(max_tokens=5000), out=tmp_path
-        )
-    assert len(failed.failures()) == 4
+def test_a_run_with_no_success_raises_and_claims_nothing(llama, tmp_path):
+    with pytest.raises(ma.MechattrError, match="Nothing succeeded. Row 0"):
+        ma.run(llama, TEXTS, methods=ma.Random(), task=ma.Task(max_tokens=5000), out=tmp_path)
+    assert len(ma.Run(tmp_path).failures()) == 4
     assert ma.run(llama, TEXTS[:2], methods=ma.Uniform(), out=tmp_path).failures().empty
 
 
@@ -122,3 +121,36 @@ def test_scores_after_their_target_leave_a_stored_flag(llama, tmp_path):
 def test_a_warning_about_the_question_is_passed_on(gpt2, tmp_path):
     with pytest.warns(ma.MechattrWarning, match="space"):
         ma.run(gpt2, ["The sky is "], methods=ma.Random(), out=tmp_path)
+
+
+def test_a_report_says_that_a_run_is_unfinished(llama, tmp_path):
+    run = ma.run(llama, TEXTS, methods=ma.Random(), metrics=ma.Deletion(), out=tmp_path)
+    assert "unfinished" not in run.report().to_html()
+    (tmp_path / "rows" / "000003.json").unlink()
+    assert "unfinished: it has 3 of its 4 rows" in ma.Run(tmp_path).report().to_html()
+
+
+@pytest.mark.parametrize("damage", [lambda x: x.pop("scores"), lambda x: x["scores"].pop()])
+def test_a_row_whose_attribution_is_damaged_is_computed_again(llama, tmp_path, damage):
+    settings = {"methods": ma.Random(), "metrics": ma.Deletion(), "out": tmp_path}
+    whole = ma.run(llama, TEXTS, **settings).attributions(1)["Random"].scores
+    file = tmp_path / "rows" / "000001.json"
+    damage((content := json.loads(file.read_bytes()))["methods"]["Random"]["attribution"])
+    file.write_text(json.dumps(content))
+    with pytest.warns(ma.MechattrWarning, match="000001.json is damaged"):
+        assert "Failures" in ma.Run(tmp_path).report().to_html()
+    with pytest.warns(ma.MechattrWarning, match="000001.json is damaged"):
+        assert ma.run(llama, TEXTS, **settings).attributions(1)["Random"].scores.equal(whole)
+
+
+def test_a_setting_that_a_short_probe_cannot_show_is_another_model(tmp_path):
+    def run(window=40, bos=True):
+        model = tiny.wrap(tiny.plain("mistral", sliding_window=window), "mistral")
+        model.hooked.cfg.default_prepend_bos, model.hooked.cfg.markers = bos, []
+        ma.run(model, TEXTS[:1], methods=ma.Uniform(), metrics=[], out=tmp_path)
+
+    run()
+    run()
+    for change in ({"window": 50}, {"bos": False}):
+        with pytest.raises(ma.MechattrError, match="another model.*(window|first tokens)"):
+            run(**change)

@@ -97,7 +97,7 @@ def test_a_method_that_never_succeeded_can_be_put_right(run):
     assert run(methods={"a": ma.Random(), "g": closed_over(2)}).failures().empty
 
 
-def test_what_cannot_be_identified_warns_on_resuming(run):
+def test_what_cannot_be_identified_is_refused_on_resuming(run):
     lock = threading.Lock()
 
     def method(model, example):
@@ -105,7 +105,7 @@ def test_what_cannot_be_identified_warns_on_resuming(run):
             return scaled(model, example)
 
     run(methods=method)
-    with pytest.warns(ma.MechattrWarning, match=r"Cannot tell .* cannot be compared \(lock\)"):
+    with pytest.raises(ma.MechattrError, match=r"Cannot tell .* cannot be compared \(lock\)"):
         run(methods=method)
 
 

@@ -15,7 +15,6 @@ import torch
 
 import mechattr as ma
 from mechattr.runs.summary import interval
-from mechattr.runs.task import digest
 from tests import tiny
 
 TEXTS = ["The sky is blue", "a dull film , a good movie", "one two three four", "hot cold up down"]
@@ -260,7 +259,7 @@ def test_version_1_opens_whole_and_a_newer_one_is_refused(tmp_path):
     assert run.failures()["reason"].tolist() == ["The column 'text' is empty."]
     header = json.loads((folder / "run.json").read_bytes())
     for content, message in [
-        (json.dumps(header | {"version": 3}), "version 3, newer"),
+        (json.dumps(header | {"version": 4}), "version 4, newer"),
         ("{", "damaged"),
     ]:
         (folder / "run.json").write_text(content)
@@ -276,15 +275,6 @@ def test_csv_cells_stay_text(llama, tmp_path):
     table = pd.read_csv(tmp_path / "a.csv")
     assert table["method"].tolist() == ["'=1+1"]
     assert table["gain"].tolist() == pytest.approx(run.summary()["gain"].tolist())
-
-
-def test_version_1_resumes_and_lacks_only_default_settings(llama, tmp_path):
-    folder = shutil.copytree(ROOT / "tests" / "fixtures" / "run-v1", tmp_path / "run")
-    task = json.loads((folder / "run.json").read_bytes())["task"]
-    assert digest(ma.Task(**task).request("The sky is")) == stored(folder)[0]["digest"]
-    chat = ma.Task(**task | {"chat": True, "reply": "A"})
-    with pytest.raises(ma.MechattrError, match="reply=None, not"):
-        ma.run(llama, TEXTS, methods=[ma.Random()], out=folder, task=chat)
 
 
 def test_wrong_answers_can_count_as_zero(bert, tmp_path):

@@ -147,7 +147,7 @@ def test_edits_follow_the_activations_dtype():
 
 def test_overflow_in_float16_is_an_error():
     model = tiny.model("gpt2", torch.float16)
-    example = model.example("Snow is", " cold")
+    example = model.example("Snow is", " cold", readout="logit")
     assert ma.GradELLM()(model, example).scores.dtype == torch.float32
     overflowing = model.under(ma.Site("z", layers=0).edit(lambda x: x * 1e6, pointwise=True))
     for method in (ma.GradELLM(), ma.Saliency(), ma.Attention(), ma.Occlusion()):

@@ -23,7 +23,7 @@ def examples_of(model):
     targets = [None] * 3 if model.adapter.is_classifier else [" is green .", " movie", " up down"]
     rows = zip(PROMPTS, targets, OTHERS, ["sky is", "dull film", "five six"], strict=True)
     return [
-        model.example(prompt, target, counterfactual=other, spans={"pair": pair})
+        model.example(prompt, target, counterfactual=other, spans={"pair": pair}, readout="logit")
         for prompt, target, other, pair in rows
     ]
 

@@ -1,7 +1,5 @@
 """An answer and its foil are each read after their own tokens."""
 
-import dataclasses
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -36,7 +34,7 @@ def test_the_score_is_the_difference_of_two_plain_sequences(decoder):
 
 def test_targets_past_the_foils_end_have_no_contrast(llama):
     contrast, own, rival = three(llama, foil=" one two")
-    close(llama.score(contrast), llama.log_probs(own)[:2].sum() - llama.score(rival))
+    close(llama.score(contrast), llama.score(own) - llama.score(rival))
     close(ma.InputXGradient()(llama, contrast).scores[2], ma.InputXGradient()(llama, own).scores[2])
 
 
@@ -91,11 +89,81 @@ def test_metrics_judge_the_same_contrast(llama, routing):
     assert torch.tensor(score.value).isfinite()
 
 
-def test_a_stored_example_keeps_its_pairing(llama, tmp_path):
-    whole, own, _ = three(llama)
-    paired = dataclasses.replace(whole, whole_foil=())
-    log_p = llama.logits(own).log_softmax(-1)[own.read_positions]
-    expected = llama.score(own) - log_p[range(3), list(whole.foils)].sum()
-    for example, score in [(paired, expected), (whole, llama.score(whole))]:
-        ma.Uniform()(llama, example).save(tmp_path / "a.json")
-        close(llama.score(ma.Attribution.load(tmp_path / "a.json").example), score)
+UNEQUAL = [(" is", " one two three"), (" is green", " one two three four"), (" is green .", " one")]
+
+
+@pytest.mark.parametrize(("target", "foil"), [(" is", " cat"), (TARGET, FOIL), *UNEQUAL])
+def test_by_default_a_foil_gives_the_log_odds_of_the_whole_answers(decoder, target, foil):
+    weights, model = tiny.pair(decoder)
+
+    def log_p(answer):
+        example = model.example(PROMPT, answer)
+        every = weights(example.tokens[None]).logits[0].log_softmax(-1)
+        return every[example.read_positions, list(example.targets)].sum().detach()
+
+    close(model.score(model.example(PROMPT, target, foil=foil)), log_p(target) - log_p(foil))
+
+
+@pytest.mark.parametrize(("target", "foil"), UNEQUAL)
+@pytest.mark.parametrize(
+    "method",
+    [ma.InputXGradient(), ma.AttnLRP(), ma.Occlusion(), ma.Occlusion(baseline="delete")],
+    ids=describe,
+)
+def test_the_scores_of_unequal_answers_are_the_difference_of_their_own(llama, method, target, foil):
+    view, examples = llama.under(ma.ablate(ma.Site("z", 1, 2))), three(llama, target, foil)
+    found = ma.attribute(view, method, [*examples, llama.example("a cat", " is", foil=FOIL)])
+    contrast, own, rival = (one.scores[:, : examples[0].n_prompt].sum(dim=0) for one in found[:3])
+    close(contrast, own - rival)
+
+
+@pytest.mark.parametrize(("target", "foil"), UNEQUAL)
+def test_sweeps_and_metrics_take_unequal_answers(llama, target, foil):
+    examples = three(llama, target, foil)
+    for score in (
+        lambda one: ma.activation_patching(llama, one, "z").scores,
+        lambda one: ma.attribution_patching(llama, one, "z").scores,
+        lambda one: ma.path_patching(llama, one, "z", "logits").scores,
+        lambda one: ma.direct_effects(llama, one).scores,
+        lambda one: ma.EAP()(llama, one).scores,
+        lambda one: llama.under(ma.Circuit.of(llama).without(["m1->logits"])).score(one),
+    ):
+        contrast, own, rival = map(score, examples)
+        close(contrast, own - rival)
+    close(ma.direct_effects(llama, examples[0]).scores.sum(), llama.score(examples[0]))
+    attribution = ma.GradELLM.recommended()(llama, examples[0])
+    for metric in (ma.Deletion(), ma.SoftNC(draws=1, routing=ma.fixed)):
+        assert len(metric(llama, attribution).steps) == len(examples[0].targets)
+
+
+@pytest.mark.parametrize(("target", "foil"), UNEQUAL)
+def test_logits_of_unequal_answers_are_not_compared(llama, target, foil):
+    with pytest.raises(ma.MechattrError, match="do not compare. Use readout='log_prob'"):
+        llama.score(llama.example(PROMPT, target, foil=foil, readout="logit"))
+
+
+def test_the_default_readout_follows_the_question_and_a_named_one_stays(llama, bert):
+    contrast = llama.example(PROMPT, " is", foil=" cat")
+    assert [llama.example(PROMPT).readout, llama.generate(PROMPT).readout] == ["log_odds"] * 2
+    assert (contrast.readout, llama.example(contrast, " is").readout) == ("logit", "log_odds")
+    assert llama.generate(llama.example(PROMPT), 1, foil=" cat").readout == "logit"
+    assert llama.example(PROMPT, foil=" cat", readout="log_odds").readout == "log_odds"
+    assert llama.example(llama.example(PROMPT, readout="logit"), " is").readout == "logit"
+    assert (bert.example(PROMPT).readout, bert.example(PROMPT, 0, foil=1).readout) == (
+        "log_odds",
+        "logit",
+    )
+
+
+def test_direct_effects_add_up_to_the_log_odds(decoder):
+    model = tiny.model(decoder)
+    example = model.example(PROMPT, TARGET)
+    close(ma.direct_effects(model, example).scores.sum(), model.score(example))
+
+
+def test_scores_of_different_questions_are_not_averaged(llama):
+    contrast, own, _ = three(llama)
+    for sweep in (ma.EAP(), ma.direct_effects, ma.head_game):
+        for other in (contrast, own.reading("logit")):
+            with pytest.raises(ma.MechattrError, match="cannot be averaged"):
+                sweep(llama, [own, other])

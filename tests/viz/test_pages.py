@@ -89,7 +89,7 @@ def test_a_view_says_what_it_shows(name):
     assert caption.finding.endswith(".")
     if name not in ("attention", "feature", "lens", "readings"):  # They have no target.
         assert "<" in caption.facts["Target"]
-        assert "logit" in caption.facts["Readout"]
+        assert "log-odds" in caption.facts["Readout"]
 
 
 @pytest.mark.parametrize("name", DRAWN)
@@ -153,7 +153,7 @@ def test_charts_export_through_plotly(name, start, tmp_path, chromium):
 
 def test_metrics_have_plain_names_and_warnings_have_the_pages_labels(gpt2):
     assert all(glossary.plain_name(type(metric).__name__) for metric in METRICS + JUDGES)
-    example = gpt2.example("A cat. A dog.", " Yes. Hi.")
+    example = gpt2.example("A cat. A dog.", " Yes. Hi.", readout="logit")
     graph = ma.Graph(ma.Attribution(example, -example.visible.float()).by(ma.sentences))
     first, *_ = ma.viz.graph(graph).sections[0].caption.warnings
     assert re.search("the lines g0 and g1 have no positive score.*; explain readout=", first)

@@ -74,7 +74,7 @@ def test_figures_hold_the_scores_on_a_scale_centred_on_zero(llama):
     assert cells.zmax == -cells.zmin == attribution.scores[:, 1:].abs().max()
     heads = ma.GradELLM().by_head(llama, example)
     for columns, summed in {"head": "pos", "pos": "head"}.items():
-        [cells] = ma.viz.grid(heads, columns=columns).figures[0].data
+        [cells] = ma.viz.grid(heads, columns=columns, special=True).figures[0].data
         assert_close(torch.tensor(cells.z), heads.sum("target", summed).scores[:, :5])
     score = ma.PiSoftNC.small()(llama, attribution)
     [line] = ma.viz.curves(score).figures[0].data

@@ -1,3 +1,0 @@
-from _moved import run
-
-run("studies/encoder_study.py")

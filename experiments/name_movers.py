@@ -1,3 +1,0 @@
-from _moved import run
-
-run("examples/name_movers.py")

@@ -1,3 +1,0 @@
-from _moved import run
-
-run("examples/patch_one_head.py")

@@ -1,3 +1,0 @@
-from _moved import run
-
-run("studies/patchscopes_study.py")

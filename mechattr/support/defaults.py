@@ -1,0 +1,9 @@
+"""The defaults that a command's help states. They are here because help must not import torch."""
+
+WHOLE_ANSWER = 64
+"""The most tokens that `Model.generate` writes, and so `mechattr graph`."""
+SHORT_ANSWER = 4
+"""The same where every token is explained and scored: in `ma.explain` and in a run."""
+EAP_IG_STEPS = 5
+DTYPE = "float32"
+ENCODING = "utf-8"
