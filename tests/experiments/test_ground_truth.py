@@ -2,6 +2,7 @@
 
 import importlib
 import random
+import types
 
 import pytest
 import torch
@@ -96,3 +97,47 @@ def test_the_study_chooses_on_one_half_and_reports_the_other(module, tmp_path, m
     assert not chosen_on & reported
     assert "| Known cause | log_odds | 100% [100%, 100%] |" in text
     assert "No model learned its shortcut" in text
+
+
+def test_a_word_is_a_classifiers_cause_only_if_it_alone_flips_the_class(module, tmp_path):
+    class CountsPraise:
+        def example(self, text):
+            return types.SimpleNamespace(targets=text.count("good") + text.count("great") > 0)
+
+    texts = [
+        "It is a good film.",
+        "It is good and it is great.",
+        "It is bad, just terrible.",
+    ]
+    tables = {"sst2": [{"text": text} for text in texts], "eraser_movie_sentences": [], "imdb": []}
+    options, half = options_for(tmp_path, tables), module("known_causes").half_of("good")
+    (row,) = module("classifier_causes").confirmed(CountsPraise(), options, "Reviews", half)
+    assert (row.text, row.text[slice(*row.cause)]) == (texts[0], "good")
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::scipy.stats.DegenerateDataWarning")
+def test_the_classifier_study_chooses_a_signed_method(module, tmp_path, monkeypatch):
+    study, causes = module("classifier_study"), module("classifier_causes")
+
+    def confirmed(model, options, task, half):
+        word = "good" if half == "choose" else "dull"
+        return [causes.Row(task, f"a {word} {thing}", (2, 6), half) for thing in ("film", "movie")]
+
+    monkeypatch.setattr(causes, "confirmed", confirmed)
+    monkeypatch.setattr(study, "SHORTCUTS", ["One token"])
+    name, preset = saved("bert", tmp_path / "model"), study.Preset(2, 1, 150, 2)
+    with torch.random.fork_rng():
+        text = "\n".join(study.run(options_for(tmp_path, {}, preset=preset, rows=None, model=name)))
+    assert text.count("| Known cause | 100% |") == 2
+    assert text.rpartition("Chosen: ")[2].rstrip(".") in study.SIGNED
+
+
+def test_the_study_of_integrated_gradients_reports_the_default(module, tmp_path, monkeypatch):
+    study, causes = module("ig_study"), module("known_causes")
+    words = "sky grass cat dog film movie food news".split()
+    rows = [causes.Row(w, "Facts", "g", f"The {w} is", "blue", (4, 4 + len(w))) for w in words]
+    monkeypatch.setattr(causes, "candidates", lambda _: rows)
+    monkeypatch.setattr(causes, "is_confirmed", lambda *_: True)
+    name = saved("llama", tmp_path / "model")
+    options = options_for(tmp_path, {}, preset=1, rows=None, model=name, second=name)
+    assert "| model | the default | 1.000 | 1.000 |" in "\n".join(study.run(options))
