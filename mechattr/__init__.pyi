@@ -90,6 +90,7 @@ from .metrics.hard import Comprehensiveness as Comprehensiveness
 from .metrics.hard import Deletion as Deletion
 from .metrics.hard import Insertion as Insertion
 from .metrics.hard import Sufficiency as Sufficiency
+from .metrics.necessity import Necessity as Necessity
 from .metrics.rationales import AUPRC as AUPRC
 from .metrics.rationales import TokenF1 as TokenF1
 from .metrics.rise import MAS as MAS

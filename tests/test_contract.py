@@ -47,6 +47,7 @@ METHODS = [
 ]
 SMALL = {"grid": (0.3, 0.7), "draws": 2}
 METRICS = [
+    ma.Necessity(),
     ma.SoftNC(draws=3),
     ma.SoftNS(draws=3),
     ma.PiSoftNC(**SMALL),
@@ -120,7 +121,7 @@ def outcome(thing, model, example):
         return torch.tensor(counted if timed_or_void else [score.value]).float()
     score = thing(model, ma.Random()(model, example))
     curve = [] if score.curve is None else score.curve.tolist()
-    scales = [score.details.get(key, 0) for key in ("d0", "drop")]
+    scales = [score.details.get(key, 0) for key in ("d0", "drop", "fall")]
     return torch.tensor([score.value, *score.steps.values(), *curve, *scales])
 
 

@@ -72,7 +72,7 @@ def load_plain(
         raise MechattrError(_ONE_PLACE)
     place = _device(device)
     source = {"revision": revision, "trust_remote_code": trust_remote_code}
-    with _explained(name):
+    with _explained(name), _no_loading_bar():
         config = transformers.AutoConfig.from_pretrained(name, **source)
         loader = _loader(name, config)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
@@ -102,7 +102,7 @@ def load_plain(
 @functools.lru_cache(maxsize=1)
 def load_masked_lm(name: str) -> tuple[Any, Any]:
     """A plain masked language model and its tokenizer, to propose replacement tokens."""
-    with _explained(name), torch.random.fork_rng(devices=[]):
+    with _explained(name), _no_loading_bar(), torch.random.fork_rng(devices=[]):
         weights = transformers.AutoModelForMaskedLM.from_pretrained(name, use_safetensors=True)
         return weights.eval(), transformers.AutoTokenizer.from_pretrained(name)
 
@@ -142,6 +142,20 @@ def _loader(name: str, config: Any) -> Any:
         f"{name} is a {architecture}. {reason}Choose a causal language model, or a sequence "
         "classifier on one or on DistilBERT, BERT or RoBERTa."
     )
+
+
+@contextlib.contextmanager
+def _no_loading_bar() -> Iterator[None]:
+    """The hub's bar for a download is another, and stays."""
+
+    def hidden(factory: Any, arguments: Any, options: Any) -> Any:
+        return factory(*arguments, **options | {"disable": True})
+
+    usual = transformers.utils.logging.set_tqdm_hook(hidden)
+    try:
+        yield
+    finally:
+        transformers.utils.logging.set_tqdm_hook(usual)
 
 
 @contextlib.contextmanager

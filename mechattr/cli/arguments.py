@@ -33,15 +33,17 @@ def _recommended() -> Any:
     return recommended()
 
 
-def _pi_soft() -> Sequence[Any]:
-    from mechattr.metrics.soft import usual_metrics
+def _usual_metrics() -> Sequence[Any]:
+    from mechattr.metrics.evaluate import usual_metrics
 
     return usual_metrics()
 
 
-RECOMMENDED = Usual(
-    _recommended, _pi_soft, "the recommended one for the model", "the small presets of pi-soft"
+_ABOUT_METHOD = "the recommended one for the model"
+FOR_A_RUN = Usual(
+    _recommended, _usual_metrics, _ABOUT_METHOD, "necessity, and the small presets of pi-soft"
 )
+FOR_A_VERDICT = Usual(_recommended, list, _ABOUT_METHOD, "the verdict, to which any are added")
 
 
 def parser(
@@ -51,6 +53,7 @@ def parser(
     about: str,
     usual: Usual,
     max_tokens: int | None = defaults.SHORT_ANSWER,
+    about_max_tokens: str = "",
 ) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(
         prog=f"mechattr {command}",
@@ -79,7 +82,7 @@ def parser(
         help=f"default: {usual.about_metrics}; give none to skip scoring",
     )
     add_readout(made)
-    add_answer(made, max_tokens, str(max_tokens or defaults.WHOLE_ANSWER))
+    add_answer(made, max_tokens, about_max_tokens or str(max_tokens or defaults.WHOLE_ANSWER))
     add_model(made)
     return made
 

@@ -6,47 +6,62 @@ from typing import Any
 
 import mechattr as ma
 from mechattr.cli import arguments, catalog, outputs, prompt
+from mechattr.support import defaults
 
 SUMMARY = "explain a model's answer to one prompt, and say how far to trust the explanation"
+_LENGTH = f"{defaults.SHORT_ANSWER}, or as many as the foil has"
 
 
 def run(argv: Sequence[str]) -> None:
-    parser = prompt.parser("explain", SUMMARY, "attribution", arguments.RECOMMENDED)
+    parser = prompt.parser(
+        "explain", SUMMARY, "attribution", arguments.FOR_A_VERDICT, None, _LENGTH
+    )
     add = parser.add_argument
-    add("--by", choices=["words", "sentences"], help="pool what is shown and saved")
+    add(
+        "--by",
+        choices=["words", "sentences"],
+        help="pool what is saved, and what is shown (by words, if not given)",
+    )
     add("--special", action="store_true", help="colour BOS and template tokens too")
     options, methods, metrics = arguments.parse(parser, argv, prompt.check)
     from mechattr.cli import terminal
-    from mechattr.explanations.explanation import page, score_table, scored
+    from mechattr.explanations.explain import answer_length
+    from mechattr.explanations.explanation import page, renamed, score_table, scored
     from mechattr.methods.recommended import recommended
+    from mechattr.metrics.blanking import in_words
     from mechattr.metrics.evaluate import Scorer
 
     pages = [path for path in options.out if path.suffix.lower() == ".html"]
     saved = [path for path in options.out if path not in pages]
     outputs.check([file for file, _ in _files(saved, list(methods))], options.kinds)
     model = arguments.load_model(options)
+    if options.max_tokens is None and not model.adapter.is_classifier:
+        options.max_tokens = answer_length(model, options.foil)
     example = prompt.example(model, options)
     methods = methods or catalog.named([recommended(model.adapter.is_classifier, example.readout)])
     terminal.answer(model, example)
     attributions = {name: _attribution(model, example, name, methods[name]) for name in methods}
-    shown = {n: a.by(getattr(ma, options.by)) if options.by else a for n, a in attributions.items()}
-    for attribution in shown.values():
+    pooled = {
+        n: a.by(getattr(ma, options.by)) if options.by else a for n, a in attributions.items()
+    }
+    shown = list(map(in_words, pooled.values()))
+    for attribution in renamed(shown):
         terminal.coloured(attribution, options.special)
     # Written before the scoring too, so that an error or an interruption there loses nothing.
     files = _files(saved, list(methods))
     for file, name in files:
-        shown[name].save(file)
+        pooled[name].save(file)
     for path in pages:
-        ma.viz.compare(list(shown.values()), special=options.special).write_html(path)
-    scorer = Scorer(model)
+        ma.viz.compare(shown, special=options.special).write_html(path)
+    scorer, added = Scorer(model), None if options.metrics is None else list(metrics.values())
     explanations = [
-        scored(scorer, methods[name], attribution, list(metrics.values()), options.seed or 0)
+        scored(scorer, methods[name], attribution, added, options.seed or 0)
         for name, attribution in attributions.items()
     ]
     terminal.table(score_table(explanations))
     terminal.verdicts(explanations)
     for path in pages:
-        page(explanations, list(shown.values()), options.special).write_html(path)
+        page(explanations, shown, options.special).write_html(path)
     for path in (*(file for file, _ in files), *pages):
         outputs.say_written(path)
 

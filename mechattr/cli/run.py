@@ -17,7 +17,7 @@ def _parser() -> argparse.ArgumentParser:
         SUMMARY,
         "DATA",
         "a .csv, .tsv, .txt, .json, .jsonl, .parquet or .xlsx file, or hf:NAME:SPLIT",
-        arguments.RECOMMENDED,
+        arguments.FOR_A_RUN,
     )
     add = parser.add_argument
     add("--out", metavar="DIR", help="the run folder")

@@ -13,7 +13,8 @@ from mechattr.core.example import Example
 from mechattr.core.rows import chosen_rows
 from mechattr.core.score import Score
 from mechattr.core.units import text_of
-from mechattr.explanations.explanation import Explanation
+from mechattr.explanations.explanation import Explanation, foot, method_names
+from mechattr.explanations.wording import percent
 from mechattr.graphs.graph import Graph, node_name
 from mechattr.interactions.spectrum import Spectrum
 from mechattr.lenses.readings import Reading, Readings
@@ -31,8 +32,8 @@ def answer(model: Model, example: Example) -> None:
     if example.head == "value":
         figure = f"value {model.score(example.without_foil().reading('logit')):.2f}"
     else:
-        figure = f"log-probability {model.log_probs(example).sum():.2f}"
-    print(f"Answer: {example.output!r} ({figure})")
+        figure = percent(float(model.log_probs(example).double().sum().exp()))
+    print(inert(f'Answer: "{one_line(example.output, 2000)}" ({figure})'))
 
 
 def coloured(attribution: Attribution, special: bool) -> None:
@@ -123,11 +124,14 @@ def table(scores: Sequence[Sequence[Score]]) -> None:
 
 
 def verdicts(explanations: Sequence[Explanation]) -> None:
-    for one in explanations:
+    for name, one in zip(method_names(explanations), explanations, strict=True):
         if one.verdict:
-            print(inert(f"\nVerdict on {one.attribution.method}, with 95% intervals:"))
+            print(inert(f"\nVerdict on {name}" if len(explanations) > 1 else "\nVerdict"))
         for finding in one.verdict:
-            print(inert(f"  {finding}"))
+            first, *rest = str(finding).split("\n")
+            print(f"  {first}", *(f"    {line}" for line in rest), sep="\n")
+    if notes := foot(explanations):
+        print(f"\n{inert(notes)}")
 
 
 def lines(cells: Sequence[Sequence[str]], heading: str = "") -> None:

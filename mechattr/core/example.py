@@ -56,6 +56,8 @@ class Example:
     cut_off: bool = False
     """Whether generation stopped at its limit of tokens, and not at EOS."""
     readout: Readout = DEFAULT_READOUT
+    readout_is_default: bool = False
+    """Nobody named it, so a method may use one that suits it better. A stored readout is fixed."""
     spans: Mapping[str, Span] = field(default_factory=dict)
     """Named runs of positions, as (first, stop)."""
     gold: tuple[int, ...] = ()
@@ -199,6 +201,16 @@ class Example:
             return DEFAULT_READOUT
         return "logit" if len(self.targets) == len(self.foil_ids) == 1 else "log_prob"
 
+    @property
+    def plain_readout(self) -> Readout:
+        """With a foil, that is the one rival."""
+        is_contrast = self.readout == "rivals" and self.has_foil and self.head == "softmax"
+        return "log_prob" if is_contrast else self.readout
+
+    @property
+    def needs_clean_run(self) -> bool:
+        return self.readout == "kl" or (self.plain_readout == "rivals" and self.head == "softmax")
+
     def require_runnable(self) -> None:
         """A file can hold an example that can be shown, but not run again."""
         if isinstance(self.readout, readouts.StoredReadout):
@@ -228,7 +240,8 @@ class Example:
     ) -> Float[Tensor, "*batch target"]:
         """The explained quantity: each target's readout, less its foil's.
 
-        Only "kl" needs the `clean` logits.
+        KL is measured from the `clean` logits, and rivals are chosen on them. Without them, the
+        first of a batch is taken to be the clean run.
         """
         if self.whole_foil:
             raise MechattrError(
@@ -251,10 +264,14 @@ class Example:
                     "Occlusion, SHAP, IntegratedGradients, DeepLIFT or activation_patching."
                 )
             return readouts.negative_kl(logits, clean[targets], self.head)
-        own = readouts.of_tokens(logits, self.target_sets[targets], self.readout, self.head)
+        if self.needs_clean_run:
+            fixed = logits.reshape(-1, *logits.shape[-2:])[0] if clean is None else clean[targets]
+            return readouts.over_rivals(logits, self.target_sets[targets], fixed)
+        readout = self.plain_readout
+        own = readouts.of_tokens(logits, self.target_sets[targets], readout, self.head)
         if max(self.foils[targets]) == NO_FOIL:
             return own
-        rival = readouts.of_tokens(logits, self.foil_sets[targets], self.readout, self.head)
+        rival = readouts.of_tokens(logits, self.foil_sets[targets], readout, self.head)
         paired = torch.tensor(self.foils[targets], device=own.device) != NO_FOIL
         return torch.where(paired, own - rival, own)
 
@@ -268,11 +285,12 @@ class Example:
         """The same example with another readout, if one is given."""
         if self.owner is not None:
             return self.owner.reading(readout).counterfactual
-        return self if readout is None else replace(self, readout=readout)
+        return self if readout is None else replace(self, readout=readout, readout_is_default=False)
 
     def reading_log_prob(self) -> "Example":
         """For the methods defined on it. Other readouts, and a plain number, ask something else."""
         is_defined = readouts.reads_tokens(self.readout) and self.head != "value"
+        is_defined &= self.readout != "rivals"
         return self.reading("log_prob") if is_defined else self
 
     def without_target(self) -> "Example":
@@ -285,6 +303,7 @@ class Example:
             labels=self.labels[:n],
             special=self.special[:n],
             readout=DEFAULT_READOUT if self.readout == self.usual_readout else self.readout,
+            readout_is_default=self.readout_is_default,
             spans={name: run for name, run in self.spans.items() if run[1] <= n},
             gold=self.gold,
             counterfactual=self.counterfactual,
@@ -328,7 +347,8 @@ class Example:
         return Example(**_fields(self) | changes)
 
     def without_foil(self) -> "Example":
-        return replace(self, foils=(NO_FOIL,) * len(self.foils), foil_set=(), whole_foil=())
+        foils = (NO_FOIL,) * len(self.foils)
+        return replace(self, foils=foils, foil_set=(), whole_foil=(), readout=self.plain_readout)
 
     def rival(self) -> "Rival":
         """The `whole_foil` in the target's place. `pairing` says how its readouts are subtracted.

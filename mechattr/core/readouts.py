@@ -7,7 +7,7 @@ from typing import Any, Final, Literal, get_args
 
 import pydantic
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechattr.core.address import Address
@@ -16,7 +16,9 @@ from mechattr.support.errors import MechattrError, unknown
 _LOGITS_AT_ONCE = 2**22
 """A larger copy comes from the system anew each time, which takes longer than its softmax."""
 
-TokenReadout = Literal["logit", "log_prob", "probability", "log_odds"]
+RIVALS = 20
+
+TokenReadout = Literal["logit", "log_prob", "probability", "log_odds", "rivals"]
 NamedReadout = Literal[TokenReadout, "kl"]
 Readout = NamedReadout | Callable[..., Any] | pydantic.InstanceOf[Address]
 
@@ -108,7 +110,7 @@ def of_tokens(
     """The readout of one set of ids for each target. Most sets hold a single id."""
     if head != "softmax":
         own = of_tokens(logits, sets, "logit")
-        if readout in ("logit", "log_odds"):
+        if readout in ("logit", "log_odds", "rivals"):
             return own
         return of_tokens(as_rivals(own, head), [[0]] * len(sets), readout)
     is_large = logits.is_cpu and logits.ndim > 2 and logits.numel() > _LOGITS_AT_ONCE
@@ -126,6 +128,28 @@ def of_tokens(
         # From the logits, since 1 - p rounds to 0 for a confident answer.
         return own - logits.masked_fill(membership(sets, logits), -math.inf).logsumexp(-1)
     return own
+
+
+def rivals_of(
+    clean: Float[Tensor, "target vocab"], sets: Sequence[Sequence[int]]
+) -> Int[Tensor, "target rival"]:
+    """Each target's likeliest other answers, the likeliest first."""
+    count = min(RIVALS, clean.shape[1] - max(map(len, sets)))
+    return clean.masked_fill(membership(sets, clean), -math.inf).topk(count).indices
+
+
+def over_rivals(
+    logits: Float[Tensor, "*batch target vocab"],
+    sets: Sequence[Sequence[int]],
+    clean: Float[Tensor, "target vocab"],
+) -> Float[Tensor, "*batch target"]:
+    """log p(target), less the mean log p of the rivals that it had in the clean run.
+
+    A broken sentence lowers the rivals too, while losing the cause lowers the target alone.
+    """
+    rivals = rivals_of(clean.detach(), sets).to(logits.device)
+    theirs = logits[..., torch.arange(len(sets))[:, None], rivals]
+    return of_tokens(logits, sets, "logit") - theirs.mean(dim=-1)
 
 
 def membership(

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from mechattr.core.example import Example
-from mechattr.core.readouts import Readout
+from mechattr.core.readouts import AnyOf, Readout
 from mechattr.core.site import Site
 from mechattr.explanations.explanation import Explanation, scored
 from mechattr.methods.recommended import recommended
 from mechattr.metrics.evaluate import Scorer
-from mechattr.metrics.soft import usual_metrics
 from mechattr.runtime.attributing import Method, attribute_one
 from mechattr.runtime.checks import require_model
 from mechattr.runtime.model import Model, Prompt
 from mechattr.support import defaults
 from mechattr.support.errors import MechattrError
+from mechattr.text import prompts
 from mechattr.text.targets import Answer
 
 
@@ -24,7 +24,7 @@ def explain(
     target: Answer | None = None,
     *,
     foil: Answer | None = None,
-    max_tokens: int = defaults.SHORT_ANSWER,
+    max_tokens: int | None = None,
     readout: Readout | None = None,
     method: Method | None = None,
     metrics: Sequence[Any] | None = None,
@@ -34,18 +34,18 @@ def explain(
     """Explain the model's answer, or `target`, and say how far to trust the explanation.
 
     `prompt` is text, ids, chat messages or an example, which keeps its target and readout. The
-    default method is `GradELLM.recommended()`, or for a classifier `AttnLRP()`, and the default
-    metrics are `PiSoftNC` and `PiSoftNS` in their small presets. `metrics=[]`
-    skips the scoring and the verdict. `seed` is for the default metrics and the controls.
-    `pair` is a classifier's second sentence.
+    default method is `GradELLM.recommended()`, or for a classifier `AttnLRP()`. The verdict
+    blanks the explanation's top words, and compares that with blanking others. `metrics` adds
+    scores to it, and `metrics=[]` skips it. `seed` is for the shuffles and the unrelated answers.
+    The model's own answer has `max_tokens`: by default 4, or as many as the foil. `pair` is a
+    classifier's second sentence.
 
     With a site as the `readout`, such as a neuron or a feature, it explains that activation at the
     prompt's last token, or where the site says. The default method is then `Occlusion()`.
     """
     require_model(model)
-    if metrics is None:
-        metrics = usual_metrics(seed)
-    _check_metrics(metrics)
+    if metrics is not None:
+        _check_metrics(metrics)
     if pair is not None:
         prompt = model.example(prompt, target, foil=foil, pair=pair)
         target = foil = None
@@ -61,7 +61,7 @@ def _example(
     prompt: Any,
     target: Answer | None,
     foil: Answer | None,
-    max_tokens: int,
+    max_tokens: int | None,
     readout: Readout | None,
 ) -> Example:
     if isinstance(prompt, list | tuple) and any(isinstance(x, str | Example) for x in prompt):
@@ -74,8 +74,19 @@ def _example(
     if isinstance(readout or getattr(prompt, "readout", None), Site):
         max_tokens = 1  # The question is about the prompt.
     if target is None and not model.adapter.is_classifier:
+        if max_tokens is None:
+            max_tokens = answer_length(model, foil)
         return model.generate(prompt, max_tokens, foil=foil, readout=readout)
     return model.example(prompt, target, foil=foil, readout=readout)
+
+
+def answer_length(model: Model, foil: Answer | None) -> int:
+    """A few tokens, or as many as the foil has, so that like is compared with like."""
+    if foil is None:
+        return defaults.SHORT_ANSWER
+    if isinstance(foil, AnyOf):
+        return 1
+    return len(prompts.continuation(model.adapter, prompts.bare([0]), foil, "foil"))
 
 
 def _check_metrics(metrics: object) -> None:

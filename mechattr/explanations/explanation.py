@@ -1,5 +1,6 @@
 """An attribution with its scores, their controls and the verdict."""
 
+import copy
 import dataclasses
 import warnings
 from collections.abc import Sequence
@@ -12,26 +13,32 @@ from mechattr import viz
 from mechattr.core.attribution import Attribution
 from mechattr.core.readouts import reads_tokens
 from mechattr.core.score import Score
+from mechattr.explanations import wording
+from mechattr.explanations.evidence import Evidence
 from mechattr.explanations.verdict import Verdict, judge
+from mechattr.metrics.blanking import in_words
 from mechattr.metrics.controls import control
 from mechattr.metrics.evaluate import Scorer, judges_a_method
+from mechattr.metrics.necessity import Necessity
 from mechattr.metrics.specificity import Specificity
 from mechattr.runtime.attributing import Method
 from mechattr.support.display import in_notebook
 from mechattr.support.errors import MechattrWarning, warn
 from mechattr.support.files import PathLike
 from mechattr.viz.page import View
+from mechattr.viz.readable import listed, metric_names, quoted, short_names
 from mechattr.viz.verdicts import verdicts
 
-_COLUMNS = ["target", "token", "outcome", "likeness", "specific", "metric", "gain", "low", "high"]
+_COLUMNS = """target token outcome words before after answer likeness specific
+    metric gain low high""".split()
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
     """What `ma.explain` returns. It prints as its verdict, and shows as a page in a notebook.
 
-    `scores` has a `Score` for each metric and then for specificity, and `controls` one for the
-    shuffles under each metric that scores an attribution.
+    `scores` has a `Score` for each metric that was added, and then for necessity and specificity.
+    `controls` has one for the shuffles under each added metric that scores an attribution.
     """
 
     attribution: Attribution
@@ -40,19 +47,30 @@ class Explanation:
     verdict: Verdict = dataclasses.field(default_factory=lambda: Verdict(()))
 
     def __repr__(self) -> str:
-        return f"{self.attribution!r}\n{self.verdict!r}"
+        return repr(
+            Verdict(self.verdict.findings, (foot([self]),)) if self.verdict else self.verdict
+        )
 
     def frame(self) -> pd.DataFrame:
-        """The verdict's figures, with a line for each target and metric."""
+        """The verdict's figures, with a line for each word of the answer and added metric."""
         lines = [
-            (index, one.target, one.outcome, one.likeness, one.specific, metric, *gain)
+            (
+                index,
+                one.target,
+                one.outcome,
+                *_facts(one.evidence),
+                one.likeness,
+                one.specific,
+                metric,
+                *gain,
+            )
             for index, one in enumerate(self.verdict)
             for metric, gain in one.gains.items() or [(None, (None, None, None))]
         ]
         return pd.DataFrame(lines, columns=_COLUMNS)
 
     def view(self) -> View:
-        return page([self], [self.attribution], special=False)
+        return page([self], [in_words(self.attribution)], special=False)
 
     def write_html(self, path: PathLike) -> None:
         self.view().write_html(path)
@@ -70,18 +88,28 @@ class Explanation:
         return self.view()._repr_html_()
 
 
+def _facts(evidence: Evidence) -> tuple[str, float, float, str | None]:
+    return " ".join(evidence.words), evidence.before, evidence.after, evidence.answer
+
+
 def scored(
-    scorer: Scorer, method: Method, attribution: Attribution, metrics: Sequence[Any], seed: int
+    scorer: Scorer,
+    method: Method,
+    attribution: Attribution,
+    metrics: Sequence[Any] | None,
+    seed: int,
 ) -> Explanation:
-    """Any metrics at all bring the check of specificity with them."""
-    if not metrics:
+    """`metrics` are added to the verdict's own two. An empty list skips them all."""
+    if metrics is not None and not metrics:
         return Explanation(attribution)
-    model, example = scorer.model, attribution.example
+    model, example, metrics = scorer.model, attribution.example, metrics or ()
     checks = [metric for metric in metrics if isinstance(metric, Specificity)]
     judges = [metric for metric in metrics if judges_a_method(metric) and metric not in checks]
     scorers = [metric for metric in metrics if not judges_a_method(metric)]
     scores = [scorer.score(metric, attribution) for metric in scorers]
-    judged = [
+    test = Necessity()
+    judged = [] if test in scorers else [scorer.score(test, attribution)]
+    judged += [
         dataclasses.replace(metric(model, method, example), method=attribution.method)
         for metric in judges
     ]
@@ -94,25 +122,62 @@ def scored(
         if reads_tokens(example.readout) and not is_only_answer:
             check = checks[0] if checks else Specificity(seed=seed)
             judged.append(specificity := check.of(model, method, attribution))
-    verdict = judge(attribution, scores, controls, specificity)
-    if unspecific := [finding.target for finding in verdict if finding.specific is False]:
+    verdict = judge(scorer.blanking(test, attribution), attribution, scores, controls, specificity)
+    if unspecific := [quoted(finding.target) for finding in verdict if finding.specific is False]:
         warn(
-            f"{attribution.method} gives unrelated answers much the same scores as {unspecific}, "
-            "so it does not explain those targets. See the verdict."
+            f"{short_names([attribution.method])[0]} gives unrelated answers much the same scores "
+            f"as {listed(unspecific)}, so it does not explain those targets. See the verdict."
         )
     return Explanation(attribution, (*scores, *judged), tuple(controls), verdict)
 
 
+def method_names(explanations: Sequence[Explanation]) -> list[str]:
+    return short_names([one.attribution.method for one in explanations])
+
+
+def renamed(attributions: Sequence[Attribution]) -> list[Attribution]:
+    """Without their settings, which are told at the foot."""
+    names = short_names([one.method for one in attributions])
+    copies = list(map(copy.copy, attributions))
+    for one, name in zip(copies, names, strict=True):
+        one.method = name
+    return copies
+
+
 def score_table(explanations: Sequence[Explanation]) -> list[Sequence[Score]]:
-    """A row for each method, followed by one for its shuffled control."""
-    return [row for one in explanations for row in (one.scores, one.controls) if row]
+    """A row for each method, followed by one for its shuffled control.
+
+    It is empty if no metric was added, since the verdict tells its own two in words.
+    """
+    table: list[Sequence[Score]] = []
+    for name, one in zip(method_names(explanations), explanations, strict=True):
+        metrics = metric_names(one.scores)
+        if one.controls or set(metrics) - {"Necessity", "Specificity"}:
+            for method, row in ((name, one.scores), (f"{name}, shuffled", one.controls)):
+                with warnings.catch_warnings(action="ignore", category=MechattrWarning):
+                    named = zip(row, metrics, strict=False)
+                    table.append(
+                        [dataclasses.replace(s, method=method, metric=m) for s, m in named]
+                    )
+    return [row for row in table if row]
+
+
+def foot(explanations: Sequence[Explanation]) -> str:
+    """How the test was made, and every setting that is not its class's default."""
+    notes = dict.fromkeys(note for one in explanations for note in one.verdict.notes)
+    methods = [one.attribution.method for one in explanations]
+    metrics = [score.metric for one in explanations for score in one.scores]
+    return " ".join([*notes, wording.settings([*methods, *metrics])]).strip()
 
 
 def page(explanations: Sequence[Explanation], shown: Sequence[Attribution], special: bool) -> View:
     """`shown` holds each explanation's attribution, pooled as it is to be drawn."""
     table = score_table(explanations)
+    if any(one.verdict for one in explanations):
+        shown = renamed(shown)
     view = viz.compare(shown, table, special=special)
-    view += verdicts({one.attribution.method: one.verdict for one in explanations if one.verdict})
+    named = zip(method_names(explanations), explanations, strict=True)
+    view += verdicts({name: one.verdict for name, one in named if one.verdict}, foot(explanations))
     if any(score.curve is not None for row in table for score in row):
         view += viz.curves(table)
     for attribution in shown:

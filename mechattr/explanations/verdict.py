@@ -1,4 +1,4 @@
-"""In words: whether an explanation beats its shuffles, and whether it is of this answer."""
+"""Whether the words that an explanation names matter, and whether it is of this answer."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,33 +6,43 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mechattr.core.attribution import Attribution
-from mechattr.core.readouts import reads_tokens
+from mechattr.core.example import Example, Span
 from mechattr.core.score import Score
+from mechattr.core.units import text_of
+from mechattr.explanations import wording
+from mechattr.explanations.evidence import Evidence, Witness
+from mechattr.metrics.blanking import Blanking
+from mechattr.metrics.common import mean
 from mechattr.metrics.controls import Gain, gain
+from mechattr.metrics.necessity import Reason, trials
 from mechattr.metrics.specificity import TOO_ALIKE
-from mechattr.viz.readable import metric_names, one_line
+from mechattr.support.errors import inert
+from mechattr.viz.readable import metric_names
 
 Outcome = Literal["better", "worse", "undecided"]
-_OPENINGS = {
-    "better": "the explanation beats its shuffled control",
-    "worse": "the explanation is worse than its shuffled control",
-    "undecided": "cannot tell whether the explanation beats its shuffled control",
-}
+_OUTCOMES: dict[Reason, Outcome] = {"confirmed": "better", "refuted": "worse"}
 
 
 @dataclass(frozen=True)
 class Finding:
-    """The verdict on one target. `str(finding)` says it in words.
+    """The verdict on one word of the answer. `str(finding)` says it in a few lines.
 
-    `outcome` is "better" if some metric's interval is above 0 and none is below, "worse" for the
-    reverse, and otherwise "undecided". `gains` has, for each metric, the `value`, `low` and `high`
-    of the gain over the control. `likeness` is the correlation with the explanations of unrelated
-    answers. `specific` is False if that is 0.8 or more, and None if it is unknown or is high by the
-    method's construction.
+    `outcome` is "better" if the explanation's top words are confirmed, "worse" if they are refuted,
+    and otherwise "undecided", for the `reason` given. `evidence` is what happened without them, and
+    `missed` the same for the words that a refuted explanation should have named. `rivals` are the
+    answers that the target competed with, the likeliest first.
+
+    `likeness` is the correlation with the explanations of unrelated answers. `specific` is False if
+    that is 0.8 or more, and None if it is unknown or is high by the method's construction. `gains`
+    has, for each metric that was added, the `value`, `low` and `high` of the gain over its control.
     """
 
     target: str
     outcome: Outcome
+    reason: Reason
+    evidence: Evidence
+    missed: Evidence | None
+    rivals: tuple[str, ...]
     gains: Mapping[str, Gain]
     likeness: float
     specific: bool | None
@@ -44,9 +54,10 @@ class Finding:
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """A `Finding` for each target, in order. It prints as a line for each."""
+    """A `Finding` for each word of the answer, in order. `notes` hold for them all."""
 
     findings: tuple[Finding, ...]
+    notes: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.findings)
@@ -54,87 +65,70 @@ class Verdict:
     def __iter__(self) -> Iterator[Finding]:
         return iter(self.findings)
 
-    def __getitem__(self, target: int) -> Finding:
-        return self.findings[target]
+    def __getitem__(self, word: int) -> Finding:
+        return self.findings[word]
 
     def __repr__(self) -> str:
-        lines = "\n".join(map(str, self.findings))
-        return lines or "No verdict: the explanation was not scored."
+        paragraphs = [*map(str, self.findings), " ".join(self.notes)]
+        return (
+            "\n\n".join(filter(None, paragraphs)) or "No verdict: the explanation was not scored."
+        )
 
 
 def judge(
+    blanking: Blanking,
     attribution: Attribution,
     scores: Sequence[Score],
     controls: Sequence[Score],
     specificity: Score | None,
 ) -> Verdict:
-    """`scores` and `controls` are paired. Metrics with no steps get a line for the whole output."""
-    labels, findings = attribution.example.row_labels, []
+    """`scores` and `controls` are paired, and have no say in the outcome."""
+    witness, findings = Witness(blanking), []
     pairs = dict(zip(metric_names(scores), zip(scores, controls, strict=True), strict=True))
-
-    def gains_at(target: int | None, of_whole: bool) -> dict[str, Gain]:
-        found = {}
-        for name, (own, shuffled) in pairs.items():
-            if own.steps and target is not None:
-                found[name] = gain(own, shuffled, target)
-            elif not own.steps and of_whole:
-                found[name] = gain(own, shuffled, None)
-        return {name: one for name, one in found.items() if one}
-
-    for target, label in enumerate(labels):
-        likeness = specificity.steps.get(target, math.nan) if specificity else math.nan
-        specific, remark = _specific(attribution, likeness, specificity)
-        gains = gains_at(target, of_whole=len(labels) == 1)
-        findings.append(
-            _finding(f'"{one_line(label, 60)}"', label, gains, likeness, specific, remark)
-        )
-    if len(labels) > 1 and (gains := gains_at(None, of_whole=True)):
-        output = attribution.example.output
-        findings.append(_finding("The whole output", output, gains, math.nan, None, ""))
-    return Verdict(tuple(findings))
+    for row, trial in enumerate(trials(blanking, attribution)):
+        run = blanking.rows.runs[row]
+        target, rivals = _target(attribution.example, run), witness.rivals(row)
+        evidence = witness.evidence(trial.claim.words, row)
+        missed = witness.evidence(trial.other.words, row) if trial.reason == "refuted" else None
+        case = wording.Case(blanking, row, target, trial, evidence, missed, rivals)
+        found = {name: gain(own, shuffled, range(*run)) for name, (own, shuffled) in pairs.items()}
+        gains = {name: one for name, one in found.items() if one}
+        likeness, specific = _specific(specificity, run)
+        lines = wording.result(case)
+        if specific is False:
+            lines += wording.unspecific(case, likeness, attribution.example.readout)
+        lines += wording.rivals(case) + wording.gains(gains)
+        outcome = _OUTCOMES.get(trial.reason, "undecided")
+        facts = evidence, missed, rivals, gains, likeness, specific
+        sentence = "\n".join(map(inert, lines))
+        findings.append(Finding(target, outcome, trial.reason, *facts, sentence))
+    return Verdict(tuple(findings), tuple(_notes(blanking, attribution, findings)))
 
 
-def _finding(
-    subject: str,
-    target: str,
-    gains: dict[str, Gain],
-    likeness: float,
-    specific: bool | None,
-    remark: str,
-) -> Finding:
-    above = any(one.low > 0 for one in gains.values())
-    below = any(one.high < 0 for one in gains.values())
-    outcome: Outcome = "undecided"
-    if above != below:
-        outcome = "better" if above else "worse"
-    figures = ", ".join(f"{name} {_figure(one)}" for name, one in gains.items())
-    evidence = f"gain in {figures}" if gains else "no metric gives a score for it alone"
-    if above and below:
-        evidence = f"the metrics disagree: {evidence}"
-    sentence = f"{subject}: {_OPENINGS[outcome]} ({evidence}). {remark}".strip()
-    return Finding(target, outcome, gains, likeness, specific, sentence)
+def _target(example: Example, run: Span) -> str:
+    first, stop = run
+    if example.row_labels != example.labels[example.n_prompt :]:  # A class, contrast, set or site.
+        return "".join(example.row_labels[first:stop])
+    return text_of(example, (example.n_prompt + first, example.n_prompt + stop))
 
 
-def _figure(one: Gain) -> str:
-    if math.isinf(one.low):
-        return f"{one.value:+.3f}, from one draw"
-    return f"{one.value:+.3f} [{one.low:+.3f}, {one.high:+.3f}]"
+def _specific(specificity: Score | None, run: Span) -> tuple[float, bool | None]:
+    if specificity is None:
+        return math.nan, None
+    likeness = mean(specificity.steps[at] for at in range(*run) if at in specificity.steps)
+    if math.isnan(likeness) or (likeness >= TOO_ALIKE and specificity.details["by_construction"]):
+        return likeness, None
+    return likeness, likeness < TOO_ALIKE
 
 
-def _specific(
-    attribution: Attribution, likeness: float, specificity: Score | None
-) -> tuple[bool | None, str]:
-    example = attribution.example
-    if specificity is None or not reads_tokens(example.readout):
-        return None, ""
-    if math.isnan(likeness):
-        return None, "Whether it is specific to this answer cannot be told from these scores."
-    figure = f"correlation with unrelated answers {likeness:+.2f}"
-    if likeness < TOO_ALIKE:
-        return True, f"It is specific to this answer ({figure})."
-    if specificity.details["by_construction"]:
-        return None, f"By construction, this method gives any answer like scores ({figure})."
-    remedy = "Try a foil or another method."
-    if example.readout == "logit" and not example.has_foil:
-        remedy = "The plain logit is the likely cause: use the readout log_odds, or a foil."
-    return False, f"Do not trust it: it is not specific to this answer ({figure}). {remedy}"
+def _notes(
+    blanking: Blanking, attribution: Attribution, findings: Sequence[Finding]
+) -> Iterator[str]:
+    name = attribution.method.partition("(")[0]
+    yield wording.about_test(blanking)
+    if name == "Occlusion":
+        yield "Occlusion makes much the same changes, so when it passes, that is by construction."
+    if any(one.specific is None and one.likeness >= TOO_ALIKE for one in findings):
+        yield f"By construction, {name} gives any answer much the same scores."
+    elif all(one.specific for one in findings):
+        yield f"The scores of {name} are specific: unrelated answers get others."

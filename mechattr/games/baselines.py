@@ -70,6 +70,13 @@ def _vector(model: Model, baseline: Any) -> Tensor | float:
     return adapter.embed(torch.tensor(as_ids(adapter, baseline, "baseline")))[0]
 
 
+def blank_token(model: Model) -> int:
+    """The neutral token, for a changed prompt that must be spelled out, as the mean cannot be."""
+    tokenizer = model.adapter.tokenizer
+    others = (getattr(tokenizer, f"{role}_token_id", None) for role in ("unk", "pad"))
+    return next(id_ for id_ in (_neutral(model), *others, 0) if isinstance(id_, int))
+
+
 def _neutral(model: Model) -> int | str:
     """The mean embedding stands in where the tokenizer has no such token."""
     tokenizer = model.adapter.tokenizer

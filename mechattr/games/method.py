@@ -19,7 +19,9 @@ class GameMethod(Settings):
     """Players are tokens, or `units`: `ma.words`, `ma.sentences` or named spans.
 
     An absent one becomes `baseline`: by default a space in a decoder, and [MASK] in an encoder.
-    "delete" closes the gap instead, which shifts positions.
+    "delete" closes the gap instead, which shifts positions. Losing almost any word near a
+    decoder's target lowers its odds, so unless a readout or a foil is named, the target is read
+    against its "rivals".
     """
 
     units: Players = None
@@ -28,4 +30,6 @@ class GameMethod(Settings):
 
     def game(self, model: Model, example: Example) -> TokenGame:
         example = example.reading(self.readout)
+        if example.readout_is_default and not (example.has_foil or example.is_classification):
+            example = example.reading("rivals")
         return token_game(model, example, self.units, baseline=self.baseline, output=True)

@@ -22,7 +22,7 @@ from mechattr.runtime.sweeps import (
     Pending,
     Sweep,
     contrast,
-    logits_for_kl,
+    logits_to_compare,
     pending,
     readout_of,
     together,
@@ -72,7 +72,7 @@ class TokenGame(Game):
         baseline: Removal,
     ) -> None:
         self.model, self.example, self.units = model, example, units
-        self.columns, self.clean = playing.nonzero()[:, 0], logits_for_kl(model, example)
+        self.columns, self.clean = playing.nonzero()[:, 0], logits_to_compare(model, example)
         self.fill = None if baseline == "delete" else baselines.embeddings(model, example, baseline)
         super().__init__(self.values, [units.labels[column] for column in self.columns])
 

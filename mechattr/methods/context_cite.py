@@ -14,7 +14,6 @@ from torch import Tensor
 
 from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
-from mechattr.core.readouts import reads_tokens
 from mechattr.core.units import Grouping, Units, group, output_units, sentences
 from mechattr.games.baselines import Removal
 from mechattr.games.likelihood import likelihood, source_units
@@ -81,7 +80,7 @@ class ContextCite(Settings):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", ConvergenceWarning)
             for row, (first, stop) in zip(scores, rows.runs, strict=True):
-                as_odds = reads_tokens(example.readout) and example.head != "value"
+                as_odds = example.reading_log_prob().readout == "log_prob"
                 as_odds &= not samples.get("less_foil")  # A contrast is the log of odds already.
                 span = log_probs[:, first:stop]
                 row[samples["sources"]] = weights(masks, span, self.alpha, as_odds).float()

@@ -15,7 +15,7 @@ from mechattr.methods.gradient import GradientMethod
 from mechattr.methods.terms import OneSlope, Terms
 from mechattr.runtime.gradients import Rules, trace
 from mechattr.runtime.model import Model
-from mechattr.runtime.sweeps import logits_for_kl
+from mechattr.runtime.sweeps import logits_to_compare
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class DeepLIFT(GradientMethod):
 
     def terms(self, model: Model, examples: Sequence[Example], names: Sequence[str]) -> Terms:
         starts = list(map(feed, baselines.embeddings_of_each(model, examples, self.baseline)))
-        clean = [logits_for_kl(model, example) for example in examples]
+        clean = [logits_to_compare(model, example) for example in examples]
         rescale = Rescale()
         rules = Rules(context=rescale, covers_readout=True)
         with model.adapter.lock, Undo() as undo, undo:

@@ -25,7 +25,7 @@ from mechattr.methods.terms import Backward, Terms
 from mechattr.runtime.budget import Sizer, in_batches
 from mechattr.runtime.gradients import trace
 from mechattr.runtime.model import Model
-from mechattr.runtime.sweeps import logits_for_kl
+from mechattr.runtime.sweeps import logits_to_compare
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import finite, widen
 from mechattr.support.settings import Count
@@ -114,7 +114,7 @@ class IntegratedGradients(GradientMethod):
     def _path(self, model: Model, example: Example, rows: Units | None) -> Path:
         """With no `rows`, it is placed for the example's whole score."""
         start = widen(baselines.embeddings(model, example, self.baseline, self.special))
-        end, clean = model.adapter.embed(example.tokens), [logits_for_kl(model, example)]
+        end, clean = model.adapter.embed(example.tokens), [logits_to_compare(model, example)]
         if rows is None:
             sums = example.total(torch.eye(len(example.targets)))[None]
         else:
@@ -157,7 +157,7 @@ class IntegratedGradients(GradientMethod):
         starts = baselines.embeddings_of_each(model, examples, self.baseline, self.special)
         ends = [model.adapter.embed(example.tokens) for example in examples]
         paths = [_line(widen(start), end, nodes) for start, end in zip(starts, ends, strict=True)]
-        clean = [logits_for_kl(model, example) for example in examples]
+        clean = [logits_to_compare(model, example) for example in examples]
         longest = max(len(example.tokens) for example in examples)
         reads = max(len(example.targets) for example in examples)
         size = max(1, Sizer(model, "backward").rows(longest, reads) // len(examples))

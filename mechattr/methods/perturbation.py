@@ -22,7 +22,7 @@ from mechattr.support.settings import Count
 
 @dataclass(frozen=True, kw_only=True)
 class Occlusion(GameMethod):
-    """f(all) - f(all but i) (Zeiler and Fergus, arXiv 1311.2901). n + 1 passes in all."""
+    """f(all) - f(all but i) (Zeiler and Fergus, arXiv 1311.2901). n + 1 masks in all."""
 
     @method
     def __call__(self, model: Model, example: Example) -> Attribution:
@@ -34,7 +34,7 @@ class Occlusion(GameMethod):
 class KernelSHAP(GameMethod):
     """Shapley values by weighted regression (Lundberg and Lee, arXiv 1705.07874).
 
-    At most `budget` passes (default 2n + 2048) serve all targets. The result is exact where 2^n
+    At most `budget` masks (default 2n + 2048) serve all targets. The result is exact where 2^n
     fits, and always sums to f(all) - f(none). Unlike shap, it drops no player by an L1 step.
     """
 
@@ -60,7 +60,7 @@ class KernelSHAP(GameMethod):
 
 @dataclass(frozen=True, kw_only=True)
 class PartitionSHAP(GameMethod):
-    """Owen values over a balanced tree of adjacent words, with `budget` passes for each target.
+    """Owen values over a balanced tree of adjacent words, with `budget` masks for each target.
 
     They sum to f(all) - f(none) at any budget, and are exact from about n² passes.
     """

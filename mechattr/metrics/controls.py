@@ -53,28 +53,33 @@ def _mean_of(scores: Sequence[Score]) -> Score:
     )
 
 
-def gain(own: Score, shuffled: Score, target: int | None) -> Gain | None:
-    """At one target, or with None for a metric that scores the whole output at once.
+def gain(own: Score, shuffled: Score, targets: Sequence[int]) -> Gain | None:
+    """The mean over some targets, or that of the whole output if the metric scores it at once.
 
     It is None where the metric is undefined or does not rank. One draw gives no interval.
     """
     if own.higher_is_better is None:
         return None
-    if target is None:
+    if not own.steps:
         value, draws = own.value - shuffled.value, shuffled.details.get("shuffles", ())
         differences = [own.value - draw for draw in draws]
-    elif target in own.steps and target in shuffled.steps:
-        value, draws = own.steps[target] - shuffled.steps[target], shuffled.draws[target]
-        # A soft metric's draws are paired: both sides use the same random numbers.
-        own_draws = own.draws.get(target) or [own.steps[target]] * len(draws)
-        differences = [a - b for a, b in zip(own_draws, draws, strict=False)]
     else:
-        return None
+        scored = [at for at in targets if at in own.steps and at in shuffled.steps]
+        value = mean(own.steps[at] - shuffled.steps[at] for at in scored)
+        by_target = (_differences(own, shuffled, at) for at in scored)
+        differences = [mean(draw) for draw in zip(*by_target, strict=False)]
     if math.isnan(value):
         return None
     value = value if own.higher_is_better else -value
     margin = _margin(differences)
     return Gain(value, value - margin, value + margin)
+
+
+def _differences(own: Score, shuffled: Score, target: int) -> list[float]:
+    """A soft metric's draws are paired: both sides use the same random numbers."""
+    draws = shuffled.draws[target]
+    own_draws = own.draws.get(target) or [own.steps[target]] * len(draws)
+    return [a - b for a, b in zip(own_draws, draws, strict=False)]
 
 
 def _margin(differences: Sequence[float]) -> float:

@@ -1,5 +1,6 @@
 """Many attributions by many metrics."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard
@@ -8,12 +9,15 @@ from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
 from mechattr.core.score import Score
 from mechattr.interventions.routing import Routing
+from mechattr.metrics.blanking import Blanking
 from mechattr.metrics.common import require_attribution
 from mechattr.metrics.hard import HardMetric
+from mechattr.metrics.necessity import Necessity
 from mechattr.metrics.reference import Reference, same_input
-from mechattr.metrics.soft import SoftMetric
+from mechattr.metrics.soft import PiSoftNC, PiSoftNS, SoftMetric
 from mechattr.metrics.sources import Likelihoods, RemovalMetric
 from mechattr.runtime.attributing import stands_for_call
+from mechattr.runtime.checks import check
 from mechattr.runtime.model import Model
 from mechattr.runtime.sweeps import Pending, results
 from mechattr.support.errors import MechattrError
@@ -44,6 +48,12 @@ def evaluate(
     return [[next(scores) for _ in metrics] for _ in attributions]
 
 
+def usual_metrics(seed: int = 0) -> list[Metric]:
+    """A run's: the one that agrees best with known causes, and then the Grad-ELLM paper's."""
+    soft = [dataclasses.replace(kind.small(), seed=seed) for kind in (PiSoftNC, PiSoftNS)]
+    return [Necessity(), *soft]
+
+
 def judges_a_method(metric: Metric) -> bool:
     """Whether it takes `(model, method, example)`, and not `(model, attribution)`."""
     return "method" in inspect.signature(metric).parameters
@@ -60,10 +70,13 @@ class Scorer:
         self.model, self.references = model, dict[Routing, Reference]()
         self.example: Example | None = None
         self.likelihoods: Likelihoods = {}
+        self.blankings: list[tuple[Necessity, Blanking]] = []
 
     def __call__(self, metric: Metric, attribution: Attribution) -> Any:
         if isinstance(metric, SoftMetric):
             return metric(self.model, attribution, self.reference(metric, attribution))
+        if isinstance(metric, Necessity):
+            return metric(self.model, attribution, self.blanking(metric, attribution))
         if isinstance(metric, RemovalMetric) and callable(metric):
             self._turn_to(attribution.example)
             return metric(self.model, attribution, self.likelihoods)
@@ -93,6 +106,16 @@ class Scorer:
             self.references[metric.routing] = Reference(self.model, example, metric.routing)
         return self.references[metric.routing]
 
+    def blanking(self, metric: Necessity, attribution: Attribution) -> Blanking:
+        check(self.model, attribution.example)
+        self._turn_to(attribution.example)
+        for owner, blanking in self.blankings:
+            if owner == metric and blanking.serves(attribution):
+                return blanking
+        self.blankings.append((metric, Blanking(self.model, attribution, metric.baseline)))
+        return self.blankings[-1][1]
+
     def _turn_to(self, example: Example) -> None:
         if self.example is None or not same_input(self.example, example):
             self.example, self.references, self.likelihoods = example, {}, {}
+            self.blankings = []

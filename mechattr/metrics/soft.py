@@ -9,7 +9,6 @@ the mean distance from the clean prediction, and D0 the distance with the whole 
 Higher is better for both. Only the user's text is perturbed.
 """
 
-import dataclasses
 import itertools
 import statistics
 from collections.abc import Callable
@@ -283,8 +282,3 @@ class PiSoftNS(PiSoftMetric):
     """Soft sufficiency with a share π kept, so that dense and sparse methods compare."""
 
     removes = False
-
-
-def usual_metrics(seed: int = 0) -> list[PiSoftMetric]:
-    """Those that are used where none is named."""
-    return [dataclasses.replace(kind.small(), seed=seed) for kind in (PiSoftNC, PiSoftNS)]

@@ -1,5 +1,6 @@
 """The work on rows: whatever their records lack."""
 
+import dataclasses
 import functools
 import itertools
 import json
@@ -185,8 +186,11 @@ class Job:
 
     def _example(self, record: Record, request: Request | Example) -> Example:
         """Read back from the record, so that a resumed run computes on the same."""
-        readout = request.readout if isinstance(request, Example) else self.task.readout
-        return storage.example_from(record.example).reading(readout)
+        readout, is_default = self.task.readout, self.task.readout is None
+        if isinstance(request, Example):
+            readout, is_default = request.readout, request.readout_is_default
+        stored = storage.example_from(record.example).reading(readout)
+        return dataclasses.replace(stored, readout_is_default=is_default)
 
     def _key(self, example: Example) -> object:
         return self.task.seed, example.tokens.tolist()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mechattr.core import storage
+from mechattr.core.readouts import DEFAULT_READOUT
 from mechattr.runs.fingerprints import Fingerprint, fingerprint
 from mechattr.runs.folder import Folder
 from mechattr.runs.identity import Identity, edits_of
@@ -161,5 +162,6 @@ def require_same(then: Fingerprint, now: Fingerprint, what: str, remedy: str) ->
 
 def _task_content(task: Task) -> dict[str, Any]:
     """With a foil and no readout, each row takes the log of its target's odds against that foil."""
-    readout = "odds_against_foil" if task.readout is None else storage.readout_content(task.readout)
-    return vars(task) | {"readout": readout}
+    usual = DEFAULT_READOUT if task.foil is None else "odds_against_foil"
+    readout = usual if task.readout is None else storage.readout_content(task.readout)
+    return vars(task) | {"readout": readout, "readout_is_default": task.readout is None}

@@ -5,8 +5,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 
-from mechattr.metrics.evaluate import Metric
-from mechattr.metrics.soft import usual_metrics
+from mechattr.metrics.evaluate import Metric, usual_metrics
 from mechattr.rows.sources import Kind, rows_of
 from mechattr.runs.course import Course
 from mechattr.runs.folder import Folder

@@ -10,7 +10,7 @@ import pydantic
 
 from mechattr.core import storage
 from mechattr.core.example import Example, Span
-from mechattr.core.readouts import DEFAULT_READOUT, AnyOf, Readout
+from mechattr.core.readouts import AnyOf, Readout
 from mechattr.rows.cells import Cells
 from mechattr.rows.columns import Wanted, column_key, usual_column
 from mechattr.rows.labels import as_label
@@ -76,8 +76,6 @@ class Task(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.readout is None and self.foil is None:  # With a foil, it depends on the row.
-            object.__setattr__(self, "readout", DEFAULT_READOUT)
         if self.text_column and self.template:
             raise MechattrError("Give a text column or a template, not both.")
         if self.template is not None and not columns_of(self.template):

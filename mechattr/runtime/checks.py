@@ -124,7 +124,7 @@ def _kind_of_score(example: Example) -> str:
     if not example.has_foil:
         return f"the {example.readout}"
     # These two differences are the same number, where each answer is one token.
-    is_odds = example.readout in ("logit", "log_prob")
+    is_odds = example.readout in ("logit", "log_prob", "rivals")
     return f"the {'log_prob' if is_odds else example.readout} less a foil's"
 
 

@@ -31,11 +31,11 @@ def whole_logits(logits: Tensor) -> Tensor:
 
 
 def run(
-    view: View, sweeps: Sequence[Sweep], grad: bool = False, kl_from: View | None = None
+    view: View, sweeps: Sequence[Sweep], grad: bool = False, clean_from: View | None = None
 ) -> list[Tensor]:
     """Each sweep's [variant, ...] results, on the model's device.
 
-    With `grad` they keep their graph. KL is measured from `kl_from`, by default this view.
+    With `grad` they keep their graph. KL and rivals come from `clean_from`, or else this view.
     """
     found: dict[Sweep, Tensor] = {}
     by_reach = collections.defaultdict(list)
@@ -50,7 +50,7 @@ def run(
         def run_group(
             indices: Sequence[int], view: View = cautious, inputs: list[Input] = inputs
         ) -> dict[Sweep, Tensor]:
-            return _Group(view, [inputs[index] for index in indices], grad, kl_from).results()
+            return _Group(view, [inputs[index] for index in indices], grad, clean_from).results()
 
         with contextlib.nullcontext() if grad else torch.no_grad():
             for done in budget.run_batches(_groups(cautious, inputs), run_group, "examples"):
@@ -67,11 +67,13 @@ def _groups(view: View, inputs: Sequence[Input]) -> list[list[int]]:
 
 
 class _Group:
-    def __init__(self, view: View, inputs: list[Input], grad: bool, kl_from: View | None) -> None:
+    def __init__(
+        self, view: View, inputs: list[Input], grad: bool, clean_from: View | None
+    ) -> None:
         self.view, self.inputs, self.grad = view, inputs, grad
         self.plans = [(one, plan) for one in inputs for plan in one.plans]
         self.sources = passes.with_sources(view, self._lasting_patches(), {})
-        self.clean_kl = self._logits_for_kl(kl_from or view)
+        self.clean_logits = self._logits_to_compare(clean_from or view)
         self.late = [one for one in inputs if one.clean_stop]
         self.clean_rows = {one: row for row, one in enumerate(self.late)}
         self.kept_rows: dict[tuple[Plan, int], int] = {}
@@ -112,11 +114,11 @@ class _Group:
                 if edit.source == "plain" or (edit.source and is_alone):
                     yield part, edit
 
-    def _logits_for_kl(self, view: View) -> dict[Input, Tensor]:
+    def _logits_to_compare(self, view: View) -> dict[Input, Tensor]:
         wanted = {
             one: Sweep(plan.sweep.example, read=whole_logits, under=plan.sweep.under)
             for one, plan in self.plans
-            if plan.sweep.read is None and plan.sweep.example.readout == "kl"
+            if plan.sweep.read is None and plan.sweep.example.needs_clean_run
         }
         found = run(view, list(wanted.values()))
         return {one: logits[0] for one, logits in zip(wanted, found, strict=True)}
@@ -216,7 +218,7 @@ class _Group:
             logits = torch.cat([clean.expand(len(logits), -1, -1), logits], dim=1)
         if sweep.read is not None:
             return sweep.read(logits)
-        return sweep.example.read(logits, sweep.targets, self.clean_kl.get(one))
+        return sweep.example.read(logits, sweep.targets, self.clean_logits.get(one))
 
 
 def _by_variant(pieces: list[tuple[Sequence[int], Tensor]]) -> Tensor:

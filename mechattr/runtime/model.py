@@ -108,11 +108,11 @@ class Model(View):
         """A prompt (text, ids or chat messages) with a target, by default the model's prediction.
 
         A decoder's `target` and `foil` are text or ids, and a classifier's are classes; either may
-        be an `ma.any_of`. `readout` is "log_odds", "log_prob", "probability", "logit", "kl", a
-        function from [row, vocab] logits to [row], or a site, whose activations are summed. By
-        default it is the log of the target's odds: against every other answer, or against the
-        whole foil. Each of `spans` and `gold` is a piece of the prompt, its (start,
-        end) characters, or a `range` of positions.
+        be an `ma.any_of`. `readout` is "log_odds", "log_prob", "probability", "logit", "rivals",
+        "kl", a function from [row, vocab] logits to [row], or a site, whose activations are summed.
+        By default it is the log of the target's odds: against every other answer, or against the
+        whole foil. Each of `spans` and `gold` is a piece of the prompt, its (start, end)
+        characters, or a `range` of positions.
 
         A classifier takes a second sentence as `pair`; the two are the spans "first" and "second".
         Its `counterfactual` is then another first sentence, or an example of another pair.

@@ -31,7 +31,7 @@ def scores(view: View, examples: Sequence[Example], grad: bool) -> Float[Tensor,
         if grad:
             view.adapter.freeze(undo)
         waiting = (totals(examples[index]) for index in order)
-        found = torch.cat(list(results(view, waiting, grad, kl_from=view.with_edits(NO_EDITS))))
+        found = torch.cat(list(results(view, waiting, grad, clean_from=view.with_edits(NO_EDITS))))
         if grad and not found.requires_grad:
             raise MechattrError(
                 "No tensor in this view's edits requires a gradient, so the scores have no graph. "

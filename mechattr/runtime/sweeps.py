@@ -33,8 +33,8 @@ class Pending(Generic[T]):
     def then(self, fn: Callable[[T], U]) -> "Pending[U]":
         return Pending(self.sweeps, lambda found: fn(self.finish(found)))
 
-    def result(self, view: View, grad: bool = False, kl_from: View | None = None) -> T:
-        return self.finish(run(view, self.sweeps, grad, kl_from))
+    def result(self, view: View, grad: bool = False, clean_from: View | None = None) -> T:
+        return self.finish(run(view, self.sweeps, grad, clean_from))
 
     @property
     def tokens(self) -> int:
@@ -62,7 +62,7 @@ def tokens_in_window(view: View) -> int:
 
 
 def results(
-    view: View, waiting: Iterable[Pending[T]], grad: bool = False, kl_from: View | None = None
+    view: View, waiting: Iterable[Pending[T]], grad: bool = False, clean_from: View | None = None
 ) -> Iterator[T]:
     """Each result in turn. Only a few batches' worth wait at a time.
 
@@ -71,7 +71,7 @@ def results(
 
     def finished(window: list[Pending[T]]) -> list[T]:
         whole = together(window)
-        found = run(view, whole.sweeps, grad, kl_from)
+        found = run(view, whole.sweeps, grad, clean_from)
         return whole.finish(found if grad else to_host(found))
 
     enough = tokens_in_window(view)
@@ -129,6 +129,6 @@ def clean_logits(view: View, example: Example) -> Float[Tensor, "target vocab"]:
     return pending(Sweep(example, read=whole_logits)).result(view)[0]
 
 
-def logits_for_kl(view: View, example: Example) -> Float[Tensor, "target vocab"] | None:
+def logits_to_compare(view: View, example: Example) -> Float[Tensor, "target vocab"] | None:
     """What `example.read` needs as `clean`, to read variants of the example."""
-    return clean_logits(view, example) if example.readout == "kl" else None
+    return clean_logits(view, example) if example.needs_clean_run else None

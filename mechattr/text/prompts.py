@@ -388,6 +388,7 @@ def _prompt(
         offsets=tuple(offsets),
         labels=tuple(_labels(adapter, ids, text, offsets)),
         special=special,
+        readout_is_default=True,
         segments=adapter.segments(ids),
         head=adapter.head,
         read_at=adapter.class_position(ids),

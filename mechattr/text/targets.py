@@ -36,8 +36,8 @@ def with_answer(
 def _with_readout(example: Example, named: Readout | None) -> Example:
     """The one that is named, or else one that the prompt brought, or else the usual one."""
     if named is None and example.readout == DEFAULT_READOUT:
-        named = example.usual_readout
-    return example if named == example.readout else example.reading(named)
+        return dataclasses.replace(example, readout=example.usual_readout)
+    return example.reading(named)
 
 
 def _with_foil(adapter: Adapter, prompt: Example, example: Example, foil: Answer | None) -> Example:

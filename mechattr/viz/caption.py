@@ -22,6 +22,7 @@ _READOUTS = {
     "log_prob": "the target's log-probability",
     "probability": "the target's probability",
     "log_odds": "the target's log-odds against every other answer",
+    "rivals": "the target's lead over the answers that were next likeliest",
     "kl": "how close the whole prediction stays to the original one (minus the KL divergence)",
 }
 
@@ -93,7 +94,7 @@ def aim_of(subject: Subject) -> str:
 def readout_of(example: Example) -> str:
     if example.readout_site:
         return f"the activation of {example.readout_site.label}"
-    if example.head == "value" and example.readout in ("logit", "log_odds"):
+    if example.head == "value" and example.readout in ("logit", "log_odds", "rivals"):
         return "the model's output, which is a plain number"
     return readout_in_words(readout_name(example.readout)) + ", less the foil's" * example.has_foil
 

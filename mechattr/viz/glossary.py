@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from mechattr.core.score import Score
 
 _PLAIN_NAMES = {
+    "Necessity": "the top words' effect, beside the largest",
     "SoftNC": "change when high scores fade",
     "SoftNS": "what survives when low scores fade",
     "PiSoftNC": "change when the top share π fades",

@@ -48,12 +48,15 @@ def require(thing: object, kind: type, remedy: str = "") -> None:
         raise MechattrError(f"This view draws {wanted}, not a {given}. {remedy}".strip())
 
 
+def short_names(full: Sequence[str]) -> list[str]:
+    """With their settings only where the name alone would not tell them apart."""
+    names = {name: name.partition("(")[0] for name in full}
+    short = list(names.values())
+    return [names[name] if short.count(names[name]) == 1 else name for name in full]
+
+
 def metric_names(scores: Sequence[Score]) -> list[str]:
-    """Metrics' names, with their settings only where the name alone would not tell them apart."""
-    full = {score.metric for score in scores}
-    short = [name.partition("(")[0] for name in full]
-    names = dict(zip(full, short, strict=True))
-    return [names[s.metric] if short.count(names[s.metric]) == 1 else s.metric for s in scores]
+    return short_names([score.metric for score in scores])
 
 
 def arrow(higher_is_better: bool | None) -> str:

@@ -1,54 +1,34 @@
 """The verdict on an explanation."""
 
-import collections
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mechattr.viz.caption import Caption
+from mechattr.viz.colours import GREY
 from mechattr.viz.page import View
-from mechattr.viz.readable import listed, quoted
 from mechattr.viz.section import Section
 from mechattr.viz.sheet import Sheet
 
-_READING = (
-    "The control has the same scores, shuffled over the text. A gain above 0 means that the "
-    "explanation scores better, and the brackets hold a 95% interval."
-)
-_OUTCOMES = {
-    "better": "It beats its shuffled control for",
-    "worse": "It is worse than its shuffled control for",
-    "undecided": "The test cannot tell for",
-}
+
+def verdicts(by_method: Mapping[str, Iterable[Any]], foot: str) -> View:
+    """Each method's findings as they print, and under the last what holds for them all."""
+    sections = []
+    for number, (method, findings) in enumerate(by_method.items(), 1):
+        content: dict[str, Any] = {
+            "findings": [(one.outcome, str(one).split("\n")) for one in findings],
+            "foot": foot if number == len(by_method) else "",
+        }
+        caption = Caption("Verdict" if len(by_method) == 1 else f"Verdict on {method}")
+        draw = functools.partial(_draw, **content)
+        sections.append(Section(caption, "verdict.html", content, draw))
+    return View(tuple(sections))
 
 
-def verdicts(by_method: Mapping[str, Iterable[Any]]) -> View:
-    """Each method's findings, a sentence to a line."""
-    return View(tuple(_section(method, list(found)) for method, found in by_method.items()))
-
-
-def _section(method: str, findings: Sequence[Any]) -> Section:
-    by_outcome = collections.defaultdict(list)
-    for one in findings:
-        by_outcome[one.outcome].append(quoted(one.target))
-    summary = (f"{words} {_few(by_outcome[k])}." for k, words in _OUTCOMES.items() if by_outcome[k])
-    warnings = []
-    if alike := [quoted(one.target) for one in findings if one.specific is False]:
-        warnings.append(
-            f"Unrelated answers get much the same scores as {_few(alike)}, so the colours do not "
-            "explain that. Use a foil or the readout log_odds, or another method."
-        )
-    title = f"Verdict: can the explanation by {method} be trusted?"
-    caption = Caption(title, {}, _READING, " ".join(summary), warnings)
-    sentences = list(map(str, findings))
-    draw = functools.partial(_draw, sentences)
-    return Section(caption, "verdict.html", {"sentences": sentences}, draw)
-
-
-def _few(targets: Sequence[str]) -> str:
-    return listed(targets) if len(targets) <= 5 else f"{len(targets)} targets"
-
-
-def _draw(sentences: Sequence[str], sheet: Sheet) -> None:
-    for sentence in sentences:
-        sheet.paragraph(f"• {sentence}")
+def _draw(sheet: Sheet, findings: Sequence[tuple[str, list[str]]], foot: str) -> None:
+    for outcome, (first, *rest) in findings:
+        sheet.paragraph(first, bold=outcome != "undecided")
+        for line in rest:
+            sheet.paragraph(line)
+        sheet.y += 6
+    sheet.paragraph(foot, 11, GREY)

@@ -1,9 +1,11 @@
+import html
 import io
 import shlex
 import subprocess
 import sys
 
 import pytest
+import transformers
 from torch.testing import assert_close
 
 import mechattr as ma
@@ -25,14 +27,34 @@ def test_the_main_job_prints_and_writes_what_the_library_computes(explain, llama
     status, out, _ = explain("'The sky is' --out a.html --out a.json")
     expected = ma.explain(llama, "The sky is")
     assert status == 0
-    assert repr(expected.attribution.example.output) in out
     assert_close(ma.Attribution.load("a.json").scores, expected.attribution.scores)
-    for row in (expected.scores, expected.controls):
-        assert " ".join([row[0].method, *(f"{s.value:.3f}" for s in row)]) in " ".join(out.split())
+    page = html.unescape((tmp_path / "a.html").read_text(encoding="utf-8"))
+    assert all(line in out and line in page for line in repr(expected).splitlines())
+    assert (out.count("depth"), "=" in out.partition("Verdict")[2]) == (1, False)
+
+
+def test_metrics_that_are_added_get_a_table(explain, llama, tmp_path):
+    _, out, _ = explain("'The sky is' --target ' blue' --metrics deletion --out a.html")
+    expected = ma.explain(llama, "The sky is", " blue", metrics=[ma.Deletion()])
+    for name, row in (("GradELLM", expected.scores), ("GradELLM, shuffled", expected.controls)):
+        assert " ".join([name, *(f"{s.value:.3f}" for s in row)]) in " ".join(out.split())
         page = (tmp_path / "a.html").read_text(encoding="utf-8")
         assert f"<td>{row[0].steps[0]:.3f}</td>" in page
-    assert len(expected.verdict) == 4
-    assert all(str(finding) in out for finding in expected.verdict)
+
+
+def test_no_other_librarys_bar_is_shown_and_it_is_left_as_it_was(explain, monkeypatch):
+    bars = []
+
+    def bar(items=None, *_, **options):
+        bars.append(options.get("disable", False))
+        return transformers.utils.logging.EmptyTqdm(items)
+
+    monkeypatch.setattr("transformers.utils.logging.tqdm_lib.tqdm", bar)
+    monkeypatch.setattr("transformers.utils.logging._tqdm_active", True)
+    assert explain("Hi --metrics")[0] == 0
+    transformers.utils.logging.tqdm([])
+    assert set(bars[:-1]) == {True}
+    assert not bars[-1]
 
 
 @pytest.mark.parametrize(
@@ -49,6 +71,13 @@ def test_flags_choose_the_method_and_the_readout(explain, llama, tmp_path, flags
     assert explain(f"'The sky is' {flags} --out a.json --metrics")[0] == 0
     expected = method(llama, llama.generate("The sky is", max_tokens=4, readout="logit"))
     assert_close(ma.Attribution.load("a.json").scores, expected.scores)
+
+
+@pytest.mark.parametrize(("foil", "length"), [(" cat", 1), (" a good movie", 3)])
+def test_the_models_own_answer_is_as_long_as_the_foil(explain, llama, foil, length):
+    assert explain(f"'The sky is' --foil '{foil}' --metrics --out a.json")[0] == 0
+    found = ma.explain(llama, "The sky is", foil=foil, metrics=[]).attribution
+    assert len(found.example.targets) == len(ma.Attribution.load("a.json").rows) == length
 
 
 def test_with_a_foil_the_metrics_judge_the_contrast(explain):
@@ -73,7 +102,7 @@ def test_several_methods_take_shared_and_own_settings(explain):
         "bert",
     )
     assert status == 0
-    assert "Answer: 'positive'" in out
+    assert 'Answer: "positive"' in out
     assert "Cost ↓" in out
     assert [
         ma.Attribution.load(f"a.{n}.json").method
@@ -108,7 +137,7 @@ def test_the_users_own_method(explain, tmp_path):
     )
     assert status == 0
     assert "my_method:by_id, shuffled" in out
-    assert "SoftNC(routing=fixed)" in out
+    assert "SoftNC with routing fixed" in out
 
 
 @pytest.mark.parametrize(

@@ -48,8 +48,8 @@ def test_cage_takes_its_base_by_name(mechattr):
         "--context fruit: --of 0"
     )
     assert status == 0
-    assert "CLP(baseline='eos', length_weighted=True, measure='published'), credit='row')" in out
-    assert "TopKDrop(of=0, context='fruit:')" in out
+    assert "CLP(baseline eos, length_weighted True, measure published), credit row" in out
+    assert "TopKDrop with of 0, context fruit:" in out
 
 
 @pytest.mark.parametrize(

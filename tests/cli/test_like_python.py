@@ -51,7 +51,7 @@ def test_run(mechattr, name):
     found, expected = ma.Run("command"), ma.run(tiny.model(name), "data.csv", out="python")
     assert found.settings == expected.settings
     assert_close(*(run.frame()["value"].to_numpy() for run in (found, expected)), equal_nan=True)
-    assert len(found.frame()) == 2 * 2 * 2
+    assert len(found.frame()) == 2 * 3 * 2
 
 
 def test_graph(mechattr, llama):

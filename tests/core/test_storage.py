@@ -19,8 +19,9 @@ FIXTURE_2 = FIXTURE.with_name("attribution-v2.json")
 
 def contents(thing):
     if isinstance(thing, ma.Attribution | ma.Example):
-        # A counterfactual points back at its example.
-        return {name: contents(value) for name, value in vars(thing).items() if name != "owner"}
+        # A counterfactual points back at its example, and a stored readout is fixed.
+        unstored = ("owner", "readout_is_default")
+        return {key: contents(value) for key, value in vars(thing).items() if key not in unstored}
     return (thing.dtype, thing.tolist()) if isinstance(thing, torch.Tensor) else thing
 
 

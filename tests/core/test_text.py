@@ -82,7 +82,7 @@ def test_a_span_is_carried_to_the_same_words_or_the_same_place(llama):
     assert carried(" three four five up down six is", "cat dog") == "six"
     assert carried(" three four five up down six is", "dog") is None
     assert carried(" two one up down cat dog is", "one") == "two"
-    assert carried(" six five hot cold dog cat is", "up down") == "hot cold"
+    assert carried(" six five hot cold film food is", "up down") == "hot cold"
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "roberta"])

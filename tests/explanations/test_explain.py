@@ -1,43 +1,30 @@
 """`ma.explain`: its defaults, its controls and its verdict."""
 
-import dataclasses
-import math
+import html
 
 import pytest
 import scipy.stats
-import torch
 from torch.testing import assert_close
 
 import mechattr as ma
-from mechattr.core.score import Score
-from mechattr.explanations.verdict import judge
-from tests import planted, tiny
+from tests import tiny
 
 PROMPT = "The sky is blue and the grass"
-
-
-def at(position):
-    def method(model, example):
-        scores = torch.zeros(1, len(example.tokens))
-        scores[0, position] = 1
-        return ma.Attribution(example, scores)
-
-    return method
 
 
 def test_it_is_the_recommended_method_on_the_log_odds(llama, tmp_path):
     found = ma.explain(llama, PROMPT, max_tokens=2)
     expected = ma.GradELLM.recommended()(llama, llama.generate(PROMPT, 2))
     assert_close(found.attribution.scores, expected.scores)
-    values = [
-        metric(llama, expected).value for metric in (ma.PiSoftNC.small(), ma.PiSoftNS.small())
-    ]
+    values = [ma.Necessity()(llama, expected).value]
     assert [score.value for score in found.scores[:-1]] == pytest.approx(values)
-    assert [finding.target for finding in found.verdict] == expected.target_labels
-    assert found.frame()["target"].tolist() == [0] * len(values) + [1] * len(values)
+    assert "".join(finding.target for finding in found.verdict) == expected.example.output
+    assert found.frame()["outcome"].tolist() == [finding.outcome for finding in found.verdict]
     found.write_html(tmp_path / "a.html")
-    assert "shuffled control" in (tmp_path / "a.html").read_text(encoding="utf-8")
-    assert str(found.verdict) in repr(found)
+    page = html.unescape((tmp_path / "a.html").read_text(encoding="utf-8"))
+    assert all(line in page for line in repr(found).splitlines())
+    assert page.count("depth 0.25") == repr(found).count("depth 0.25") == 1
+    assert "depth=" not in page + repr(found)
     assert "<iframe" in found._repr_html_()
 
 
@@ -75,22 +62,6 @@ def test_bad_arguments_are_refused(llama, prompt, options, message):
         ma.explain(llama, prompt, **options)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "bert"])
-def test_the_verdict_tells_the_planted_cause_from_the_rest(family):
-    model, example, cause = planted.case(family)
-
-    def outcome(method):
-        metrics = [dataclasses.replace(ma.PiSoftNS.small(), draws=16)]
-        return ma.explain(model, example, method=method, metrics=metrics).verdict[0].outcome
-
-    def all_but_the_cause(model, example):
-        return ma.Attribution(example, (1 - at(cause)(model, example).scores) * example.visible)
-
-    assert outcome(at(cause)) == "better"
-    assert outcome(all_but_the_cause) == "worse"
-    assert outcome(ma.Uniform()) == "undecided"
-
-
 def test_a_contrast_is_what_gets_judged(llama):
     found = ma.explain(llama, PROMPT, " green", foil=" cat", metrics=[ma.Deletion()])
     assert float(found.scores[0].curve[0]) == pytest.approx(
@@ -101,35 +72,14 @@ def test_a_contrast_is_what_gets_judged(llama):
 def test_every_kind_of_metric_has_its_place_in_the_verdict(llama):
     metrics = [ma.Deletion(), ma.TopKDrop(k=1, pool=False), ma.Cost(runs=1), lambda m, a: 1.0]
     found = ma.explain(llama, PROMPT, " is green", metrics=metrics)
-    assert [list(finding.gains) for finding in found.verdict] == [["Deletion"]] * 2 + [["TopKDrop"]]
-    assert str(found.verdict[-1]).startswith("The whole output: ")
+    assert [list(finding.gains) for finding in found.verdict] == [["Deletion", "TopKDrop"]] * 2
+    assert "Gain over shuffled scores, with 95% intervals: Deletion " in str(found.verdict[0])
+    plain = ma.explain(llama, PROMPT, " is green").verdict
+    assert [one.evidence for one in found.verdict] == [one.evidence for one in plain]
     shuffles = [ma.Deletion()(llama, found.attribution.shuffled(seed)) for seed in range(5)]
     gains = [one.steps[1] - found.scores[0].steps[1] for one in shuffles]
     test = scipy.stats.ttest_1samp(gains, 0).confidence_interval()
     assert found.verdict[1].gains["Deletion"][1:] == pytest.approx((test.low, test.high))
-
-
-@pytest.mark.parametrize(
-    ("gains", "outcome", "words"),
-    [
-        ([[1, 1.1, 0.9], [0, 1, -1]], "better", "beats its shuffled control (gain in a +1.000 ["),
-        ([[-1, -1.1, -0.9], [0, 1, -1]], "worse", "is worse than"),
-        ([[0, 1, -1], [2, 0, -1]], "undecided", "cannot tell"),
-        ([[1, 1.1, 0.9], [-1, -1.1, -0.9]], "undecided", "the metrics disagree"),
-        ([[1], [1]], "undecided", "from one draw"),
-    ],
-)
-def test_the_sentence_follows_the_intervals(llama, gains, outcome, words):
-    def score(name, draws):
-        value = sum(draws) / len(draws)
-        return Score(metric=name, method="", value=value, steps={0: value}, draws={0: draws})
-
-    scores = [score(name, draws) for name, draws in zip("ab", gains, strict=True)]
-    controls = [score(name, [0.0] * len(gains[0])) for name in "ab"]
-    attribution = ma.Uniform()(llama, llama.example(PROMPT, " is"))
-    (finding,) = judge(attribution, scores, controls, None)
-    assert (finding.outcome, words in str(finding)) == (outcome, True)
-    assert math.isnan(finding.likeness)
 
 
 def test_a_shared_logit_is_caught_and_the_default_is_not():
@@ -143,10 +93,10 @@ def test_a_shared_logit_is_caught_and_the_default_is_not():
     assert "Do not trust it" in str(found.verdict)
     assert ma.explain(model, PROMPT, " is", method=ma.InputXGradient()).verdict[0].specific
     for blind in (ma.Attention(), ma.Saliency(readout="logit")):
-        (finding,) = ma.explain(model, PROMPT, " is", method=blind).verdict
-        assert (finding.specific, "By construction" in str(finding)) == (None, True)
+        verdict = ma.explain(model, PROMPT, " is", method=blind).verdict
+        assert (verdict[0].specific, "By construction" in str(verdict)) == (None, True)
 
 
 def test_a_target_stays_text_on_the_page(llama):
     page = ma.explain(llama, PROMPT, "<", metrics=[ma.SoftNS(draws=2)]).view().to_html()
-    assert "<li>&#34;&lt;&#34;: " in page
+    assert "&#34;&lt;&#34; (" in page

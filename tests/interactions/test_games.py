@@ -33,7 +33,7 @@ def test_as_a_method_it_nears_the_shapley_values_of_each_target(gpt2, estimator)
     assert truth.checks["exact"]
     assert_close(ma.ProxySPEX(budget=512)(gpt2, example).scores, truth.scores, atol=1e-4, rtol=0)
     found = ma.ProxySPEX(budget=300, estimator=estimator, sizes=[60], depths=[4])(gpt2, example)
-    assert found.checks["forward"] <= 300
+    assert found.checks["forward"] <= 300 + 1  # One finds the rivals.
     assert (found.scores - truth.scores).norm() < 0.3 * truth.scores.norm()
 
 

@@ -58,7 +58,8 @@ def test_shapley_on_forty_tokens_stays_within_its_budget(llama):
     example = llama.example(list(range(50, 90)), " cat dog")
     attribution = ma.KernelSHAP(budget=256)(llama, example)
     assert 200 < attribution.checks["forward"] <= 256
-    ends = ma.token_game(llama, example, None, output=True)([[0] * 41, [1] * 41])
+    game = ma.token_game(llama, example.reading("rivals"), None, output=True)
+    ends = game([[0] * 41, [1] * 41])
     close(attribution.scores.sum(dim=1), ends[1] - ends[0])
 
 
@@ -82,7 +83,9 @@ def test_players_can_be_words_sentences_or_named_spans(llama, method):
 
 def test_one_pass_serves_all_targets(llama):
     example = llama.example("a dull film", " one two three four")
-    assert ma.Occlusion()(llama, example).checks["forward"] == 3 + 3 + 1
+    assert ma.Occlusion(readout="log_odds")(llama, example).checks["forward"] == 3 + 3 + 1
+    # One more finds the rivals.
+    assert ma.Occlusion()(llama, example).checks["forward"] == 3 + 3 + 2
 
 
 def test_a_missing_baseline_token_is_an_error(bert):

@@ -1,5 +1,6 @@
 """The defaults on pretrained models, where the right answer is known."""
 
+import re
 import shlex
 
 import pytest
@@ -21,9 +22,38 @@ def test_the_default_points_at_the_tower_and_depends_on_the_answer():
     words = paris.attribution.by(ma.words)
     assert paris.attribution.example.output == " Paris"
     assert [words.labels[at] for at in words.scores[0].topk(2).indices] == ["Eiffel", "Tower"]
-    assert paris.verdict[0].specific
+    (finding,) = paris.verdict
+    assert (finding.outcome, finding.specific) == ("better", True)
+    assert (finding.evidence.words, finding.rivals[0]) == (("Eiffel", "Tower"), " London")
     banana = ma.explain(model, PROMPT, " banana", metrics=[]).attribution
     assert torch.corrcoef(torch.cat([paris.attribution.scores, banana.scores]))[0, 1] < 0.5
+
+
+@pytest.mark.parametrize("word", ["The", "is", "in", "the", "city", "of"])
+def test_a_wrong_top_word_is_refuted_and_the_missed_one_named(word):
+    def wrong(model, example):
+        scores = torch.zeros(1, len(example.tokens))
+        scores[0, example.locate(word)[0]] = 1
+        return ma.Attribution(example, scores)
+
+    (finding,) = ma.explain(pair(GPT2)[1], PROMPT, " Paris", method=wrong).verdict
+    assert (finding.outcome, finding.missed.words) == ("worse", ("Eiffel",))
+
+
+def test_the_readmes_command_confirms_paris_and_says_that_a_comma_needs_no_prompt(capsys):
+    assert main(["explain", PROMPT]) == 0
+    out = capsys.readouterr().out
+    assert re.search(r'"Paris" \(7%\) rests on "Eiffel Tower".\s+Confirmed', out)
+    assert re.search(r'"," \(\d+%\) hardly depends on the prompt', out)
+
+
+def test_the_evidence_of_a_chat_runs_again_in_transformers():
+    (weights, model), ask = pair(CHAT), "What is the capital of Australia? Answer in a word."
+    for finding in ma.explain(model, [{"role": "user", "content": ask}], " It is").verdict:
+        ids = model.hooked.tokenizer.encode(finding.evidence.prompt, add_special_tokens=False)
+        p = weights(torch.tensor([ids])).logits[0, -1].softmax(-1)
+        (target,) = model.hooked.tokenizer.encode(finding.target, add_special_tokens=False)
+        assert p[target].item() == pytest.approx(finding.evidence.after, rel=1e-2)
 
 
 def test_the_recommended_method_on_a_plain_example_is_what_explain_gives():

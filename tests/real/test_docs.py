@@ -93,7 +93,7 @@ def test_commands(command, tmp_path, monkeypatch, capsys):
             require(name)
     monkeypatch.chdir(tmp_path)
     assert main(shlex.split(command)) == 0
-    heading = {"interactions": "not + bad", "patchscope": "BALOR"}.get(
+    heading = {"interactions": "not + bad", "patchscope": "BALOR", "explain": "Verdict"}.get(
         command.split()[0], "shuffled"
     )
     assert heading in capsys.readouterr().out
@@ -153,7 +153,7 @@ def test_links_lead_to_pages_and_headings():
         ("new_method", r"normed_attention +0\.\d+"),
         (
             "fact_features",
-            r"ablation \+[23]\.\d+\n.*at most 0\.\d+.*' Paris'.*beats its.*Brazil.*steered: French",
+            r"ablation \+[23]\.\d+\n.*at most 0\.\d+.*' Paris'.*Confirmed.*Brazil.*steered: French",
         ),
         ("sentiment_direction", r"model 5\.\d+, without the direction 2\..*random one 5\."),
     ],
