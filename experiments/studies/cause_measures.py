@@ -1,5 +1,6 @@
 """What the ground-truth study measures on prompts whose cause is known."""
 
+import dataclasses
 import itertools
 import math
 import time
@@ -29,18 +30,26 @@ BY_READOUT = {
     "Saliency": ma.Saliency(),
     "Input x Gradient": ma.InputXGradient(),
 }
+OCCLUSION = ma.Occlusion(units=ma.words, baseline="neutral")
+SHAPLEY = {
+    "KernelSHAP": ma.KernelSHAP(units=ma.words, baseline="neutral", budget=128),
+    "PartitionSHAP": ma.PartitionSHAP(units=ma.words, baseline="neutral"),
+    "ProxySPEX": ma.ProxySPEX(units=ma.words, baseline="neutral", budget=128),
+}
 OTHERS = {
     "GIM, published": ma.GIM.published(),
     "AttnLRP, norm": ma.AttnLRP(norm=True),
     "GIM, norm": ma.GIM(norm=True),
     "Input x Gradient, norm": ma.InputXGradient(norm=True),
-    "Occlusion": ma.Occlusion(units=ma.words, baseline="mean"),
+    "Occlusion, rivals": dataclasses.replace(OCCLUSION, readout="rivals"),
+    "Occlusion, mean": ma.Occlusion(units=ma.words, baseline="mean"),
     "Attention": ma.Attention(),
     "Rarest word": known_causes.rarest_word,
     "Random": ma.Random(),
     "Known cause": known_causes.known_cause,
 }
 METRICS: dict[str, Any] = {
+    "Necessity": ma.Necessity(baseline="neutral"),
     "π-Soft-NC": ma.PiSoftNC.small(),
     "π-Soft-NS": ma.PiSoftNS.small(),
     "π-Soft-NC, fixed": ma.PiSoftNC.small(ma.fixed),
@@ -78,6 +87,10 @@ def pairings(chosen: Any, others: bool) -> dict[tuple[str, str], Any]:
     if others:
         found |= {(name, "log_odds"): method for name, method in OTHERS.items()}
     return found
+
+
+def against_rivals(listed: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
+    return {(name, readout): listed[name] for name in listed for readout in ("log_odds", "rivals")}
 
 
 def methods(
@@ -133,17 +146,3 @@ def _gains(model: Any, attribution: Any, seed: int) -> Iterator[Record]:
         sign = 1 if own.higher_is_better else -1
         gain = sign * (own.value - control.value)
         yield {"metric": name, "gain": gain, "score": sign * own.value, "seconds": seconds}
-
-
-def verdicts(model: Any, rows: Sequence[Row], chosen: Any) -> Iterator[Record]:
-    """What `ma.explain` says of a good explanation, of the plain logit's, and of noise."""
-    listed = {
-        CHOSEN: chosen,
-        "Grad-ELLM, logit": ma.GradELLM(readout="logit"),
-        "Random": ma.Random(),
-    }
-    for row, (name, method) in itertools.product(rows, listed.items()):
-        found = ma.explain(model, example_of(model, row), readout="log_odds", method=method)
-        (finding,) = found.verdict
-        about = _about(row) | {"method": name, **truth(found.attribution)}
-        yield about | {"outcome": finding.outcome, "flagged": finding.specific is False}

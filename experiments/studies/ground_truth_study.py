@@ -25,8 +25,8 @@ from known_causes import CHOOSE, REPORT, TASKS, Row
 import mechattr as ma
 
 Counts = tuple[int, int, int]
-PARTS = """settings readouts methods specificity metrics-choose metrics-report verdicts fillers
-    planted""".split()
+PARTS = """settings readouts rivals shapley methods specificity metrics-choose metrics-report
+    fillers planted""".split()
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Preset:
     readouts: Counts = (15, 15, 15)
     specificity: Counts = (6, 6, 6)
     metrics_choose: Counts = (2, 5, 5)
-    metrics_report: Counts = (0, 5, 5)
-    verdicts: Counts = (2, 6, 6)
+    metrics_report: Counts = (0, 20, 20)
+    rivals: Counts = (8, 25, 25)
     problems: int = 24
     problem_words: int | None = 70
     planted_seeds: int = 3
@@ -128,8 +128,13 @@ class Study:
                 half = part.removeprefix("metrics-")
                 counts = preset.metrics_choose if half == CHOOSE else preset.metrics_report
                 return self.on_causes(part, half, counts, measures.metrics, names, self.chosen)
-            case "verdicts":
-                return on(REPORT, preset.verdicts, measures.verdicts, self.chosen)
+            case "rivals":
+                named = {measures.CHOSEN: self.chosen, **measures.BY_READOUT}
+                listed = measures.against_rivals(named | {"Occlusion": measures.OCCLUSION})
+                return on(CHOOSE, preset.rivals, measures.methods, listed)
+            case "shapley":  # Only the facts are short enough.
+                listed = measures.against_rivals(measures.SHAPLEY)
+                return on(CHOOSE, (0, preset.rivals[1], 0), measures.methods, listed)
             case "fillers":
                 return pd.concat([self.fillers(half, names) for half in (CHOOSE, REPORT)])
         return self.planted()

@@ -25,7 +25,6 @@ def everything(found: Mapping[str, pd.DataFrame]) -> Iterator[str]:
     yield from _methods(found["methods"])
     yield from _specificity(found["specificity"])
     yield from _metrics(found["metrics-report"])
-    yield from _verdicts(found["verdicts"])
     yield from _fillers(found["fillers"].query(f"half == {REPORT!r}"))
     yield "## Planted shortcuts"
     yield from _planted(found["planted"])
@@ -63,6 +62,8 @@ def _choices(found: Mapping[str, pd.DataFrame]) -> Iterator[str]:
     yield _cells(_shares(settings, "hit", _SETTING[:2], "depth"))
     yield f"Pointing by readout, on {_count(readouts)} rows:"
     yield _cells(_shares(readouts, "hit", "readout", "method"))
+    yield from _rivals(found["rivals"])
+    yield from _rivals(found["shapley"])
     yield from _metrics(found[f"metrics-{CHOOSE}"])
     fillers = found["fillers"].query(f"half == {CHOOSE!r}")
     yield from _fillers(fillers)
@@ -139,14 +140,15 @@ def _agreement(records: pd.DataFrame) -> str:
     return "{:.2f} [{:.2f}, {:.2f}]".format(*found)
 
 
-def _verdicts(records: pd.DataFrame) -> Iterator[str]:
-    marks = pd.get_dummies(records["outcome"]).reindex(
-        columns=["better", "undecided", "worse"], fill_value=False
-    )
-    marks["not specific"] = records["flagged"]
-    marks["top word in the cause"] = records["hit"]
-    yield f"The verdict of `ma.explain`, on {_count(records)} rows:"
-    yield _cells(marks.groupby(records["method"], sort=False).mean().map(_percent))
+def _rivals(records: pd.DataFrame) -> Iterator[str]:
+    lines = []
+    for method, own in records.groupby("method", sort=False):
+        hits = own.pivot_table("hit", ["model", "row"], "readout").reset_index()
+        lead = hits.assign(lead=hits["rivals"] - hits["log_odds"])
+        shares = (_percent(hits[readout].mean()) for readout in ("log_odds", "rivals"))
+        lines.append([method, *shares, _share(lead, "lead")])
+    yield f"Pointing against the rivals, on {_count(records)} rows:"
+    yield study.table(["Method", "log_odds", "rivals", "Lead of rivals [95%]"], lines)
 
 
 def _fillers(records: pd.DataFrame) -> Iterator[str]:

@@ -19,10 +19,10 @@ import mechattr as ma
 LENGTH, LAYERS, WIDTH = 12, 2, 64
 _BATCH = 64
 _COMMON = [f"w{index}" for index in range(20)]
-_DECOYS = ["d0", "d1"]
+DECOYS = ["d0", "d1"]
 _KEYS, _VALUES = ([f"{kind}{index}" for index in range(6)] for kind in "kv")
 _MARKS = ["[PAD]", "[UNK]", "[CLS]", "[MASK]"]
-WORDS = [*_MARKS, *_COMMON, *_DECOYS, "p0", "p1", "context", *_KEYS, *_VALUES]
+WORDS = [*_MARKS, *_COMMON, *DECOYS, "p0", "p1", "context", *_KEYS, *_VALUES]
 
 
 class Planted(NamedTuple):
@@ -36,7 +36,7 @@ def _scattered(rng: random.Random, plants: list[str]) -> tuple[list[str], list[i
     """A text with the plants in their order, and one decoy."""
     words = rng.choices(_COMMON, k=LENGTH)
     decoy, *places = rng.sample(range(LENGTH), 1 + len(plants))
-    words[decoy] = rng.choice(_DECOYS)
+    words[decoy] = rng.choice(DECOYS)
     for place, plant in zip(sorted(places), plants, strict=True):
         words[place] = plant
     return words, sorted(places)
@@ -170,6 +170,18 @@ def _accuracy(weights: Any, rows: list[Planted]) -> float:
     return float((_logits(weights, rows).argmax(dim=-1) == _answers(rows)).float().mean())
 
 
+def accuracies(weights: Any, rows: list[Planted], rng: random.Random) -> tuple[float, float]:
+    """With the plants, and without."""
+    return _accuracy(weights, rows), _accuracy(weights, [without_plant(row, rng) for row in rows])
+
+
+def loaded(weights: Any) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        weights.save_pretrained(folder)
+        _tokenizer().save_pretrained(folder)
+        return ma.load(folder, device="cpu")
+
+
 def has_learned(accuracy: Any, accuracy_without: Any) -> Any:
     """A model counts if it is right with its plant, and no better than a coin without it."""
     return (accuracy >= 0.98) & (accuracy_without <= 0.6)
@@ -181,18 +193,11 @@ def measure(
     """Each method's precision at k and the plant's mean rank, beside the model's two accuracies."""
     weights, rng = trained(name, seed, steps), random.Random(f"test {seed}")
     rows = [SHORTCUTS[name](rng) for _ in range(500)]
-    about = {
-        "shortcut": name,
-        "seed": seed,
-        "accuracy": _accuracy(weights, rows),
-        "accuracy without": _accuracy(weights, [without_plant(row, rng) for row in rows]),
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        weights.save_pretrained(folder)
-        _tokenizer().save_pretrained(folder)
-        model = ma.load(folder, device="cpu")
+    with_plant, without = accuracies(weights, rows, rng)
+    about = {"shortcut": name, "seed": seed, "accuracy": with_plant, "accuracy without": without}
+    model = loaded(weights)
     for index, row in enumerate(rows[:count]):
-        example = _example(model, row)
+        example = example_of(model, row)
         for (method_name, readout), method in methods.items():
             if name != "Recall" and isinstance(method, ma.Occlusion):
                 method = dataclasses.replace(method, baseline="mask")  # An encoder's own filler.
@@ -200,7 +205,7 @@ def measure(
             yield about | {"row": index, "method": method_name, "readout": readout, **found}
 
 
-def _example(model: Any, row: Planted) -> Any:
+def example_of(model: Any, row: Planted) -> Any:
     starts = [len(" ".join([*row.words[:position], ""])) for position in row.cause]
     gold = [(at, at + len(row.words[p])) for at, p in zip(starts, row.cause, strict=True)]
     return model.example(" ".join(row.words), row.answer, gold=gold)

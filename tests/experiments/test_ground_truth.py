@@ -2,13 +2,14 @@
 
 import importlib
 import random
+import re
 import types
 
 import pytest
 import torch
 
 import mechattr as ma
-from tests import planted
+from tests import planted, tiny
 from tests.experiments.test_studies import STUDIES, options_for, saved
 
 pytestmark = pytest.mark.study
@@ -141,3 +142,30 @@ def test_the_study_of_integrated_gradients_reports_the_default(module, tmp_path,
     name = saved("llama", tmp_path / "model")
     options = options_for(tmp_path, {}, preset=1, rows=None, model=name, second=name)
     assert "| model | the default | 1.000 | 1.000 |" in "\n".join(study.run(options))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::scipy.stats.DegenerateDataWarning")
+def test_the_verdict_study_confirms_a_planted_cause(module, tmp_path, monkeypatch):
+    study, causes = module("verdict_study"), module("known_causes")
+    name = str(tiny.saved(planted.weights("gpt2"), "gpt2", tmp_path / "model"))
+    rows = [
+        causes.Row(f"{task}-{word}", task, "g", f"one two{word} six cat", "B", (7, 12), (0, 7))
+        for task in causes.TASKS
+        for word in (" good", " good.")
+    ]
+    monkeypatch.setattr(causes, "candidates", lambda _: rows)
+    monkeypatch.setattr(causes, "is_confirmed", lambda *_: True)
+    monkeypatch.setattr(study, "CHOOSE", rows[0].half)
+    monkeypatch.setattr(study, "REPORT", rows[0].half)
+    shortcuts = module("planted_shortcuts")
+    monkeypatch.setattr(shortcuts, "SHORTCUTS", {"One token": shortcuts.one_token})
+    preset = study.Preset((1, 1, 1), (2, 2, 2), 1, 3, 1, 150, 3)
+    tables = {"feverous_claims": [{"text": "cat dog film"}]}
+    options = options_for(
+        tmp_path, tables, preset=preset, rows=None, model=name, second=name, only=None
+    )
+    with torch.random.fork_rng():
+        reported = "\n".join(study.run(options)).partition("The half to report on")[2]
+    assert "| The cause | 6 | 100% " in reported
+    assert re.search(r"distractor's word \| 6 \| 0% .* \| 100% ", reported)
+    assert "## Planted shortcuts" in reported
