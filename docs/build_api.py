@@ -10,6 +10,7 @@ import mechattr as ma
 from mechattr.checking.report import Check
 from mechattr.circuits.circuit import EdgeScores
 from mechattr.circuits.faithfulness import Faithfulness
+from mechattr.explanations.evidence import Evidence
 from mechattr.explanations.explanation import Explanation
 from mechattr.explanations.verdict import Finding, Verdict
 from mechattr.features.fit import Fit
@@ -27,6 +28,7 @@ RETURNED = [
     Check,
     EdgeScores,
     Explanation,
+    Evidence,
     Faithfulness,
     FeatureGame,
     Finding,
