@@ -63,7 +63,7 @@ class View:
     def write_image(self, path: PathLike, *, caption: bool = True) -> None:
         """Save it as .svg, .png or .pdf. Without the `caption`, there is only the drawing.
 
-        A chart, or any PNG or PDF, needs the extra `mechattr[images]` and Chrome.
+        A chart, a PNG or a PDF needs the extra `mechattr[images]`. A chart also needs Chrome.
         """
         pictures.write(self.sections, path, caption)
 

@@ -1,11 +1,8 @@
 """A view as an image file."""
 
-import base64
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-import plotly.graph_objects as go
 
 from mechattr.support.errors import MechattrError
 from mechattr.support.files import PathLike, check_writable, write_bytes
@@ -13,6 +10,8 @@ from mechattr.viz.caption import Caption
 from mechattr.viz.colours import ALARM, GREY
 from mechattr.viz.section import Section, without_repeats
 from mechattr.viz.sheet import WIDTH, Sheet
+
+_INSTALL = "Install it: pip install 'mechattr[images]'. Or open the page, and use its button."
 
 
 def write(sections: Sequence[Section], path: PathLike, caption: bool) -> None:
@@ -29,10 +28,11 @@ def write(sections: Sequence[Section], path: PathLike, caption: bool) -> None:
         for figure in section.figures:
             width = max(WIDTH, (figure.layout.meta or {}).get("least_width", 0))
             width, height = figure.layout.width or width, figure.layout.height or 450
-            sheet.embed(_exported(figure, "svg", width, height), width, height)
+            sheet.embed(_chart_as_svg(figure, width, height), width, height)
         if section.draw:
             section.draw(sheet)
-    write_bytes(path, sheet.svg().encode() if kind == "svg" else _converted(sheet, kind))
+    svg = sheet.svg()
+    write_bytes(path, svg.encode() if kind == "svg" else _converted(svg, kind))
 
 
 def _caption(sheet: Sheet, caption: Caption) -> None:
@@ -45,29 +45,20 @@ def _caption(sheet: Sheet, caption: Caption) -> None:
     sheet.paragraph(caption.reading, 11, GREY)
 
 
-def _converted(sheet: Sheet, kind: str) -> bytes:
-    """plotly's exporter takes only figures, so the picture becomes an empty one's background."""
-    source = f"data:image/svg+xml;base64,{base64.b64encode(sheet.svg().encode()).decode()}"
-    place = {"xref": "paper", "yref": "paper", "x": 0, "y": 1, "sizex": 1, "sizey": 1}
-    layout = go.Layout(
-        template="none",
-        images=[{"source": source, **place}],
-        margin=dict.fromkeys("lrtb", 0),
-        xaxis={"visible": False},
-        yaxis={"visible": False},
-    )
-    return _exported(go.Figure(layout=layout), kind, *sheet.size)
+def _converted(svg: str, kind: str) -> bytes:
+    try:
+        import vl_convert
+    except ImportError:
+        raise MechattrError(f"PNG and PDF need a converter. {_INSTALL}") from None
+    return vl_convert.svg_to_png(svg, scale=2) if kind == "png" else vl_convert.svg_to_pdf(svg)
 
 
-def _exported(figure: Any, kind: str, width: int, height: int) -> bytes:
+def _chart_as_svg(figure: Any, width: int, height: int) -> bytes:
     try:
         import kaleido
     except ImportError:
-        raise MechattrError(
-            "Charts, PNG and PDF need plotly's exporter. Install it: pip install "
-            "'mechattr[images]'. Or open the page, and use its button."
-        ) from None
-    options = {"format": kind, "width": width, "height": height, "scale": 2 if kind == "png" else 1}
+        raise MechattrError(f"Charts need plotly's exporter. {_INSTALL}") from None
+    options = {"format": "svg", "width": width, "height": height}
     try:
         # MathJax would come from the network, and would read "$5 or $6" as a formula.
         return kaleido.calc_fig_sync(figure.to_dict(), opts=options, kopts={"mathjax": False})

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import struct
 import sys
 import warnings
 from xml.etree import ElementTree
@@ -109,6 +110,16 @@ def test_a_drawn_view_exports_with_no_browser(name, tmp_path, monkeypatch):
         assert float(text.get("y")) <= float(root.get("height"))
 
 
+def test_a_png_and_a_pdf_need_no_browser_either(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "kaleido", None)
+    for name in ("a.svg", "a.png", "a.pdf"):
+        views()["tokens"].write_image(tmp_path / name)
+    drawn = ElementTree.parse(tmp_path / "a.svg").getroot()
+    pixels = struct.unpack(">II", (tmp_path / "a.png").read_bytes()[16:24])
+    assert pixels == (2 * int(drawn.get("width")), 2 * int(drawn.get("height")))
+    assert b"/Font" in (tmp_path / "a.pdf").read_bytes()  # Its text is text.
+
+
 def test_a_picture_holds_the_chosen_targets_colours(gpt2, tmp_path):
     example = gpt2.example("The sky\x00", " is blue")
     scores = torch.tensor([[1.0, 0, 0, 0, 0], [-4, 2, 0, 1, 0]])
@@ -137,6 +148,9 @@ def test_what_cannot_be_exported_says_why(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "kaleido", None)
     with pytest.raises(ma.MechattrError, match=r"mechattr\[images\]"):
         views()["heatmap"].write_image(tmp_path / "a.svg")
+    monkeypatch.setitem(sys.modules, "vl_convert", None)
+    with pytest.raises(ma.MechattrError, match=r"mechattr\[images\]"):
+        views()["tokens"].write_image(tmp_path / "a.png")
     assert not list(tmp_path.iterdir())
 
 
