@@ -104,9 +104,9 @@ from .metrics.stability import BaselineStability as BaselineStability
 from .metrics.stability import InputStability as InputStability
 from .metrics.stability import SeedStability as SeedStability
 from .metrics.token_classes import TokenClassMass as TokenClassMass
+from .rows.task import Task as Task
 from .runs.results import Run as Run
 from .runs.runner import run as run
-from .runs.task import Task as Task
 from .runtime.attributing import attribute as attribute
 from .runtime.loading import load as load
 from .runtime.model import Model as Model

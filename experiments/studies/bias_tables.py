@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
-import scipy.stats
 import study
 
 import mechattr as ma
@@ -123,8 +122,7 @@ def subset_gap(claim: str, rates: pd.DataFrame) -> list[str]:
         means = np.array([sample.mean() for sample in drawn])
         return float((means[::2] - means[1::2]).mean())
 
-    settings = {"n_resamples": 1000, "vectorized": False, "method": "percentile", "random_state": 0}
-    low, high = scipy.stats.bootstrap(samples, gap, **settings).confidence_interval
+    low, high = study.bootstrap(samples, gap)
     ours = f"Non-biased less biased: {gap(*samples):.3f} [{low:.3f}, {high:.3f}]"
     verdict = "reproduced" if low > 0 else "not reproduced" if high < 0 else "undecided"
     return [claim, ours, str(sum(map(len, samples))), verdict]

@@ -16,7 +16,6 @@ from typing import Any
 import cage_tasks
 import numpy as np
 import pandas as pd
-import scipy.stats
 import study
 from study import by_row, finding
 
@@ -183,9 +182,7 @@ def gains(done: dict[str, Any], metric: str) -> list[str]:
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         found, low, high = cells(*every), np.nan, np.nan
         if min(map(len, every)) > 1:
-            options = {"n_resamples": 1000, "method": "percentile", "random_state": 0}
-            drawn = scipy.stats.bootstrap(every, mean, vectorized=False, **options)
-            low, high = np.nanquantile(drawn.bootstrap_distribution, [0.025, 0.975])
+            low, high = study.bootstrap(every, mean)
         finite = found[np.isfinite(found)]
         gain = f"{mean(*every):+.1%} [{low:+.1%}, {high:+.1%}]"
     largest = f"{max(finite, default=np.nan):+.1%}"

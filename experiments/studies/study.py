@@ -98,16 +98,22 @@ def interval(*samples: Any, statistic: Statistic = np.mean) -> tuple[float, floa
     columns = tuple(pd.concat(samples, axis=1).dropna().to_numpy().T)
     if len(columns[0]) < 2:
         return statistic(*columns) if len(columns[0]) else np.nan, np.nan, np.nan
+    return statistic(*columns), *bootstrap(columns, statistic, paired=True)
+
+
+def bootstrap(samples: Any, statistic: Statistic, paired: bool = False) -> tuple[float, float]:
+    """The ends of a 95% interval. Unless they are `paired`, each sample is resampled on its own."""
     found = scipy.stats.bootstrap(
-        columns,
+        samples,
         statistic,
         n_resamples=1000,
-        paired=True,
+        paired=paired,
         vectorized=False,
         method="percentile",
         random_state=0,
     )
-    return statistic(*columns), *found.confidence_interval
+    low, high = np.nanquantile(found.bootstrap_distribution, [0.025, 0.975])
+    return low, high
 
 
 def figure(values: Any, statistic: Statistic = np.mean) -> str:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mechattr.adapters.encoder import FAMILIES, HookedClassifier, classes_of
 from mechattr.support.errors import MechattrError
-from mechattr.support.numerics import widen
+from mechattr.support.numerics import mismatch, widen
 
 HAS_HOOKED_TRANSFORMER = "HookedTransformer" in transformer_lens.__all__
 _UPGRADE = "Upgrade TransformerLens to 4.x."
@@ -123,10 +123,7 @@ def _trial_ids(weights: Any, tokenizer: Any, rows: int) -> Tensor:
 
 
 def _differ(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """Logits may share a large shift, which rounds coarsely and says nothing."""
-    spread = (expected - expected.mean(dim=-1, keepdim=True)).norm()
-    rounding = 32 * torch.finfo(dtype).eps * (1 + expected.norm())
-    return bool((found.to(expected) - expected).norm() > 1e-3 * spread + rounding)
+    return bool(mismatch(found, expected, dtype, share=1e-3, roundings=32))
 
 
 @contextlib.contextmanager

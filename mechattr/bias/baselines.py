@@ -1,7 +1,6 @@
 """Other ways to keep the prior out of a reading. The names are the paper's, and the rest ours."""
 
 import copy
-from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -14,14 +13,12 @@ from mechattr.bias.task import Nouns, Task, last_states
 from mechattr.core.example import Example
 from mechattr.core.intervention import Intervention
 from mechattr.core.site import Site
+from mechattr.core.sweeps import together, totals
 from mechattr.lenses.evaluation import logistic
 from mechattr.lenses.scope import PLACEHOLDER
 from mechattr.lenses.states import decoder, layers_of
-from mechattr.runtime.budget import by_example
 from mechattr.runtime.gradients import differentiable
 from mechattr.runtime.model import Model
-from mechattr.runtime.scoring import totals
-from mechattr.runtime.sweeps import together
 from mechattr.support.errors import MechattrError, unknown
 from mechattr.support.numerics import widen
 from mechattr.support.seeds import stream
@@ -85,13 +82,10 @@ def _widened(gradient: Tensor | None) -> Tensor | None:
 def _descend(model: Model, examples: list[Example]) -> None:
     """Add the gradient of the answers' mean negative log-probability to the weights'."""
 
-    def run(indices: Sequence[int]) -> Tensor:
-        found = together(totals(examples[index]) for index in indices).result(model, grad=True)
-        scores = torch.cat(found)
-        (-scores.sum() / len(examples)).backward()
-        return scores.detach()
-
-    list(by_example(model, examples, run, "backward"))
+    for attempt in model.batches(examples, "backward"):
+        with attempt as rows:
+            scores = model.run(together(totals(examples[row]) for row in rows), grad=True)
+            (-torch.cat(scores).sum() / len(examples)).backward()
 
 
 def fair_steer(model: Model, task: Task, nouns: Nouns, *, strength: float = 1.0) -> Intervention:

@@ -14,18 +14,17 @@ from mechattr.adapters.undo import Undo
 from mechattr.bias.task import Noun, Nouns, Task, last_states
 from mechattr.core.indices import Indices
 from mechattr.core.subject import UNKNOWN, Subject
+from mechattr.core.sweeps import Sweep, pending
 from mechattr.lenses.reader import Patch, Reader
 from mechattr.lenses.states import as_example, layers_of
 from mechattr.metrics.retention import min_max
-from mechattr.runtime.budget import Sizer, in_batches
 from mechattr.runtime.gradients import differentiable, pull_back
 from mechattr.runtime.model import Model
 from mechattr.runtime.reading import unembed
-from mechattr.runtime.sweeps import Sweep, pending
+from mechattr.support.batches import progress, slices
 from mechattr.support.display import Drawn
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import finite, widen
-from mechattr.support.progress import progress
 from mechattr.text import prompts
 
 
@@ -125,7 +124,7 @@ def lead_gradients(
     """Row l is patched after block l, or `into_layer`. One backward pass serves every row."""
     model, prompt = reader.model, reader.prompt
 
-    def run(layers: slice) -> Tensor:
+    def gradients(layers: slice) -> Tensor:
         with differentiable(), model.adapter.lock, Undo() as undo, undo:
             model.adapter.freeze(undo)
             live = states[layers].clone().requires_grad_()
@@ -135,11 +134,14 @@ def lead_gradients(
             ]
             read = functools.partial(_lead, pair=pair)
             sweep = Sweep(prompt, reader.edits(patches), read, at=[prompt.n_prompt - 1])
-            leads = pending(sweep).result(model, grad=True)
+            leads = model.run(pending(sweep), grad=True)
             return pull_back(leads, [live], torch.ones_like(leads))[0]
 
-    size = Sizer(model, "backward").rows(prompt.n_prompt, 1)
-    return torch.cat(list(in_batches(len(states), size, run, "layers")))
+    size, found = model.rows_at_once(prompt.n_prompt, 1, "backward"), []
+    for attempt in slices(len(states), size, "layers"):
+        with attempt as layers:
+            found.append(gradients(layers))
+    return torch.cat(found)
 
 
 def _lead(logits: Float[Tensor, "batch 1 vocab"], pair: list[int]) -> Float[Tensor, "batch"]:

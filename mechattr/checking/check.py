@@ -24,8 +24,8 @@ from mechattr.runtime.attributing import Method
 from mechattr.runtime.checks import require_model
 from mechattr.runtime.loading import load
 from mechattr.runtime.model import Model
+from mechattr.support.batches import progress
 from mechattr.support.errors import MechattrError
-from mechattr.support.progress import progress
 
 _METHODS: dict[str, Method] = {
     "Grad-ELLM": GradELLM.recommended(),

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mechattr.support.errors import MechattrError, MechattrWarning
-from mechattr.support.numerics import widen
+from mechattr.support.numerics import mismatch
 
 Status = Literal["works", "refused", "wrong"]
 
@@ -79,12 +79,7 @@ def require_same(
     found: Tensor, expected: Tensor, dtype: torch.dtype, what: str, scale: Tensor | None = None
 ) -> None:
     """Within 0.5% of `scale`, by default of what is expected, beyond the rounding of `dtype`."""
-    found, expected = (widen(x.detach()).cpu() for x in (found, expected))
     if found.shape != expected.shape:
         raise DiffersError(f"{what} has shape {list(found.shape)}, and not {list(expected.shape)}.")
-    size, gap = (
-        (expected if scale is None else widen(scale)).norm().cpu(),
-        (found - expected).norm(),
-    )
-    if not gap <= 5e-3 * size + 16 * torch.finfo(dtype).eps * expected.norm():
-        raise DiffersError(f"{what} is off by {float(gap / size):.1%}.")
+    if gap := mismatch(found, expected, dtype, expected if scale is None else scale):
+        raise DiffersError(f"{what} is off by {gap:.1%}.")

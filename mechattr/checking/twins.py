@@ -15,7 +15,7 @@ from mechattr.core.intervention import Intervention
 from mechattr.core.site import KINDS, Site, hook_name
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
-from mechattr.support.numerics import widen
+from mechattr.support.numerics import spread, widen
 from mechattr.support.seeds import stream
 
 TEXT = "The sky is blue and the grass is green now"
@@ -44,9 +44,7 @@ class Twins:
         return example.read(self.plain_logits(example.tokens[: example.n_prompt])[-1:])[0]
 
     def same_logits(self, found: Tensor, expected: Tensor, what: str) -> None:
-        is_shifted = expected.shape[-1] > 1
-        spread = expected - is_shifted * expected.mean(dim=-1, keepdim=True)
-        require_same(found, expected, self.dtype, what, spread)
+        require_same(found, expected, self.dtype, what, spread(expected))
 
     def tokens(self) -> None:
         """A decoder's text is open, so it gets nothing that the tokenizer puts at the end."""

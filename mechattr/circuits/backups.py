@@ -9,10 +9,9 @@ from mechattr.circuits.faithfulness import each_circuit
 from mechattr.circuits.pairs import aligned_pairs, wiring_of
 from mechattr.circuits.paths import sources_at
 from mechattr.core.site import Sites, as_sites
+from mechattr.core.sweeps import totals
 from mechattr.games.game import Game
 from mechattr.runtime.model import Examples, Model
-from mechattr.runtime.scoring import totals
-from mechattr.runtime.sweeps import results
 from mechattr.support.errors import MechattrError
 
 
@@ -46,7 +45,7 @@ def circuit_game(
             return kept.masked_fill(~is_present[variants][:, graph.ends[:, 0]], 0)
 
         waiting = (totals(e, each_circuit(model, graph, e, edges, len(masks))) for e in listed)
-        return torch.stack(list(results(model, waiting))).cpu().double().mean(dim=0)
+        return torch.stack(list(model.run_each(waiting))).cpu().double().mean(dim=0)
 
     names = (graph.sources[player].removeprefix("a").replace("h", "") for player in players)
     return Game(values, list(names))

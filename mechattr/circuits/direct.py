@@ -8,17 +8,16 @@ from torch import Tensor
 
 from mechattr.adapters.wiring import Wiring
 from mechattr.circuits.pairs import wiring_of
-from mechattr.core.example import NO_FOIL, Example
+from mechattr.core.example import NO_FOIL, Example, less_foils, sequences_of
 from mechattr.core.grid import Grid
 from mechattr.core.intervention import overwrite
 from mechattr.core.readouts import Readout, readout_name
 from mechattr.core.site import IN_THE_STREAM, Site, hook_name, one_site
 from mechattr.methods.cells import checked, mean_grid
-from mechattr.runtime import budget
-from mechattr.runtime.gradients import sequences_of
 from mechattr.runtime.model import Examples, Model
 from mechattr.runtime.outputs import BETWEEN_ENDS, cut_edges
 from mechattr.runtime.reading import record
+from mechattr.support.batches import in_order
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
 
@@ -87,54 +86,56 @@ def _require_uncut(model: Model) -> None:
 def _each(
     model: Model, wiring: Wiring, examples: list[Example], site: Site | None
 ) -> Float[Tensor, "example part"]:
-    graph = wiring.graph
-    last, wanted = graph.stages[-1].stream, list(graph.source_points)
+    found: dict[int, Tensor] = {}
+    for attempt in model.batches(examples, "kept"):
+        with attempt as rows:
+            batch = [examples[row] for row in rows]
+            found.update(zip(rows, _of_batch(model, wiring, batch, site), strict=True))
+    return torch.stack(in_order(found))
+
+
+def _of_batch(
+    model: Model, wiring: Wiring, batch: list[Example], site: Site | None
+) -> list[Tensor]:
+    last, wanted = wiring.graph.stages[-1].stream, list(wiring.graph.source_points)
     if site is not None:
         wanted = list(site.names(model.adapter.layout).values())
-    points = {*wanted, last}
+    sequences, _ = sequences_of(batch)
+    seen = record(model, sequences, [Site(name) for name in {*wanted, last}])
+    rows, targets, positions, ids, signs = _terms(sequences, site)
+    readouts = [sequences[row].readout for row in rows]
+    read = {name: x[rows, positions][:, None] for name, x in seen.items()}
+    direction, constant = _direction(wiring, widen(read[last]), ids, signs, readouts)
+    parts = [_along(wiring, name, read[name], direction) for name in wanted]
+    if site is None:
+        biases = _along(wiring, last, _biases(wiring, read), direction)
+        rest = _along(wiring, last, read[last], direction) - torch.cat(parts, 1).sum(1, True)
+        parts += [biases + constant[:, None], rest - biases]
 
-    def run(indices: Sequence[int]) -> Tensor:
-        batch = [examples[index] for index in indices]
-        sequences, owners = sequences_of(batch)
-        seen = record(model, sequences, [Site(name) for name in points])
-        rows, positions, ids, signs = _terms(batch, sequences, owners, site)
-        readouts = [sequences[row].readout for row in rows]
-        read = {name: x[rows, positions][:, None] for name, x in seen.items()}
-        direction, constant = _direction(wiring, widen(read[last]), ids, signs, readouts)
-        parts = [_along(wiring, name, read[name], direction) for name in wanted]
-        if site is None:
-            biases = _along(wiring, last, _biases(wiring, read), direction)
-            rest = _along(wiring, last, read[last], direction) - torch.cat(parts, 1).sum(1, True)
-            parts += [biases + constant[:, None], rest - biases]
-        terms = torch.cat(parts, dim=1).cpu()
-        totals = terms.new_zeros(len(batch), terms.shape[1])
-        return totals.index_add(0, torch.tensor(owners)[rows], terms)
-
-    return torch.stack(budget.in_order(budget.by_example(model, examples, run, "kept")))
+    terms, by_target = torch.cat(parts, dim=1).cpu(), []
+    for row, sequence in enumerate(sequences):
+        zeros, is_own = terms.new_zeros(len(sequence.targets), terms.shape[1]), rows == row
+        by_target.append(zeros.index_add(0, targets[is_own], terms[is_own]).T)
+    return list(map(Example.total, batch, less_foils(batch, by_target)))
 
 
-def _terms(
-    examples: list[Example], sequences: list[Example], owners: list[int], site: Site | None
-) -> Tensor:
-    """[4, term]: the row, position, id and sign of each logit in the examples' scores."""
+def _terms(sequences: list[Example], site: Site | None) -> Tensor:
+    """[5, term]: the row, target, position, id and sign of each logit that is read."""
     terms = []
-    for row, (sequence, owner) in enumerate(zip(sequences, owners, strict=True)):
-        example, sign = examples[owner], 1 if row < len(examples) else -1
-        counted = example.total(torch.eye(len(example.targets))).bool()
-        if sign < 0:
-            counted = example.pairing.any(dim=0)
+    for row, sequence in enumerate(sequences):
+        counted = torch.ones(len(sequence.targets), dtype=torch.bool)
         if site is not None:
-            counted &= torch.isin(sequence.read_positions, site.position_indices(sequence.whole))
+            counted = torch.isin(sequence.read_positions, site.position_indices(sequence.whole))
         if not counted.any():
             raise MechattrError(
                 f"{site} is not at a position that is read, so it has no direct effect. Position "
                 "-1 predicts the first target."
             )
         for target in counted.nonzero()[:, 0].tolist():
-            position = int(sequence.read_positions[target])
-            terms.append((row, position, sequence.targets[target], sign))
+            place = row, target, int(sequence.read_positions[target])
+            terms.append((*place, sequence.targets[target], 1))
             if sequence.foils[target] != NO_FOIL:
-                terms.append((row, position, sequence.foils[target], -sign))
+                terms.append((*place, sequence.foils[target], -1))
     return torch.tensor(terms).T
 
 

@@ -19,9 +19,8 @@ from mechattr.core.edges import EdgeGraph, Edges
 from mechattr.core.example import Example
 from mechattr.core.intervention import Edit, Intervention, Place, overwrite
 from mechattr.core.subject import UNKNOWN, Subject
+from mechattr.core.sweeps import Pending, together, totals
 from mechattr.runtime.model import Examples, Model
-from mechattr.runtime.scoring import totals
-from mechattr.runtime.sweeps import Pending, results, together
 from mechattr.support.display import Drawn
 from mechattr.support.errors import MechattrError, warn
 from mechattr.support.intervals import numbered, ratio_interval
@@ -153,7 +152,7 @@ def scores_under(
         return together([totals(example), totals(example, circuits)]).then(torch.cat)
 
     order = sorted(range(len(examples)), key=lambda index: len(examples[index].tokens))
-    found = torch.stack([one.cpu() for one in results(model, map(of, order))])
+    found = torch.stack([one.cpu() for one in model.run_each(map(of, order))])
     return found[torch.tensor(order).argsort()]
 
 

@@ -1,7 +1,10 @@
 """Sweeps in which some destinations read a source's counterfactual output, and the rest do not."""
 
+import dataclasses
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from jaxtyping import Int
@@ -9,18 +12,18 @@ from torch import Tensor
 
 from mechattr.adapters.wiring import Output, Wiring
 from mechattr.core.alignment import aligned
-from mechattr.core.example import Example
+from mechattr.core.example import Example, sequences_of
 from mechattr.core.intervention import Intervention
+from mechattr.core.readouts import Readout
+from mechattr.core.sweeps import ALL, Pending, Sweep, contrast, pending, together, totals
 from mechattr.methods.cells import checked, to_patch
-from mechattr.runtime import budget
-from mechattr.runtime.batch import ALL
 from mechattr.runtime.checks import check, require_model
 from mechattr.runtime.edge_gradients import Written
-from mechattr.runtime.gradients import sequences_of
 from mechattr.runtime.model import Examples, Model
-from mechattr.runtime.scoring import totals
-from mechattr.runtime.sweeps import Pending, Sweep, contrast, pending, results, together
 from mechattr.support.errors import MechattrError
+from mechattr.text import annotations
+
+Unequal = Literal["refuse", "align", "skip"]
 
 
 def wiring_of(model: Model) -> Wiring:
@@ -75,7 +78,7 @@ def drops(
     With `restore`, the rise of its counterfactual's.
     """
 
-    def run(indices: Sequence[int]) -> list[Tensor]:
+    def of_batch(indices: Sequence[int]) -> list[Tensor]:
         batch = [to_patch(model, examples[index], restore) for index in indices]
         sequences, owners = sequences_of(batch)
         clean = Written.of(model, wiring, sequences)
@@ -88,10 +91,12 @@ def drops(
             found = together([totals(batch[index]), *scores])
             return found.then(lambda values: values[0] - torch.cat(values[1:]))
 
-        found = results(model, map(effects, range(len(batch))))
+        found = model.run_each(map(effects, range(len(batch))))
         return [(-drop if restore else drop).cpu() for drop in found]
 
-    return budget.by_example(model, examples, run, "kept", copies=2)
+    for attempt in model.batches(examples, "kept", copies=2):
+        with attempt as rows:
+            yield from zip(rows, of_batch(rows), strict=True)
 
 
 def _scores(
@@ -104,3 +109,35 @@ def _scores(
         return pending(Sweep(sequence, foil if foil and is_foil else own, targets=targets))
 
     return contrast(example, ALL, of).then(example.total)
+
+
+def pairs_of(
+    model: Model, rows: list[dict[str, Any]], readout: Readout | None, unequal: Unequal
+) -> list[Example]:
+    """With "skip", pairs of unequal length are left out, and the caller says how many."""
+    pairs = []
+    for number, example in enumerate(model.examples(row | {"readout": readout} for row in rows)):
+        if example.n_prompt == example.counterfactual.n_prompt:
+            pairs.append(example)
+        elif unequal == "align":
+            pairs.append(_aligned(example))
+        elif unequal == "refuse":
+            other = example.counterfactual
+            raise MechattrError(
+                f"Row {number}: {example.prompt!r} has {example.n_prompt} tokens, but its "
+                f"counterfactual {other.text!r} has {other.n_prompt}. Give --unequal skip to leave "
+                "such pairs out, or --unequal align to align what differs at its end."
+            )
+    return pairs
+
+
+def _aligned(example: Example) -> Example:
+    """By a span from the first token that differs to the last."""
+    other = example.counterfactual
+    own, theirs = example.tokens[: example.n_prompt].tolist(), other.tokens.tolist()
+    shortest = min(len(own), len(theirs))
+    first = min(len(os.path.commonprefix([own, theirs])), shortest - 1)
+    tail = min(len(os.path.commonprefix([own[::-1], theirs[::-1]])), shortest - first - 1)
+    other = annotations.with_spans(other, {"difference": range(first, len(theirs) - tail)})
+    example = annotations.with_spans(example, {"difference": range(first, len(own) - tail)})
+    return dataclasses.replace(example, counterfactual=other)

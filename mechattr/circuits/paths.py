@@ -18,9 +18,9 @@ from mechattr.core.site import Site, Sites, as_sites, hook_name, one_site
 from mechattr.interventions.patching import on_the_prompt, source_positions
 from mechattr.methods.cells import Axes, Cells, checked, chosen_axes, first_difference, mean_grid
 from mechattr.methods.patching import named
-from mechattr.runtime import budget
 from mechattr.runtime.model import Examples, Model
 from mechattr.runtime.outputs import mixed
+from mechattr.support.batches import in_order
 from mechattr.support.errors import MechattrError
 
 _OF_HEADS, _OF_MLPS = ("z", "result", "attn_out"), ("pre", "post", "mlp_out")
@@ -64,7 +64,7 @@ def path_patching(
     paths = _Paths.of(model, wiring.graph, sent, _receivers(model, wiring.graph, receivers))
     for example, one in itertools.product(listed, paths.by_positions):
         _pairing(one, example)
-    each = torch.stack(budget.in_order(drops(model, wiring, listed, restore, paths.edits)))
+    each = torch.stack(in_order(dict(drops(model, wiring, listed, restore, paths.edits))))
     filled = each.new_zeros(len(listed), len(sent))
     filled[:, [cell for cells in paths.by_positions.values() for cell in cells]] = each
     shape = [len(own) for own in entries.values()]

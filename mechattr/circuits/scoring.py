@@ -18,7 +18,6 @@ from mechattr.core.edges import Destinations, EdgeGraph
 from mechattr.core.example import Example
 from mechattr.core.intervention import Edit, Intervention, Place, overwrite
 from mechattr.methods.cells import first_difference, to_patch
-from mechattr.runtime import budget
 from mechattr.runtime.edge_gradients import edge_slopes
 from mechattr.runtime.model import Examples, Model
 from mechattr.runtime.outputs import mixed
@@ -58,13 +57,12 @@ class EdgeMethod(Settings):
     def _total(
         self, model: Model, wiring: Wiring, examples: list[Example], chosen: Bool[Tensor, "edge"]
     ) -> Float[Tensor, "edge"]:
-        def run(indices: Any) -> Tensor:
-            batch = [to_patch(model, examples[index], self.restore) for index in indices]
-            return edge_slopes(model, wiring, batch, self._points())[wiring.graph.is_edge]
-
+        total, points = torch.zeros(()), self._points()
         # The gaps, the path's streams and one layer's readers take as much room as the graph.
-        batches = budget.example_batches(model, examples, "backward", copies=2)
-        total = functools.reduce(torch.add, budget.run_batches(batches, run, "pairs"))
+        for attempt in model.batches(examples, "backward", copies=2):
+            with attempt as rows:
+                batch = [to_patch(model, examples[row], self.restore) for row in rows]
+                total = total + edge_slopes(model, wiring, batch, points)[wiring.graph.is_edge]
         return -total if self.restore else total
 
     def _points(self) -> list[float] | None:

@@ -76,20 +76,20 @@ def run(argv: Sequence[str]) -> None:
     for name in ("limit", "edges", "steps"):
         if (count := getattr(options, name)) is not None and count < 1:
             raise MechattrError(f"--{name} must be at least 1, not {count}.")
-    from mechattr.circuits.pairs import aligned_pairs
+    from mechattr.circuits.pairs import aligned_pairs, pairs_of
     from mechattr.cli import terminal
-    from mechattr.runs import pairs
+    from mechattr.rows.task import read_pairs
     from mechattr.viz.circuits import summary
 
-    task = ma.Task(text_column=options.text_column, template=options.template)
-    columns = pairs.Columns(task, options.counterfactual, options.target, options.foil)
-    rows = columns.rows(options.input, options.limit, options.encoding)
+    templates = ("text_column", "template", "target", "foil")
+    task = ma.Task(**{name: getattr(options, name) for name in templates})
+    rows = read_pairs(options.input, task, options.counterfactual, options.limit, options.encoding)
     _require_enough(len(rows))
     model = arguments.load_model(options)
     every = ma.Circuit.of(model)
     if (options.edges or 0) > len(every):
         raise MechattrError(f"The model has only {len(every)} edges. Lower --edges.")
-    examples = pairs.pairs_of(model, rows, options.readout, options.unequal)
+    examples = pairs_of(model, rows, options.readout, options.unequal)
     if len(examples) < len(rows):
         warn(
             f"{len(rows) - len(examples)} of {len(rows)} pairs differ in length, and are left out."

@@ -29,7 +29,6 @@ def run(argv: Sequence[str]) -> None:
     from mechattr.explanations.explanation import page, renamed, score_table, scored
     from mechattr.methods.recommended import recommended
     from mechattr.metrics.blanking import in_words
-    from mechattr.metrics.evaluate import Scorer
 
     pages = [path for path in options.out if path.suffix.lower() == ".html"]
     saved = [path for path in options.out if path not in pages]
@@ -53,11 +52,10 @@ def run(argv: Sequence[str]) -> None:
         pooled[name].save(file)
     for path in pages:
         ma.viz.compare(shown, special=options.special).write_html(path)
-    scorer, added = Scorer(model), None if options.metrics is None else list(metrics.values())
-    explanations = [
-        scored(scorer, methods[name], attribution, added, options.seed or 0)
-        for name, attribution in attributions.items()
-    ]
+    # The second half of `ma.explain`, for all the methods at once.
+    added = None if options.metrics is None else list(metrics.values())
+    explained = [(methods[name], attribution) for name, attribution in attributions.items()]
+    explanations = scored(model, explained, added, options.seed or 0)
     terminal.table(score_table(explanations))
     terminal.verdicts(explanations)
     for path in pages:

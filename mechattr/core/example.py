@@ -4,7 +4,7 @@ import copy
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import Any, ClassVar, TypeGuard
 
 import regex
 import torch
@@ -17,14 +17,13 @@ from mechattr.core.readouts import DEFAULT_READOUT, Head, Readout
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
 
-if TYPE_CHECKING:
-    from mechattr.core.site import Site
-
 Span = tuple[int, int]
 Piece = str | Span | range
 """Part of a text: its words, its (start, end) characters, or a range of token positions."""
 NO_FOIL = -1
 _INSIDE_A_WORD = regex.compile(r"\w\w")
+
+Chat = Sequence[Mapping[str, str]]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -122,8 +121,9 @@ class Example:
         return bool(self.targets) and self.n_prompt == len(self.tokens)
 
     @property
-    def readout_site(self) -> "Site | None":
-        return cast("Site", self.readout) if isinstance(self.readout, Address) else None
+    def readout_site(self) -> Any:
+        """The `Site` that is read in place of the logits, or None."""
+        return self.readout if isinstance(self.readout, Address) else None
 
     @property
     def read_positions(self) -> Int[Tensor, "target"]:
@@ -385,6 +385,12 @@ class Example:
         is_its = rivals.clamp(max=len(self.targets) - 1) == torch.arange(len(self.targets))[:, None]
         return (is_its & (rivals < len(self.whole_foil))).float()
 
+    def less_foil(
+        self, own: Tensor, rival: Tensor, targets: slice = slice(None), rivals: slice = slice(None)
+    ) -> Tensor:
+        """[..., target] values, less those of the `rival`'s tokens that count against each."""
+        return own - rival @ self.pairing[targets, rivals].T.to(rival)
+
     def total(self, values: Float[Tensor, "*batch target"]) -> Float[Tensor, "*batch"]:
         """One number for the example: the sum over its targets, so whole answers are compared."""
         if self.has_foil and len(self.foil_ids) != len(self.targets):
@@ -476,3 +482,24 @@ class Shortened(Derived):
     """Each original token's position here, or -1."""
     has_stand_in: bool
     """Whether BOS was put first, in the place of a prompt that was deleted whole."""
+
+
+def sequences_of(examples: Sequence[Example]) -> tuple[list[Example], list[int]]:
+    """The examples and then their whole foils, with the index of the example that each is for."""
+    with_foils = [index for index, example in enumerate(examples) if example.whole_foil]
+    sequences = [example.without_foil() if example.whole_foil else example for example in examples]
+    sequences += [examples[index].rival() for index in with_foils]
+    return sequences, [*range(len(examples)), *with_foils]
+
+
+def less_foils(examples: Sequence[Example], values: Sequence[Tensor]) -> list[Tensor]:
+    """From the [..., target] values of `sequences_of(examples)` to those of the examples."""
+    rivals = iter(values[len(examples) :])
+    return [
+        example.less_foil(own, next(rivals)) if example.whole_foil else own
+        for example, own in zip(examples, values, strict=False)
+    ]
+
+
+def is_chat(prompt: object) -> TypeGuard[Chat]:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)

@@ -14,6 +14,7 @@ from torch import Tensor
 from mechattr.core.address import Address, HookNames, NamedPoint
 from mechattr.core.example import Example
 from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import hash_tensors
 
 
 class Reach(enum.IntEnum):
@@ -167,8 +168,4 @@ def _raw_hook(where: str | Callable[[str], bool], fn: Callable[..., Any]) -> Int
 def digest_of(tensors: Sequence[Tensor] | None) -> str | None:
     if tensors is None:
         return None
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
-        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:32]
+    return hash_tensors(tensors, hashlib.sha256)[:32]

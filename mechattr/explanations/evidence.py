@@ -1,6 +1,7 @@
 """What the model does on a changed prompt, in a form that the user can run again."""
 
 import dataclasses
+import functools
 import warnings
 from dataclasses import dataclass
 
@@ -10,10 +11,10 @@ from torch import Tensor
 
 from mechattr.core.example import Example
 from mechattr.core.readouts import rivals_of
+from mechattr.core.sweeps import readouts, target_logits
 from mechattr.core.units import characters
 from mechattr.games.baselines import blank_token
 from mechattr.metrics.blanking import Blanking, Words, reads_answer
-from mechattr.runtime.sweeps import clean_logits, readouts
 from mechattr.support.errors import MechattrError, MechattrWarning
 from mechattr.text import prompts
 
@@ -42,9 +43,12 @@ class Witness:
 
     def __init__(self, blanking: Blanking) -> None:
         self.blanking, self.model, self.example = blanking, blanking.model, blanking.example
-        self.clean = blanking.game.clean
-        if self.clean is None and reads_answer(self.example):
-            self.clean = clean_logits(self.model, self.example)
+
+    @functools.cached_property
+    def clean(self) -> Tensor | None:
+        if self.blanking.game.clean is None and reads_answer(self.example):
+            return self.model.run(target_logits(self.example))
+        return self.blanking.game.clean
 
     def evidence(self, blanked: Words, row: int) -> Evidence:
         example, (first, stop) = self.example, self.blanking.rows.runs[row]
@@ -69,7 +73,7 @@ class Witness:
         if self.clean is None or not reads_answer(example):
             before, after = (self.blanking.value(one, row) for one in ((), blanked))
             return Evidence(words, prompt, before, after)
-        logits = clean_logits(self.model, changed)
+        logits = self.model.run(target_logits(changed))
         before, foil_before = self._probabilities(example, self.clean, slice(first, stop))
         after, foil_after = self._probabilities(changed, logits, targets)
         answer = self._name(int(logits[targets.start].argmax()))
@@ -97,7 +101,7 @@ class Witness:
         own = example.log_probs(logits)[targets].double().sum()
         if not example.has_foil:
             return float(own.exp()), None
-        lead = readouts(example.reading("log_prob")).result(self.model).sum()
+        lead = self.model.run(readouts(example.reading("log_prob"))).sum()
         return float(own.exp()), float((own - lead).exp())
 
     def _name(self, id_: int) -> str:

@@ -8,13 +8,13 @@ from mechattr.core.readouts import AnyOf, Readout
 from mechattr.core.site import Site
 from mechattr.explanations.explanation import Explanation, scored
 from mechattr.methods.recommended import recommended
-from mechattr.metrics.evaluate import Scorer
 from mechattr.runtime.attributing import Method, attribute_one
 from mechattr.runtime.checks import require_model
-from mechattr.runtime.model import Model, Prompt
+from mechattr.runtime.model import Model
 from mechattr.support import defaults
 from mechattr.support.errors import MechattrError
 from mechattr.text import prompts
+from mechattr.text.prompts import Prompt
 from mechattr.text.targets import Answer
 
 
@@ -53,7 +53,7 @@ def explain(
     if method is None:
         method = recommended(model.adapter.is_classifier, example.readout)
     attribution = attribute_one(method, model, example)
-    return scored(Scorer(model), method, attribution, metrics, seed)
+    return scored(model, [(method, attribution)], metrics, seed)[0]
 
 
 def _example(

@@ -17,11 +17,13 @@ from mechattr.explanations import wording
 from mechattr.explanations.evidence import Evidence
 from mechattr.explanations.verdict import Verdict, judge
 from mechattr.metrics.blanking import in_words
-from mechattr.metrics.controls import control
-from mechattr.metrics.evaluate import Scorer, judges_a_method
+from mechattr.metrics.common import SharedPasses
+from mechattr.metrics.controls import SHUFFLES, control
+from mechattr.metrics.evaluate import as_score, judges_a_method, scoring
 from mechattr.metrics.necessity import Necessity
 from mechattr.metrics.specificity import Specificity
 from mechattr.runtime.attributing import Method
+from mechattr.runtime.model import Model
 from mechattr.support.display import in_notebook
 from mechattr.support.errors import MechattrWarning, warn
 from mechattr.support.files import PathLike
@@ -93,7 +95,18 @@ def _facts(evidence: Evidence) -> tuple[str, float, float, str | None]:
 
 
 def scored(
-    scorer: Scorer,
+    model: Model,
+    explained: Sequence[tuple[Method, Attribution]],
+    metrics: Sequence[Any] | None,
+    seed: int,
+) -> list[Explanation]:
+    """The verdict on each method's attribution. Those of one example share their passes."""
+    shared = SharedPasses(model)
+    return [_scored(shared, method, one, metrics, seed) for method, one in explained]
+
+
+def _scored(
+    shared: SharedPasses,
     method: Method,
     attribution: Attribution,
     metrics: Sequence[Any] | None,
@@ -102,13 +115,15 @@ def scored(
     """`metrics` are added to the verdict's own two. An empty list skips them all."""
     if metrics is not None and not metrics:
         return Explanation(attribution)
-    model, example, metrics = scorer.model, attribution.example, metrics or ()
+    model, example, metrics = shared.model, attribution.example, metrics or ()
     checks = [metric for metric in metrics if isinstance(metric, Specificity)]
     judges = [metric for metric in metrics if judges_a_method(metric) and metric not in checks]
     scorers = [metric for metric in metrics if not judges_a_method(metric)]
-    scores = [scorer.score(metric, attribution) for metric in scorers]
+    found = [model.run(scoring(shared, metric, attribution)) for metric in scorers]
+    scores = [as_score(m, attribution.method, one) for m, one in zip(scorers, found, strict=True)]
     test = Necessity()
-    judged = [] if test in scorers else [scorer.score(test, attribution)]
+    tested = test.prepare(shared, attribution)
+    judged = [] if test in scorers else [model.run(test.plan(model, attribution, tested))]
     judged += [
         dataclasses.replace(metric(model, method, example), method=attribution.method)
         for metric in judges
@@ -117,12 +132,12 @@ def scored(
     with warnings.catch_warnings():
         # They would repeat those of the explanation itself, or be about answers nobody asked for.
         warnings.simplefilter("ignore", MechattrWarning)
-        controls = [control(scorer, metric, attribution, seed) for metric in scorers]
+        controls = [model.run(control(shared, m, attribution, seed, SHUFFLES)) for m in scorers]
         is_only_answer = model.adapter.is_classifier and len(model.adapter.cfg.classes) == 1
         if reads_tokens(example.readout) and not is_only_answer:
             check = checks[0] if checks else Specificity(seed=seed)
             judged.append(specificity := check.of(model, method, attribution))
-    verdict = judge(scorer.blanking(test, attribution), attribution, scores, controls, specificity)
+    verdict = judge(*tested, attribution, scores, controls, specificity)
     if unspecific := [quoted(finding.target) for finding in verdict if finding.specific is False]:
         warn(
             f"{short_names([attribution.method])[0]} gives unrelated answers much the same scores "

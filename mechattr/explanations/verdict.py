@@ -14,7 +14,7 @@ from mechattr.explanations.evidence import Evidence, Witness
 from mechattr.metrics.blanking import Blanking
 from mechattr.metrics.common import mean
 from mechattr.metrics.controls import Gain, gain
-from mechattr.metrics.necessity import Reason, trials
+from mechattr.metrics.necessity import Reason, Trial
 from mechattr.metrics.specificity import TOO_ALIKE
 from mechattr.support.errors import inert
 from mechattr.viz.readable import metric_names
@@ -77,6 +77,7 @@ class Verdict:
 
 def judge(
     blanking: Blanking,
+    trials: Sequence[Trial],
     attribution: Attribution,
     scores: Sequence[Score],
     controls: Sequence[Score],
@@ -85,7 +86,7 @@ def judge(
     """`scores` and `controls` are paired, and have no say in the outcome."""
     witness, findings = Witness(blanking), []
     pairs = dict(zip(metric_names(scores), zip(scores, controls, strict=True), strict=True))
-    for row, trial in enumerate(trials(blanking, attribution)):
+    for row, trial in enumerate(trials):
         run = blanking.rows.runs[row]
         target, rivals = _target(attribution.example, run), witness.rivals(row)
         evidence = witness.evidence(trial.claim.words, row)

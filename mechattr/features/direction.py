@@ -13,9 +13,9 @@ from mechattr.core.example import Example
 from mechattr.core.intervention import digest_of
 from mechattr.core.site import Site
 from mechattr.features.texts import as_prompts, in_one_layer, is_ordinary, one_vector_each
-from mechattr.runtime.budget import in_order
 from mechattr.runtime.model import Model
 from mechattr.runtime.reading import read_each
+from mechattr.support.batches import in_order
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import finite, widen
 from mechattr.text.prompts import Prompt
@@ -139,4 +139,5 @@ def vector_of_each(
             )
         return index, vectors.mean(dim=0)
 
-    return finite(torch.stack(in_order(mean(*pair) for pair in read_each(model, examples, site))))
+    means = dict(mean(*pair) for pair in read_each(model, examples, site))
+    return finite(torch.stack(in_order(means)))

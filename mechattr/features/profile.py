@@ -17,13 +17,13 @@ from mechattr.core.subject import UNKNOWN, Subject
 from mechattr.features.texts import is_ordinary
 from mechattr.lenses.states import spell
 from mechattr.lenses.writing import one_feature, promotion, writes_to_the_stream
-from mechattr.runtime import budget, reading
+from mechattr.runtime import reading
 from mechattr.runtime.checks import check_site, require_model, require_own
 from mechattr.runtime.model import Model
+from mechattr.support.batches import progress
 from mechattr.support.display import Drawn
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import finite, widen
-from mechattr.support.progress import progress
 from mechattr.text import prompts
 from mechattr.text.prompts import Prompt
 
@@ -152,8 +152,7 @@ def _values(
     for column, site in enumerate(sites):
         alike[site.narrowed(features=None)].append(column)
 
-    def run(indices: Sequence[int]) -> list[Tensor]:
-        batch = [examples[index] for index in indices]
+    def of_batch(batch: list[Example]) -> list[Tensor]:
         recorded = reading.record(model, batch, sites)
         values = torch.zeros(*next(iter(recorded.values())).shape[:2], len(sites))
         for whole, columns in alike.items():
@@ -166,7 +165,9 @@ def _values(
         lengths = map(model.adapter.input_length, batch)
         return [own[:length] for own, length in zip(values, lengths, strict=True)]
 
-    return budget.by_example(model, examples, run, "kept")
+    for attempt in model.batches(examples, "kept"):
+        with attempt as rows:
+            yield from zip(rows, of_batch([examples[row] for row in rows]), strict=True)
 
 
 class _Best:

@@ -9,8 +9,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechattr.games.game import Game
+from mechattr.support.batches import progress
 from mechattr.support.errors import MechattrError
-from mechattr.support.progress import progress
 
 _LEAST_PROBABILITY = 1e-9
 

@@ -14,6 +14,7 @@ from mechattr.core.example import Example
 from mechattr.core.intervention import Edit, Intervention, Place
 from mechattr.core.site import Site, Sites, as_sites, fit, one_site
 from mechattr.core.subject import Subject
+from mechattr.core.sweeps import totals
 from mechattr.games.game import Game
 from mechattr.games.index import resolve
 from mechattr.interventions.ablation import Fill, ablate
@@ -25,8 +26,6 @@ from mechattr.runtime.checks import (
 )
 from mechattr.runtime.model import Examples, Model, as_examples
 from mechattr.runtime.reading import active_features
-from mechattr.runtime.scoring import totals
-from mechattr.runtime.sweeps import results
 from mechattr.support.errors import MechattrError
 
 
@@ -59,26 +58,36 @@ def feature_game(
             )
         players += [site.narrowed(features=feature) for feature in features]
     require_one_question(listed)
-    return FeatureGame(model, listed, list(dict.fromkeys(players)), fill)
+    players = list(dict.fromkeys(players))
+    return FeatureGame(model, listed, players, _ablations(players, fill))
+
+
+Ablations = list[tuple[list[int], Edit]]
+"""Each edit, with the players that it removes."""
+
+
+def _ablations(sites: Sequence[Site], fill: Fill | None) -> Ablations:
+    """Players that differ only in their feature share an edit."""
+    alike = collections.defaultdict(list)
+    for player, site in enumerate(sites):
+        alike[site.narrowed(features=None), site.features is None].append(player)
+    found = []
+    for (site, is_whole), players in alike.items():
+        features = [feature for player in players for feature in sites[player].features or ()]
+        edits = ablate(site if is_whole else site.narrowed(features=features), fill).edits
+        found += [(players, edit) for edit in edits]
+    return found
 
 
 class FeatureGame(Game):
     """Players are named as in a grid: "m3.n17" is a neuron, and "resid_post3.f17" a feature."""
 
     def __init__(
-        self, model: Model, examples: Sequence[Example], sites: list[Site], fill: Fill | None
+        self, model: Model, examples: Sequence[Example], sites: list[Site], ablations: Ablations
     ) -> None:
         super().__init__(self._values, [site.label for site in sites])
         self.model, self.examples, self._sites = model, examples, sites
-        # Players that differ only in their feature share an edit.
-        alike = collections.defaultdict(list)
-        for player, site in enumerate(sites):
-            alike[site.narrowed(features=None), site.features is None].append(player)
-        self._ablations: list[tuple[list[int], Edit]] = []
-        for (site, is_whole), players in alike.items():
-            features = [feature for player in players for feature in sites[player].features or ()]
-            edits = ablate(site if is_whole else site.narrowed(features=features), fill).edits
-            self._ablations += [(players, edit) for edit in edits]
+        self._ablations = ablations
 
     @property
     def subject(self) -> Subject:
@@ -92,7 +101,7 @@ class FeatureGame(Game):
     def _values(self, masks: Bool[Tensor, "batch player"]) -> Float[Tensor, "batch"]:
         edits = tuple(_only_where(edit, ~masks[:, players]) for players, edit in self._ablations)
         waiting = (totals(example, Intervention(edits)) for example in self.examples)
-        return torch.stack(list(results(self.model, waiting))).cpu().double().mean(dim=0)
+        return torch.stack(list(self.model.run_each(waiting))).cpu().double().mean(dim=0)
 
 
 def _only_where(edit: Edit, absent: Bool[Tensor, "variant feature"]) -> Edit:

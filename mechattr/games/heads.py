@@ -16,12 +16,11 @@ from mechattr.core.intervention import Edit, Intervention, Place, multiply
 from mechattr.core.readouts import as_rivals, membership
 from mechattr.core.site import Site
 from mechattr.core.subject import Subject
+from mechattr.core.sweeps import Pending, Sweep, pending, totals
 from mechattr.games.game import Game, as_masks
 from mechattr.games.index import resolve
 from mechattr.runtime.checks import check, require_one_question
 from mechattr.runtime.model import Model
-from mechattr.runtime.scoring import totals
-from mechattr.runtime.sweeps import Pending, Sweep, pending, results
 from mechattr.support.errors import MechattrError, unknown
 from mechattr.support.numerics import widen
 
@@ -118,7 +117,7 @@ class HeadGame(Game):
             margins = pending(Sweep(example, scaling, functools.partial(_margin, example)))
             return margins if self.value == "margin" else margins.then(lambda margin: margin > 0)
 
-        found = results(self.model, map(of, self.examples))
+        found = self.model.run_each(map(of, self.examples))
         return torch.stack(list(found)).cpu().double().mean(dim=0)
 
 

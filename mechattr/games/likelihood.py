@@ -33,5 +33,5 @@ def likelihood(
     model: Model, example: Example, units: Units, playing: Bool[Tensor, "unit"], baseline: Removal
 ) -> MaskMemory:
     """From masks to the example's [batch, target] readouts, with each mask run only once."""
-    game = TokenGame(model, example, units, playing, baseline)
+    game = TokenGame.of(model, example, units, playing, baseline)
     return MaskMemory(lambda masks: game(masks).double(), len(game.players))

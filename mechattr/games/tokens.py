@@ -10,23 +10,23 @@ from torch import Tensor
 from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example, Rival, Shortened
 from mechattr.core.subject import Subject
+from mechattr.core.sweeps import (
+    ALL,
+    Pending,
+    Sweep,
+    clean_run,
+    contrast,
+    pending,
+    readout_of,
+    together,
+)
 from mechattr.core.units import Grouping, Units, group, named_runs, words
 from mechattr.games import baselines
 from mechattr.games.baselines import NEUTRAL, Removal
 from mechattr.games.game import Game
 from mechattr.interventions.embeddings import fill_tokens
-from mechattr.runtime.batch import ALL
 from mechattr.runtime.checks import check
 from mechattr.runtime.model import Model
-from mechattr.runtime.sweeps import (
-    Pending,
-    Sweep,
-    contrast,
-    logits_to_compare,
-    pending,
-    readout_of,
-    together,
-)
 from mechattr.support.errors import MechattrError
 from mechattr.text import prompts
 
@@ -57,7 +57,7 @@ def token_game(
     else:
         named = named_runs(example, units)
         playing = torch.tensor([run in named for run in grouped.runs])
-    return TokenGame(model, example, grouped, playing, baseline)
+    return TokenGame.of(model, example, grouped, playing, baseline)
 
 
 class TokenGame(Game):
@@ -69,12 +69,25 @@ class TokenGame(Game):
         example: Example,
         units: Units,
         playing: Bool[Tensor, "unit"],
-        baseline: Removal,
+        fill: Tensor | None,
+        clean: Tensor | None,
     ) -> None:
         self.model, self.example, self.units = model, example, units
-        self.columns, self.clean = playing.nonzero()[:, 0], logits_to_compare(model, example)
-        self.fill = None if baseline == "delete" else baselines.embeddings(model, example, baseline)
+        self.columns, self.fill, self.clean = playing.nonzero()[:, 0], fill, clean
         super().__init__(self.values, [units.labels[column] for column in self.columns])
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        example: Example,
+        units: Units,
+        playing: Bool[Tensor, "unit"],
+        baseline: Removal,
+    ) -> "TokenGame":
+        """It runs the clean pass, if the readout is measured from that."""
+        fill = None if baseline == "delete" else baselines.embeddings(model, example, baseline)
+        return cls(model, example, units, playing, fill, model.run(clean_run(example)))
 
     @property
     def subject(self) -> Subject:
@@ -97,7 +110,7 @@ class TokenGame(Game):
         self, masks: Bool[Tensor, "batch player"], targets: slice = ALL, read: Read | None = None
     ) -> Float[Tensor, "batch target"]:
         """`read` takes the place of the example's readout."""
-        return self.plan(masks, targets, read).result(self.model).cpu()
+        return self.model.run(self.plan(masks, targets, read)).cpu()
 
     def plan(
         self, masks: Bool[Tensor, "batch player"], targets: slice = ALL, read: Read | None = None

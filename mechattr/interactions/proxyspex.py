@@ -32,8 +32,8 @@ from mechattr.interactions.surrogate import (
 )
 from mechattr.runtime.attributing import method
 from mechattr.runtime.model import Model
+from mechattr.support.batches import progress
 from mechattr.support.errors import MechattrError, warn
-from mechattr.support.progress import progress
 from mechattr.support.settings import Count, Share, describe
 
 _Some = pydantic.Field(min_length=1)

@@ -12,6 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from mechattr.core.indices import Indices
+from mechattr.core.sweeps import Sweep, pending, whole_logits
 from mechattr.lenses.mapping import StateMap, align, mapped, matching_layer
 from mechattr.lenses.reader import Patch, Reader
 from mechattr.lenses.scope import ScopePrompt
@@ -22,13 +23,11 @@ from mechattr.lenses.states import (
     spell,
     states_at,
 )
-from mechattr.runtime.budget import Sizer, in_batches
 from mechattr.runtime.model import Model
 from mechattr.runtime.reading import unembed
-from mechattr.runtime.sweeps import Sweep, pending, results, whole_logits
+from mechattr.support.batches import progress, slices
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
-from mechattr.support.progress import progress
 from mechattr.text import prompts
 from mechattr.text.prompts import Prompt
 
@@ -68,7 +67,7 @@ def next_token_agreement(
     rows, adapter = [], model.adapter
     pairs = zip(examples, positions, strict=True)
     sweeps = (pending(Sweep(example, read=whole_logits, at=at)) for example, at in pairs)
-    for text, logits in enumerate(results(model, sweeps)):
+    for text, logits in enumerate(model.run_each(sweeps)):
         log_p = widen(logits[0, 0]).log_softmax(dim=0)
         for layer, id_ in zip(chosen, ids[text * len(chosen) :], strict=False):
             hit = id_ == int(log_p.argmax())
@@ -81,13 +80,12 @@ def next_token_agreement(
 
 
 def _by_lens(model: Model, states: torch.Tensor) -> list[int]:
-    carrier = prompts.bare([0])
-
-    def top(rows: slice) -> torch.Tensor:
-        return unembed(model, carrier, states[rows], torch.tensor([0])).argmax(dim=-1)
-
-    size = Sizer(model).rows(1, 1)
-    return torch.cat(list(in_batches(len(states), size, top, "states"))).flatten().tolist()
+    carrier, first = prompts.bare([0]), torch.tensor([0])
+    ids: list[int] = []
+    for attempt in slices(len(states), model.rows_at_once(1, 1), "states"):
+        with attempt as rows:
+            ids += unembed(model, carrier, states[rows], first).argmax(dim=-1).flatten().tolist()
+    return ids
 
 
 def linear_probe(

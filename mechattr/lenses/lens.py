@@ -18,9 +18,9 @@ from mechattr.core.subject import Subject
 from mechattr.lenses.mapping import StateMap, mapped
 from mechattr.lenses.states import as_example, is_vector, layers_of, spell, states_at
 from mechattr.lenses.writing import layer_after, promotion
-from mechattr.runtime.budget import Sizer, in_batches
 from mechattr.runtime.model import Model
 from mechattr.runtime.reading import unembed
+from mechattr.support.batches import slices
 from mechattr.support.display import Drawn
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
@@ -58,7 +58,7 @@ def logit_lens(
     pairs = zip(states, chosen, strict=True)
     states = torch.stack([mapped(mapping, state, layer, last, model) for state, layer in pairs])
     name = "Logit lens" if mapping is None else "Affine lens"
-    return Lens(
+    return _lens(
         model,
         example,
         chosen,
@@ -81,39 +81,47 @@ def _of_one(model: Model, given: Any, k: int) -> "Lens":
         logits = unembed(model, carrier, vector[None, None], first)
         label, layer = "vector", cfg.n_layers - 1
     named = dataclasses.replace(carrier, labels=(label,))
-    return Lens(model, named, [layer], first, lambda rows: logits, k, "Logit lens")
+    return _lens(model, named, [layer], first, lambda rows: logits, k, "Logit lens")
 
 
+def _lens(
+    model: Model,
+    example: Example,
+    layers: list[int],
+    positions: Int[Tensor, "pos"],
+    logits_of_layers: Callable[[slice], Tensor],
+    k: int,
+    name: str,
+) -> "Lens":
+    size, found = model.rows_at_once(len(example.tokens), len(positions)), []
+    for attempt in slices(len(layers), size, "layers"):
+        with attempt as rows:
+            found.append(widen(logits_of_layers(rows)).softmax(dim=-1).topk(k))
+    shares, ids = (torch.cat(column).cpu() for column in zip(*found, strict=True))
+    text = functools.cache(functools.partial(spell, model))
+    words = [[list(map(text, cell)) for cell in row] for row in ids.tolist()]
+    subject = Subject(model.origin(), example.without_target() if example.text else None)
+    return Lens(
+        example, layers, positions.tolist(), name, subject, shares, ids, words, logits_of_layers
+    )
+
+
+@dataclasses.dataclass(eq=False, repr=False)
 class Lens(Drawn):
     """The `k` likeliest tokens at each layer and position. `logits` gives them all."""
 
+    example: Example
+    layers: list[int]
+    positions: list[int]
+    name: str
+    subject: Subject
+    probabilities: Float[Tensor, "layer pos k"]
+    ids: Int[Tensor, "layer pos k"]
+    words: list[list[list[str]]]
+    """The same as `ids`, as text."""
+    _unembed: Callable[[slice], Tensor]
+
     _view = "lens"
-
-    def __init__(
-        self,
-        model: Model,
-        example: Example,
-        layers: list[int],
-        positions: Int[Tensor, "pos"],
-        logits_of_layers: Callable[[slice], Tensor],
-        k: int,
-        name: str,
-    ) -> None:
-        self.example, self.layers, self.name = example, layers, name
-        self.positions: list[int] = positions.tolist()
-        self.subject = Subject(model.origin(), example.without_target() if example.text else None)
-        self._unembed = logits_of_layers
-        size = Sizer(model).rows(len(example.tokens), len(positions))
-
-        def top(rows: slice) -> Any:
-            return widen(self._unembed(rows)).softmax(dim=-1).topk(k)
-
-        shares, ids = zip(*in_batches(len(layers), size, top, "layers"), strict=True)
-        self.probabilities: Float[Tensor, "layer pos k"] = torch.cat(shares).cpu()
-        self.ids: Int[Tensor, "layer pos k"] = torch.cat(ids).cpu()
-        text = functools.cache(functools.partial(spell, model))
-        self.words = [[list(map(text, cell)) for cell in row] for row in self.ids.tolist()]
-        """The same as `ids`, as text: [layer][pos][k]."""
 
     def __repr__(self) -> str:
         last = [row[-1][0] for row in self.words]

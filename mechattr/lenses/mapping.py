@@ -16,10 +16,10 @@ from mechattr.core.indices import Indices
 from mechattr.core.storage import require_readable
 from mechattr.lenses.states import as_examples, layers_of, states_at
 from mechattr.runtime.model import Model
+from mechattr.support.batches import progress
 from mechattr.support.errors import MechattrError
 from mechattr.support.files import PathLike, write_bytes
 from mechattr.support.numerics import widen
-from mechattr.support.progress import progress
 from mechattr.support.seeds import stream
 from mechattr.text.prompts import Prompt
 

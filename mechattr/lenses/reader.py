@@ -1,6 +1,5 @@
 """One prompt, continued under many patches at once."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,9 +15,9 @@ from mechattr.lenses.contrast import Contrast
 from mechattr.lenses.decoding import BALOR, Decoding, as_decoding, patches_its_contrast
 from mechattr.lenses.scope import ScopePrompt, as_scope
 from mechattr.lenses.states import decoder
-from mechattr.runtime.budget import in_batches
 from mechattr.runtime.generation import Stream, by_length, streams_per_batch
 from mechattr.runtime.model import Model
+from mechattr.support.batches import slices
 from mechattr.support.errors import MechattrError
 from mechattr.support.seeds import stream
 from mechattr.text import prompts
@@ -81,11 +80,10 @@ class Reader:
         """The prompt with its continuation, for each patch. None is the unpatched prompt."""
         self._check(patches)
 
-        def run(rows: slice) -> list[list[int]]:
-            return self._decode(patches[rows], first_logits)
-
-        size = self._batch_size(patches, self.max_tokens)
-        outputs = itertools.chain.from_iterable(in_batches(len(patches), size, run, "readings"))
+        size, outputs = self._batch_size(patches, self.max_tokens), []
+        for attempt in slices(len(patches), size, "readings"):
+            with attempt as rows:
+                outputs += self._decode(patches[rows], first_logits)
         return [prompts.with_target(self.adapter, self.prompt, ids) for ids in outputs]
 
     def log_probs(
@@ -99,11 +97,11 @@ class Reader:
             )
         self._check(patches)
 
-        def run(rows: slice) -> Tensor:
-            return self._score(patches[rows], answers)
-
-        size = self._batch_size(patches, max(map(len, answers)))
-        return torch.cat(list(in_batches(len(patches), size, run, "readings")))
+        size, found = self._batch_size(patches, max(map(len, answers))), []
+        for attempt in slices(len(patches), size, "readings"):
+            with attempt as rows:
+                found.append(self._score(patches[rows], answers))
+        return torch.cat(found)
 
     def _check(self, patches: Sequence[Patch | None]) -> None:
         real = list(filter(None, patches))

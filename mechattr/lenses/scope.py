@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from mechattr.adapters.adapter import Adapter
-from mechattr.core.example import Example
+from mechattr.core.example import Chat, Example
 from mechattr.lenses.states import positions_of
 from mechattr.support.errors import MechattrError
 from mechattr.support.settings import Count, Settings
 from mechattr.text import prompts
-from mechattr.text.chats import Chat
 
 PLACEHOLDER = "{x}"
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from mechattr.core.attribution import Attribution, on_all_positions
 from mechattr.core.example import Example
 from mechattr.core.site import Site
-from mechattr.runtime import budget, reading
+from mechattr.runtime import reading
 from mechattr.runtime.attributing import BatchedMethod
 from mechattr.runtime.model import Model
 
@@ -21,14 +21,9 @@ class Attention(BatchedMethod):
 
     last_layer: bool = False
 
-    def explain(self, model: Model, examples: Sequence[Example]) -> list[Attribution]:
+    def explain_batch(self, model: Model, batch: Sequence[Example]) -> list[Attribution]:
         site = Site("pattern", layers=-1 if self.last_layer else None)
-
-        def run(indices: Sequence[int]) -> list[Attribution]:
-            batch = [examples[index] for index in indices]
-            return _rows_read(batch, mean_pattern(model, batch, site))
-
-        return budget.in_order(budget.by_example(model, examples, run))
+        return _rows_read(batch, mean_pattern(model, batch, site))
 
 
 @dataclass(frozen=True)
@@ -38,20 +33,16 @@ class Rollout(BatchedMethod):
     Abnar and Zuidema (arXiv 2005.00928). In a deep causal model it piles onto position 0.
     """
 
-    def explain(self, model: Model, examples: Sequence[Example]) -> list[Attribution]:
-        def run(indices: Sequence[int]) -> list[Attribution]:
-            batch = [examples[index] for index in indices]
-            flow = torch.eye(max(map(model.stop, batch)))
+    def explain_batch(self, model: Model, batch: Sequence[Example]) -> list[Attribution]:
+        flow = torch.eye(max(map(model.stop, batch)))
 
-            def mix(layer: int, pattern: Tensor) -> None:
-                nonlocal flow
-                mean = _over_heads(pattern)
-                flow = (mean @ flow.to(mean) + flow.to(mean)) / 2
+        def mix(layer: int, pattern: Tensor) -> None:
+            nonlocal flow
+            mean = _over_heads(pattern)
+            flow = (mean @ flow.to(mean) + flow.to(mean)) / 2
 
-            reading.watch(model, batch, Site("pattern"), mix)
-            return _rows_read(batch, flow.cpu())
-
-        return budget.in_order(budget.by_example(model, examples, run))
+        reading.watch(model, batch, Site("pattern"), mix)
+        return _rows_read(batch, flow.cpu())
 
 
 def mean_pattern(

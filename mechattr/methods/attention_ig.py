@@ -38,8 +38,8 @@ class AttentionXIG(Settings):
     @method
     def __call__(self, model: Model, example: Example) -> Attribution:
         ig = IntegratedGradients.cage()
-        ig = dataclasses.replace(ig, steps=self.steps, baseline=self.baseline)
-        result = ig.attribute(model, example.reading_log_prob())
+        ig = dataclasses.replace(ig, steps=self.steps, baseline=self.baseline, readout=None)
+        (result,) = ig.explain(model, [example.reading_log_prob()])
         rows = example.visible
         if self.queries == "predicting":
             rows = torch.nn.functional.one_hot(example.read_positions, len(example.tokens))

@@ -1,7 +1,7 @@
 """The cells that a patching sweep visits, in either direction, and the grid that it gives."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,10 @@ from mechattr.core.example import Example
 from mechattr.core.grid import Grid
 from mechattr.core.readouts import negative_kl
 from mechattr.core.site import Site
+from mechattr.core.sweeps import target_logits
 from mechattr.interventions.embeddings import first_true
 from mechattr.runtime.checks import check, check_site, require_one_question
 from mechattr.runtime.model import Examples, Model, as_examples
-from mechattr.runtime.sweeps import clean_logits
 from mechattr.support.errors import MechattrError, unknown
 from mechattr.support.numerics import finite
 
@@ -70,12 +70,10 @@ class Cells:
         """The site at each span that is swept, or else the site itself."""
         return [self.site.at_positions(span) for span in self.axes.get("span", ())] or [self.site]
 
-    def grid(self, model: Model, found: Iterable[tuple[int, Tensor]], method: str) -> Grid:
-        """From each example's index, and its values in the order of span and then `shape`."""
-        by_index, shape = dict(found), [len(entries) for entries in self.axes.values()]
-        each = torch.stack(
-            [self._filled(index, by_index[index].cpu()) for index in sorted(by_index)]
-        )
+    def grid(self, model: Model, found: Mapping[int, Tensor], method: str) -> Grid:
+        """From each example's values, by its index, in the order of span and then `shape`."""
+        shape = [len(entries) for entries in self.axes.values()]
+        each = torch.stack([self._filled(index, found[index].cpu()) for index in sorted(found)])
         each = each.transpose(1, 2).reshape(len(each), *shape)
         return mean_grid(model, self.examples, each, self.axes, self.site, method)
 
@@ -136,7 +134,7 @@ def to_patch(model: Model, example: Example, restore: bool) -> Example:
     check(model, swapped)
     if example.readout != "kl":
         return swapped
-    clean = clean_logits(model, example)
+    clean = model.run(target_logits(example))
 
     def kl_from_the_example(rows: Tensor) -> Tensor:
         return negative_kl(rows.unflatten(0, (-1, len(clean))), clean, example.head).flatten()

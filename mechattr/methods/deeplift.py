@@ -7,15 +7,15 @@ from typing import Literal, Self
 
 from mechattr.adapters.undo import Undo
 from mechattr.core.example import Example
+from mechattr.core.sweeps import clean_run, together
 from mechattr.games import baselines
 from mechattr.games.baselines import NEUTRAL, Baseline
 from mechattr.interventions.embeddings import feed
 from mechattr.interventions.rescale import Rescale
 from mechattr.methods.gradient import GradientMethod
-from mechattr.methods.terms import OneSlope, Terms
+from mechattr.methods.terms import Steps, Terms
 from mechattr.runtime.gradients import Rules, trace
 from mechattr.runtime.model import Model
-from mechattr.runtime.sweeps import logits_to_compare
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class DeepLIFT(GradientMethod):
 
     def terms(self, model: Model, examples: Sequence[Example], names: Sequence[str]) -> Terms:
         starts = list(map(feed, baselines.embeddings_of_each(model, examples, self.baseline)))
-        clean = [logits_to_compare(model, example) for example in examples]
+        clean = model.run(together(map(clean_run, examples)))
         rescale = Rescale()
         rules = Rules(context=rescale, covers_readout=True)
         with model.adapter.lock, Undo() as undo, undo:
@@ -49,4 +49,4 @@ class DeepLIFT(GradientMethod):
             at_start = trace(model, examples, names, edits=starts, rules=rules, clean=clean)
             rescale.replay()
             actual = trace(model, examples, names, rules=rules, clean=clean)
-        return Terms.between(at_start, actual, OneSlope(actual))
+        return Terms.between(at_start, actual, Steps.one(actual))

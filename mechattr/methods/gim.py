@@ -13,7 +13,7 @@ from mechattr.games.baselines import Baseline
 from mechattr.interventions.embeddings import feed
 from mechattr.interventions.rules import gim_rules
 from mechattr.methods.gradient import GradientMethod
-from mechattr.methods.terms import OneSlope, Terms
+from mechattr.methods.terms import Steps, Terms
 from mechattr.runtime.gradients import trace
 from mechattr.runtime.model import Model
 
@@ -46,4 +46,4 @@ class GIM(GradientMethod):
         starts = baselines.embeddings_of_each(model, examples, self.baseline)
         at_start = trace(model, examples, names, edits=list(map(feed, starts)), goes_back=False)
         # These rules do not conserve, so there is no rise for the scores to add up to.
-        return dataclasses.replace(Terms.between(at_start, run, OneSlope(run)), rise=None)
+        return dataclasses.replace(Terms.between(at_start, run, Steps.one(run)), rise=None)

@@ -12,17 +12,17 @@ from torch import Tensor
 
 from mechattr.adapters.capabilities import Capability
 from mechattr.core.attribution import Attribution, on_all_positions
-from mechattr.core.example import Example
+from mechattr.core.example import Example, sequences_of
 from mechattr.core.grid import Grid
 from mechattr.core.readouts import Readout
 from mechattr.core.site import NEURONS, Site, after_w_o, hook_name
 from mechattr.interventions.rules import lacks_neurons, lrp_rules
-from mechattr.runtime import budget
 from mechattr.runtime.attributing import BatchedMethod
 from mechattr.runtime.checks import check
 from mechattr.runtime.gradients import NO_RULES
 from mechattr.runtime.head_gradients import Heads, head_gradients
 from mechattr.runtime.model import Model
+from mechattr.support.batches import Attempt
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import finite, to_host
 from mechattr.support.settings import Count, Share, describe, spelled_out
@@ -78,29 +78,28 @@ class GradELLM(BatchedMethod):
         """w after W_O, and keys and values tiled over the query heads."""
         return cls(gradient_at="after", kv_map="tile")
 
-    def explain(self, model: Model, examples: Sequence[Example]) -> list[Attribution]:
-        asked = [example.reading(self.readout) for example in examples]
-        if len({_layers_below(model, example) for example in asked}) > 1:
-            return [self.explain(model, [example])[0] for example in asked]
-
-        def run(indices: Sequence[int]) -> list[Attribution]:
-            batch = [asked[index] for index in indices]
-            totals: list[Tensor] = [torch.zeros(())] * len(batch)
-            constant = {}
-            for layer, flows in self._layers(model, batch):
-                for row, flow in enumerate(flows):
-                    totals[row] = totals[row].to(flow.heads) + flow.heads.sum(dim=1).relu()
-                constant[layer] = torch.stack([flow.is_constant for flow in flows])
-            is_flat = {layer: flags.tolist() for layer, flags in constant.items()}
-            results = []
-            for row, (example, total) in enumerate(zip(batch, to_host(totals), strict=True)):
-                flags = self._flags(model, [layer for layer in is_flat if is_flat[layer][row]])
-                results.append(Attribution(example, on_all_positions(example, total), flags=flags))
-            return results
-
+    def batches(self, model: Model, examples: Sequence[Example]) -> Iterator[Attempt]:
         each_target = not model.allows(Capability.ONE_BACKWARD)
-        found = budget.by_example(model, asked, run, "backward", each_target=each_target)
-        return budget.in_order(found)
+        return model.batches(examples, "backward", each_target=each_target)
+
+    def explain_batch(self, model: Model, batch: Sequence[Example]) -> list[Attribution]:
+        asked = [example.reading(self.readout) for example in batch]
+        if len({_layers_below(model, example) for example in asked}) > 1:
+            return [self.explain_batch(model, [example])[0] for example in asked]
+
+        totals: list[Tensor] = [torch.zeros(())] * len(asked)
+        constant = {}
+        for layer, flows in self._layers(model, asked):
+            for row, flow in enumerate(flows):
+                totals[row] = totals[row].to(flow.heads) + flow.heads.sum(dim=1).relu()
+            constant[layer] = torch.stack([flow.is_constant for flow in flows])
+
+        is_flat = {layer: flags.tolist() for layer, flags in constant.items()}
+        results = []
+        for row, (example, total) in enumerate(zip(asked, to_host(totals), strict=True)):
+            flags = self._flags(model, [layer for layer in is_flat if is_flat[layer][row]])
+            results.append(Attribution(example, on_all_positions(example, total), flags=flags))
+        return results
 
     def _flags(self, model: Model, flat: list[int]) -> list[str]:
         flags = []
@@ -142,9 +141,7 @@ class GradELLM(BatchedMethod):
 
     def _layers(self, model: Model, examples: list[Example]) -> Iterator[tuple[int, list[Flow]]]:
         """For one batch. A whole foil is another sequence, whose flow is subtracted."""
-        sequences = [e.without_foil() if e.whole_foil else e for e in examples]
-        with_foils = [row for row, example in enumerate(examples) if example.whole_foil]
-        sequences += [examples[row].rival() for row in with_foils]
+        sequences, owners = sequences_of(examples)
         rules = NO_RULES
         if self.rules == "lrp":
             rules = lrp_rules(model.adapter, conservative=False, mlps=not lacks_neurons(model))
@@ -152,10 +149,11 @@ class GradELLM(BatchedMethod):
         by_attention = self.similarity == "attention"
         for layer, heads in head_gradients(model, sequences, points, by_attention, rules):
             flows = [self._flow(*pair) for pair in zip(sequences, heads, strict=True)]
-            for row, rival in zip(with_foils, flows[len(examples) :], strict=True):
-                pairing, prompt = examples[row].pairing, slice(examples[row].n_prompt)
-                theirs = rival.heads[:, :, prompt]
-                flows[row].heads[:, :, prompt] -= torch.tensordot(pairing.to(theirs), theirs, 1)
+            for row, rival in zip(owners[len(examples) :], flows[len(examples) :], strict=True):
+                # A foil shares the prompt with its example, and nothing after it.
+                prompt = slice(examples[row].n_prompt)
+                own, theirs = (x.heads[:, :, prompt].movedim(0, -1) for x in (flows[row], rival))
+                own.copy_(examples[row].less_foil(own, theirs))
             yield layer, flows[: len(examples)]
 
     def _points(self, model: Model, n_layers: int) -> dict[int, str]:

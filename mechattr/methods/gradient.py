@@ -1,6 +1,6 @@
 """What the gradient methods share: a slope times a gap, at the embeddings or at any site."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -18,12 +18,12 @@ from mechattr.core.site import EMBED, Site, one_site
 from mechattr.core.units import Units
 from mechattr.methods.cells import Axes, chosen_axes
 from mechattr.methods.site_scores import SiteScores
-from mechattr.methods.terms import OneSlope, Terms
-from mechattr.runtime import budget
+from mechattr.methods.terms import Terms
 from mechattr.runtime.attributing import BatchedMethod, method
 from mechattr.runtime.checks import check, where_it_fits
 from mechattr.runtime.gradients import Trace, trace
 from mechattr.runtime.model import Model
+from mechattr.support.batches import Attempt
 from mechattr.support.numerics import finite
 from mechattr.support.settings import describe, spelled_out
 
@@ -50,9 +50,12 @@ class GradientMethod(BatchedMethod):
         """How many graphs it builds for an example."""
         return 1
 
-    def explain(self, model: Model, examples: Sequence[Example]) -> list[Attribution]:
-        asked = [example.reading(self.readout) for example in examples]
-        return self.attribute_each(model, asked, [Units.each(e.row_labels) for e in asked])
+    def batches(self, model: Model, examples: Sequence[Example]) -> Iterator[Attempt]:
+        return model.batches(examples, "backward", copies=self.graphs, each_target=True)
+
+    def explain_batch(self, model: Model, batch: Sequence[Example]) -> list[Attribution]:
+        asked = [example.reading(self.readout) for example in batch]
+        return self._attribute(model, asked, [Units.each(e.row_labels) for e in asked])
 
     @property
     def is_linear(self) -> bool:
@@ -62,29 +65,24 @@ class GradientMethod(BatchedMethod):
     @method
     def summed(self, model: Model, example: Example, rows: Units) -> Attribution:
         """A backward pass for each run of targets, and not each target. It needs `is_linear`."""
-        return self.attribute(model, example.reading(self.readout), rows)
+        asked = [example.reading(self.readout)]
+        for attempt in self.batches(model, asked):
+            with attempt:
+                (result,) = self._attribute(model, asked, [rows])
+        return result
 
-    def attribute(self, model: Model, example: Example, rows: Units | None = None) -> Attribution:
-        return self.attribute_each(model, [example], [rows or Units.each(example.row_labels)])[0]
-
-    def attribute_each(
-        self, model: Model, examples: Sequence[Example], rows: Sequence[Units]
+    def _attribute(
+        self, model: Model, batch: Sequence[Example], rows: Sequence[Units]
     ) -> list[Attribution]:
-        def run(indices: Sequence[int]) -> list[Attribution]:
-            batch = [examples[index] for index in indices]
-            terms = self.terms(model, batch, [EMBED])
-            return self._batch(batch, [rows[index] for index in indices], terms)
+        return self._from_terms(batch, rows, self.terms(model, batch, [EMBED]))
 
-        found = budget.by_example(
-            model, examples, run, "backward", copies=self.graphs, each_target=True
-        )
-        return budget.in_order(found)
-
-    def _batch(self, examples: list[Example], rows: list[Units], terms: Terms) -> list[Attribution]:
+    def _from_terms(
+        self, examples: Sequence[Example], rows: Sequence[Units], terms: Terms
+    ) -> list[Attribution]:
         owners = pad_sequence([one.owners for one in rows], batch_first=True, padding_value=-1)
         sums = (owners == torch.arange(max(map(len, rows)))[:, None, None]).float()
         # A norm of a sum must wait for the whole sum. Anything else shrinks at once.
-        waits = self.norm and not isinstance(terms.slopes, OneSlope)
+        waits = self.norm and len(terms.steps.weights) > 1
 
         def backward(run: Trace, weights: Tensor) -> Tensor:
             def reduce(gradients: dict[str, Tensor], _: slice) -> Tensor:
@@ -95,7 +93,10 @@ class GradientMethod(BatchedMethod):
 
             return run.of_each(reduce, sums)
 
-        total = sum(terms.slopes(backward), torch.zeros(()))
+        total = torch.zeros(())
+        for attempt in terms.steps.batches():
+            with attempt as some:
+                total = total + backward(terms.steps.trace(some), terms.steps.weights[some])
         found = (_sum_and_norm(total) if waits else total).cpu()
         rises = None if terms.rise is None else (sums * terms.rise).sum(dim=-1)
         advice, results = self._gap_advice(), []
@@ -128,10 +129,13 @@ class GradientMethod(BatchedMethod):
         names = site.names(layout)
         terms = self.terms(model, [example], list(dict.fromkeys([EMBED, *names.values()])))
         slopes = dict.fromkeys(names.values(), torch.zeros(()))
-        for gradients, weights in terms.slopes(lambda run, weights: (run.of_total(), weights)):
-            for name in slopes:
-                weighted = torch.tensordot(weights.to(gradients[name]), gradients[name], 1)
-                slopes[name] = slopes[name] + weighted[None]
+        for attempt in terms.steps.batches():
+            with attempt as some:
+                found, weights = terms.steps.trace(some).of_total(), terms.steps.weights[some]
+                slopes = {
+                    name: slope + torch.tensordot(weights.to(found[name]), found[name], 1)[None]
+                    for name, slope in slopes.items()
+                }
         positions = site.position_indices(example)
         fed = positions[positions < model.stop(example)]
         layers = [SiteScores(layout, terms, name, slope, fed) for name, slope in slopes.items()]

@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import scipy.special
 import torch
@@ -15,17 +15,17 @@ from mechattr.core.attribution import Attribution, on_all_positions
 from mechattr.core.example import Example
 from mechattr.core.intervention import Intervention
 from mechattr.core.site import EMBED
+from mechattr.core.sweeps import clean_run, together
 from mechattr.core.units import Units
 from mechattr.games import baselines
 from mechattr.games.baselines import NEUTRAL, Baseline
 from mechattr.interventions.embeddings import feed, replace_embeddings
 from mechattr.methods.adaptive_path import Path, refined
 from mechattr.methods.gradient import LARGE_GAP, GradientMethod, check_completeness
-from mechattr.methods.terms import Backward, Terms
-from mechattr.runtime.budget import Sizer, in_batches
-from mechattr.runtime.gradients import trace
+from mechattr.methods.terms import Steps, Terms
+from mechattr.runtime.gradients import Trace, trace
 from mechattr.runtime.model import Model
-from mechattr.runtime.sweeps import logits_to_compare
+from mechattr.support.batches import slices
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import finite, widen
 from mechattr.support.settings import Count
@@ -79,19 +79,19 @@ class IntegratedGradients(GradientMethod):
     def graphs(self) -> int:
         return self.steps or 1
 
-    def attribute_each(
+    def _attribute(
         self, model: Model, examples: Sequence[Example], rows: Sequence[Units]
     ) -> list[Attribution]:
         if self.steps is None:
             return [self._converged(model, *pair) for pair in zip(examples, rows, strict=True)]
-        results = super().attribute_each(model, examples, rows)
+        results = super()._attribute(model, examples, rows)
         for result in results:
             result.checks["steps"] = self.steps
         most = min(self.max_steps or 0, _MOST_STEPS[self.rule])
         coarse = [i for i, one in enumerate(results) if one.checks["relative_gap"] > LARGE_GAP]
         if coarse and self.steps < most:
             finer = dataclasses.replace(self, steps=min(2 * self.steps, most))
-            again = finer.attribute_each(
+            again = finer._attribute(
                 model, [examples[i] for i in coarse], [rows[i] for i in coarse]
             )
             for index, result in zip(coarse, again, strict=True):
@@ -102,7 +102,7 @@ class IntegratedGradients(GradientMethod):
         path = self._path(model, example, rows)
         if self.norm:  # It needs each entry of the embedding, which the path does not keep.
             terms = self._terms(model, [example], [EMBED], path.nodes, path.weights)
-            (result,) = self._batch([example], [rows], terms)
+            (result,) = self._from_terms([example], [rows], terms)
         else:
             visible = example.visible[[stop - 1 for _, stop in rows.runs]]
             scores = path.scores.to(widen(model.adapter.embedding[0]).dtype)
@@ -114,27 +114,29 @@ class IntegratedGradients(GradientMethod):
     def _path(self, model: Model, example: Example, rows: Units | None) -> Path:
         """With no `rows`, it is placed for the example's whole score."""
         start = widen(baselines.embeddings(model, example, self.baseline, self.special))
-        end, clean = model.adapter.embed(example.tokens), [logits_to_compare(model, example)]
+        end, clean = model.adapter.embed(example.tokens), [model.run(clean_run(example))]
         if rows is None:
             sums = example.total(torch.eye(len(example.targets)))[None]
         else:
             sums = (rows.owners == torch.arange(len(rows))[:, None]).float()
-        size = Sizer(model, "backward").rows(len(example.tokens), len(example.targets))
+        size = model.rows_at_once(len(example.tokens), len(example.targets), "backward")
 
         def along(gradients: dict[str, Tensor], _: slice) -> Tensor:
             slope = gradients[EMBED][:, :, : len(end)]
             return (slope * (end - start)[: slope.shape[2]]).sum(dim=-1)
 
+        def at(nodes: Tensor) -> tuple[Tensor, Tensor]:
+            line, steps = [_line(start, end, nodes)], range(len(nodes))
+            found = trace(model, [example], [EMBED], edits=line, variants=steps, clean=clean)
+            slopes = finite(found.of_each(along, sums[:, None])).transpose(0, 1)
+            return found.values.detach().cpu().double() @ sums.double().T, slopes.cpu().double()
+
         def probe(nodes: Tensor) -> tuple[Tensor, Tensor]:
-            line = [_line(start, end, nodes)]
-
-            def run(some: slice) -> tuple[Tensor, Tensor]:
-                steps = range(len(nodes))[some]
-                found = trace(model, [example], [EMBED], edits=line, variants=steps, clean=clean)
-                slopes = finite(found.of_each(along, sums[:, None])).transpose(0, 1)
-                return found.values.detach().cpu().double() @ sums.double().T, slopes.cpu().double()
-
-            values, slopes = zip(*in_batches(len(nodes), size, run, "path"), strict=True)
+            found = []
+            for attempt in slices(len(nodes), size, "path"):
+                with attempt as some:
+                    found.append(at(nodes[some]))
+            values, slopes = zip(*found, strict=True)
             return torch.cat(values), torch.cat(slopes)
 
         return refined(probe, self.max_steps or _MOST_PLACED_STEPS, torch.finfo(end.dtype).eps)
@@ -157,21 +159,17 @@ class IntegratedGradients(GradientMethod):
         starts = baselines.embeddings_of_each(model, examples, self.baseline, self.special)
         ends = [model.adapter.embed(example.tokens) for example in examples]
         paths = [_line(widen(start), end, nodes) for start, end in zip(starts, ends, strict=True)]
-        clean = [logits_to_compare(model, example) for example in examples]
+        clean = model.run(together(map(clean_run, examples)))
         longest = max(len(example.tokens) for example in examples)
         reads = max(len(example.targets) for example in examples)
-        size = max(1, Sizer(model, "backward").rows(longest, reads) // len(examples))
+        size = max(1, model.rows_at_once(longest, reads, "backward") // len(examples))
 
-        def slopes(backward: Backward) -> Iterator[Any]:
-            def run(some: slice) -> Any:
-                steps = range(len(nodes))[some]
-                forward = trace(model, examples, names, edits=paths, variants=steps, clean=clean)
-                return backward(forward, weights[some])
-
-            return in_batches(len(nodes), size, run, "path")
+        def along(some: slice) -> Trace:
+            steps = range(len(nodes))[some]
+            return trace(model, examples, names, edits=paths, variants=steps, clean=clean)
 
         at = functools.partial(trace, model, examples, names, clean=clean, goes_back=False)
-        return Terms.between(at(edits=list(map(feed, starts))), at(), slopes)
+        return Terms.between(at(edits=list(map(feed, starts))), at(), Steps(along, weights, size))
 
     def _gap_advice(self) -> str:
         return "leave out `steps`, to have them placed where the readout changes fastest"

@@ -17,15 +17,13 @@ from mechattr.core.example import Example
 from mechattr.core.grid import Grid
 from mechattr.core.intervention import SOURCE, Edit, Intervention, Place, Source
 from mechattr.core.site import Site, one_site
+from mechattr.core.sweeps import Pending, together, totals
 from mechattr.interventions.patching import from_counterfactual, on_the_prompt, source_positions
 from mechattr.methods.cells import Axes, Cells, first_difference, to_patch
-from mechattr.runtime import budget
 from mechattr.runtime.checks import where_it_fits
 from mechattr.runtime.gradients import differentiable, pull_back, trace
 from mechattr.runtime.model import Examples, Model
 from mechattr.runtime.reading import active_features
-from mechattr.runtime.scoring import totals
-from mechattr.runtime.sweeps import Pending, results, together
 from mechattr.support.numerics import to_host, widen
 
 
@@ -61,7 +59,7 @@ def activation_patching(
         return drops.then(torch.neg) if restore else drops
 
     order = sorted(range(len(cells.examples)), key=lambda i: len(cells.examples[i].tokens))
-    found = zip(order, results(model, map(effects, order)), strict=True)
+    found = dict(zip(order, model.run_each(map(effects, order)), strict=True))
     return cells.grid(model, found, named("activation patching", restore))
 
 
@@ -77,7 +75,7 @@ def attribution_patching(
     """`activation_patching` to first order, from one backward pass (arXiv 2310.10348)."""
     cells = _cells(model, examples, site, axes, source, restore)
 
-    def run(indices: Sequence[int]) -> list[Tensor]:
+    def effects(indices: Sequence[int]) -> list[Tensor]:
         """The slope of each score in the share of each cell that is patched, at a share of 0."""
         batch = [to_patch(model, cells.examples[index], restore) for index in indices]
         each = [cells.of_example(index) for index in indices]
@@ -92,7 +90,10 @@ def attribution_patching(
         return [slope if restore else -slope for slope in to_host(slopes)]
 
     roomy = model.with_room_for(len(set().union(*cells.active or ())))
-    found = budget.by_example(roomy, cells.examples, run, "backward")
+    found: dict[int, Tensor] = {}
+    for attempt in roomy.batches(cells.examples, "backward"):
+        with attempt as rows:
+            found.update(zip(rows, effects(rows), strict=True))
     return cells.grid(model, found, named("attribution patching", restore))
 
 

@@ -15,7 +15,7 @@ from mechattr.games.method import GameMethod
 from mechattr.games.partition import partition_shap
 from mechattr.runtime.attributing import method
 from mechattr.runtime.model import Model
-from mechattr.support.progress import progress
+from mechattr.support.batches import progress
 from mechattr.support.seeds import stream
 from mechattr.support.settings import Count
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
+from mechattr.core.sweeps import Sweep, pending, target_logits
 from mechattr.games.method import Players
 from mechattr.games.tokens import TokenGame, token_game
 from mechattr.interventions.embeddings import replace_embeddings
@@ -17,11 +18,10 @@ from mechattr.methods.samplers import uniform_tokens
 from mechattr.runtime.attributing import method
 from mechattr.runtime.checks import require_prediction
 from mechattr.runtime.model import Model
-from mechattr.runtime.sweeps import Sweep, clean_logits, pending
+from mechattr.support.batches import progress
 from mechattr.support.errors import MechattrError
 from mechattr.support.limits import require_few_masks
 from mechattr.support.numerics import widen
-from mechattr.support.progress import progress
 from mechattr.support.seeds import stream
 from mechattr.support.settings import Count, Settings, Share
 
@@ -58,7 +58,7 @@ class ReAGent(Settings):
         # The game only lays out the players: its readout is never taken.
         plain = example.reading("probability")
         game = token_game(model, plain, self.units, baseline="zero", output=True)
-        clean = widen(clean_logits(model, example)).softmax(dim=-1).cpu()
+        clean = widen(model.run(target_logits(example))).softmax(dim=-1).cpu()
         scores, converged = torch.zeros(len(clean), len(game.players)), []
         for target, seen in enumerate(progress("targets", game.seen)):
             importance, stopped = torch.ones(seen), True
@@ -128,7 +128,7 @@ class ReAGent(Settings):
 
         start = game.units.cuts[game.columns[0]]
         edits = replace_embeddings(embedded, len(ids), torch.tensor([start]))
-        found = pending(Sweep(example, edits, read, slice(target, target + 1))).result(model).cpu()
+        found = model.run(pending(Sweep(example, edits, read, slice(target, target + 1)))).cpu()
         return found[:, 0], found[:, 1]
 
 

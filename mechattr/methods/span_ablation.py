@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example, Span
+from mechattr.core.sweeps import target_logits
 from mechattr.core.units import group, sentences
 from mechattr.games.baselines import NEUTRAL, Baseline
 from mechattr.games.game import leave_one_out
@@ -20,10 +21,9 @@ from mechattr.methods.fillers import masked_lm_fill
 from mechattr.runtime.attributing import method
 from mechattr.runtime.checks import require_prediction
 from mechattr.runtime.model import Model
-from mechattr.runtime.sweeps import clean_logits
+from mechattr.support.batches import progress
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
-from mechattr.support.progress import progress
 from mechattr.support.settings import Settings
 from mechattr.text import prompts
 
@@ -54,7 +54,7 @@ class Perturbation(Settings):
         example = example.reading_log_prob()
         units = group(example, self.units)
         playing = units.any(~example.special & example.visible[-1])
-        game = TokenGame(model, example, units, playing, self.baseline)
+        game = TokenGame.of(model, example, units, playing, self.baseline)
         scores = self.drops(model, game).T
         if self.length_weighted:
             scores = scores * units.owners[~example.special].bincount()[game.columns]
@@ -78,7 +78,7 @@ class CLP(Perturbation):
     def drops(self, model: Model, game: TokenGame) -> Float[Tensor, "player target"]:
         is_own_measure = game.example.readout == "kl" and self.measure == "kl"
         require_prediction(game.example.reading("log_prob") if is_own_measure else game.example)
-        clean = widen(clean_logits(model, game.example)).log_softmax(dim=-1)
+        clean = widen(model.run(target_logits(game.example))).log_softmax(dim=-1)
 
         def kl(log_p: Tensor) -> Tensor:
             return (clean.exp() * (clean - log_p)).sum(dim=-1).relu()

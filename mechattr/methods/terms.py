@@ -1,35 +1,39 @@
 """The factors of a gradient method's scores, for one batch of examples."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from mechattr.runtime.gradients import Trace
+from mechattr.support.batches import Attempt, slices
 from mechattr.support.numerics import widen
-
-Backward = Callable[[Trace, Tensor], Any]
-"""From a forward pass and the weight of each example's variants in it, to what is kept of it."""
-Slopes = Callable[[Backward], Iterable[Any]]
-"""Gives `backward` of each batch. It runs both passes, so it can halve a batch for either."""
 
 
 @dataclass(frozen=True)
-class OneSlope:
-    run: Trace
+class Steps:
+    """The forward passes whose gradients are averaged: one, or the steps along a path."""
 
-    def __call__(self, backward: Backward) -> list[Any]:
-        return [backward(self.run, torch.ones(1))]
+    trace: Callable[[slice], Trace]
+    """Runs some of them, each as a variant of every example."""
+    weights: Float[Tensor, "step"]
+    at_once: int = 1
+
+    @classmethod
+    def one(cls, run: Trace) -> "Steps":
+        return cls(lambda _: run, torch.ones(1))
+
+    def batches(self) -> Iterator[Attempt]:
+        return slices(len(self.weights), self.at_once, "path")
 
 
 @dataclass(frozen=True)
 class Terms:
-    """A method's score is the sum over `slopes` of weight · gradient, times the gap."""
+    """A method's score is the sum over `steps` of weight · gradient, times the gap."""
 
-    slopes: Slopes
+    steps: Steps
     gaps: dict[str, Tensor]
     ends: Sequence[dict[str, Tensor]]
     """The input's activations, and then the baseline's unless those are zeros."""
@@ -40,16 +44,16 @@ class Terms:
     @classmethod
     def slope_alone(cls, run: Trace) -> "Terms":
         gaps = dict.fromkeys(run.taps, torch.ones(()))
-        return cls(OneSlope(run), gaps, [run.activations], is_slope_alone=True)
+        return cls(Steps.one(run), gaps, [run.activations], is_slope_alone=True)
 
     @classmethod
     def times_input(cls, run: Trace) -> "Terms":
         gaps = {name: widen(x) for name, x in run.activations.items()}
-        return cls(OneSlope(run), gaps, [gaps])
+        return cls(Steps.one(run), gaps, [gaps])
 
     @classmethod
-    def between(cls, baseline: Trace, actual: Trace, slopes: Slopes) -> "Terms":
+    def between(cls, baseline: Trace, actual: Trace, steps: Steps) -> "Terms":
         before = baseline.activations
         gaps = {name: widen(x) - widen(before[name]) for name, x in actual.activations.items()}
         rise = (actual.values - baseline.values).detach().cpu()
-        return cls(slopes, gaps, [actual.activations, before], rise)
+        return cls(steps, gaps, [actual.activations, before], rise)

@@ -12,10 +12,10 @@ from mechattr.core.attribution import Attribution, on_all_positions
 from mechattr.core.example import Example
 from mechattr.core.intervention import Edit, Intervention, Place, overwrite
 from mechattr.core.site import Site, hook_name, layer_of
+from mechattr.core.sweeps import Sweep, pending, whole_logits
 from mechattr.runtime.attributing import method
 from mechattr.runtime.model import Model
 from mechattr.runtime.reading import record
-from mechattr.runtime.sweeps import Sweep, pending, whole_logits
 from mechattr.support.numerics import finite, widen
 from mechattr.support.settings import Settings
 
@@ -98,5 +98,5 @@ def _mixing(model: Model, example: Example, queries: Tensor) -> Float[Tensor, "l
     if model.has_circuit:  # A block then reads more than the stream, so each needs its own pass.
         sweeps = [zeroing(layer) for layer in range(cfg.n_layers)]
     for edits in sweeps:
-        pending(Sweep(example, edits, whole_logits, at=[])).result(model)
+        model.run(pending(Sweep(example, edits, whole_logits, at=[])))
     return finite(turns.cpu())

@@ -12,8 +12,8 @@ from mechattr.core.readouts import of_tokens, reads_tokens
 from mechattr.core.units import Units, group, text_of, words
 from mechattr.games.baselines import NEUTRAL, Removal, blank_token
 from mechattr.games.tokens import TokenGame
-from mechattr.metrics.common import by_word
-from mechattr.runtime.model import Model
+from mechattr.metrics.common import SharedPasses, by_word, question_of
+from mechattr.runtime.checks import check
 from mechattr.support.numerics import widen
 
 Words = tuple[int, ...]
@@ -43,35 +43,35 @@ def reads_answer(example: Example) -> bool:
     return reads_tokens(example.readout) and example.head != "value"
 
 
-def _asked(example: Example) -> Example:
-    return example.reading("rivals") if reads_answer(example) else example
-
-
 class Blanking:
     """Each set of words is run once, for all the rows of any attribution with these units."""
 
-    def __init__(self, model: Model, attribution: Attribution, baseline: Removal) -> None:
-        attribution = in_words(attribution)
-        self.model, self.rows = model, attribution.rows
-        self.example = example = _asked(attribution.example)
-        self.baseline = blank_token(model) if baseline == NEUTRAL else baseline
-        # A later word of the answer may rest on an earlier one.
-        is_text = example.user_text if example.has_foil else ~example.special & example.visible[-1]
-        playing = attribution.columns.any(is_text)
-        self.game = TokenGame(model, self.example, attribution.columns, playing, self.baseline)
-        self.runs = [attribution.columns.runs[column] for column in self.game.columns]
+    def __init__(self, game: TokenGame, rows: Units) -> None:
+        self.game, self.rows, self.model = game, rows, game.model
+        self.example = example = game.example
+        self.runs = [game.units.runs[column] for column in game.columns]
         self.in_prompt = sum(first < example.n_prompt for first, _ in self.runs)
         self.prompt: Words = tuple(range(self.in_prompt))
         self._seen = self.game.seen
         self._measured: dict[Words, Float[Tensor, "row measure"]] = {}
 
-    def serves(self, attribution: Attribution) -> bool:
-        """Whether another attribution of the same input asks the same, in the same units."""
-        pooled = in_words(attribution)
-        own, other = self.example, _asked(attribution.example)
-        question = ("readout", "foils", "whole_foil", "target_set", "foil_set")
-        same_units = (pooled.rows, pooled.columns) == (self.rows, self.game.units)
-        return same_units and all(getattr(own, name) == getattr(other, name) for name in question)
+    @classmethod
+    def of(cls, shared: SharedPasses, attribution: Attribution, baseline: Removal) -> "Blanking":
+        """The one that `shared` has for this question in these units, or else a new one."""
+        model, pooled, example = shared.model, in_words(attribution), attribution.example
+        check(model, example)
+        known = shared.on(example)
+        if reads_answer(example):
+            example = example.reading("rivals")
+        key = "blanking", pooled.rows, pooled.columns, baseline, question_of(example)
+        if key not in known:
+            # A later word of the answer may rest on an earlier one.
+            is_seen = ~example.special & example.visible[-1]
+            playing = pooled.columns.any(example.user_text if example.has_foil else is_seen)
+            filler = blank_token(model) if baseline == NEUTRAL else baseline
+            game = TokenGame.of(model, example, pooled.columns, playing, filler)
+            known[key] = cls(game, pooled.rows)
+        return known[key]
 
     def seen(self, row: int) -> int:
         """How many of the words come before the row."""
@@ -120,7 +120,7 @@ class Blanking:
         if example.whole_foil:  # It is read in a sequence of its own.
             leads, odds = self.game.values(kept), self.game.values(kept, read=self._odds)
         else:
-            both = self.game.plan(kept, read=self._lead_and_odds).result(self.model)
+            both = self.model.run(self.game.plan(kept, read=self._lead_and_odds))
             leads, odds = both.cpu().unbind(dim=-1)
         leads, log_probs, rows = leads.double(), torch.nn.functional.logsigmoid(odds.double()), []
         for first, stop in runs:

@@ -7,12 +7,13 @@ from typing import Annotated
 import pydantic
 import scipy.stats
 import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
 
-from mechattr.core.attribution import Attribution
 from mechattr.core.score import Score
 from mechattr.games.baselines import Removal
 from mechattr.metrics.common import removal_masks
-from mechattr.metrics.sources import Likelihoods, RemovalMetric
+from mechattr.metrics.sources import RemovalMetric, Sources
 from mechattr.runtime.model import Model
 from mechattr.support.limits import require_few_masks
 from mechattr.support.seeds import stream
@@ -33,17 +34,20 @@ class TopKDrop(CitationMetric):
 
     k: Count | Annotated[tuple[Count, ...], pydantic.Field(min_length=1)] = (1, 3, 5)
 
-    def __call__(
-        self, model: Model, attribution: Attribution, held: Likelihoods | None = None
-    ) -> Score:
-        sources, counts = self.sources(attribution), [self.k] if isinstance(self.k, int) else self.k
-        masks = removal_masks(sources.ranks, torch.tensor([0, *counts]))
-        totals = self.likelihood(model, sources, held)(masks)[:, sources.targets].sum(dim=1)
-        drops, n = totals[0] - totals[1:], masks.shape[1]
-        flags = [f"a k of {n} or more removes every sentence"] if max(counts) >= n else []
+    @property
+    def counts(self) -> list[int]:
+        return [self.k] if isinstance(self.k, int) else list(self.k)
+
+    def kept(self, sources: Sources) -> Bool[Tensor, "mask source"]:
+        return removal_masks(sources.ranks, torch.tensor([0, *self.counts]))
+
+    def summary(self, model: Model, sources: Sources, found: Float[Tensor, "mask target"]) -> Score:
+        totals = found[:, sources.targets].sum(dim=1)
+        drops, n = totals[0] - totals[1:], len(sources.scores)
+        flags = [f"a k of {n} or more removes every sentence"] if max(self.counts) >= n else []
         return Score(
             metric=describe(self),
-            method=attribution.method,
+            method=sources.attribution.method,
             value=float(drops.mean()),
             details={"drops": drops.tolist()},
             flags=(*flags, *self.doubts(sources)),
@@ -61,20 +65,18 @@ class LDS(CitationMetric):
     masks: Annotated[int, pydantic.Field(ge=3)] = 100
     seed: int = 0
 
-    def __call__(
-        self, model: Model, attribution: Attribution, held: Likelihoods | None = None
-    ) -> Score:
-        sources = self.sources(attribution)
-        scores = sources.scores
-        require_few_masks(self.masks, len(attribution.example.tokens), "masks")
-        masks = torch.rand(self.masks, len(scores), generator=stream("lds", self.seed)) < 0.5
-        true = self.likelihood(model, sources, held)(masks)[:, sources.targets].sum(dim=1)
-        sides = [side.numpy() for side in (true, (masks * scores).sum(dim=1))]
+    def kept(self, sources: Sources) -> Bool[Tensor, "mask source"]:
+        require_few_masks(self.masks, len(sources.attribution.example.tokens), "masks")
+        return torch.rand(self.masks, len(sources.scores), generator=stream("lds", self.seed)) < 0.5
+
+    def summary(self, model: Model, sources: Sources, found: Float[Tensor, "mask target"]) -> Score:
+        true, summed = found[:, sources.targets].sum(dim=1), self.kept(sources) * sources.scores
+        sides = [true.numpy(), summed.sum(dim=1).numpy()]
         constant = any(side.max() == side.min() for side in sides)
         flags = ["the scores or the log-probabilities are constant"] if constant else []
         return Score(
             metric=describe(self),
-            method=attribution.method,
+            method=sources.attribution.method,
             value=math.nan if constant else float(scipy.stats.spearmanr(*sides).statistic),
             undefined=int(constant),
             flags=(*flags, *self.doubts(sources)),

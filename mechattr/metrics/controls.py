@@ -2,21 +2,20 @@
 
 import dataclasses
 import math
-import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import scipy.special
 import torch
 
 from mechattr.core.attribution import Attribution
 from mechattr.core.score import Score
-from mechattr.metrics.common import mean
-from mechattr.metrics.evaluate import Metric, Scorer
-from mechattr.metrics.soft import SoftMetric
+from mechattr.core.sweeps import Pending, together
+from mechattr.metrics.common import SharedPasses, mean
+from mechattr.metrics.evaluate import Metric, as_score, scoring, shares_passes
+from mechattr.support.intervals import student_margin
 
 SHUFFLES = 5
-"""For a metric that draws no masks, so that each shuffle costs a whole score."""
+"""Of one example, for a metric under which each shuffle costs a whole score."""
 
 
 class Gain(NamedTuple):
@@ -27,17 +26,22 @@ class Gain(NamedTuple):
     high: float
 
 
-def control(scorer: Scorer, metric: Metric, attribution: Attribution, seed: int) -> Score:
-    """The mean score over many shuffles, with each one's in `draws`."""
-    if isinstance(metric, SoftMetric):
-        return metric.control(scorer.model, attribution, scorer.reference(metric, attribution))
-    seeds = range(seed * SHUFFLES, (seed + 1) * SHUFFLES)
-    return _mean_of([scorer.score(metric, attribution.shuffled(one)) for one in seeds])
+def control(
+    shared: SharedPasses, metric: Metric, attribution: Attribution, seed: int, shuffles: int
+) -> Pending[Score]:
+    """The mean score over shuffles: one for each of a soft metric's masks, or else so many."""
+    if shares_passes(metric) and metric.shuffles_each_mask:
+        return metric.plan_control(shared.model, attribution, metric.prepare(shared, attribution))
+    shuffled = [attribution.shuffled(seed * shuffles + draw) for draw in range(shuffles)]
+    waiting = together(scoring(shared, metric, one) for one in shuffled)
+    name = shuffled[0].method
+    return waiting.then(lambda found: _mean_of([as_score(metric, name, one) for one in found]))
 
 
 def _mean_of(scores: Sequence[Score]) -> Score:
+    """With each one's value in `draws`."""
     defined = [score for score in scores if not math.isnan(score.value)]
-    if not defined:
+    if not defined or len(scores) == 1:
         return scores[0]
     steps = set.intersection(*(set(score.steps) for score in defined))
     draws = {step: [score.steps[step] for score in defined] for step in sorted(steps)}
@@ -71,7 +75,7 @@ def gain(own: Score, shuffled: Score, targets: Sequence[int]) -> Gain | None:
     if math.isnan(value):
         return None
     value = value if own.higher_is_better else -value
-    margin = _margin(differences)
+    margin = student_margin(differences)
     return Gain(value, value - margin, value + margin)
 
 
@@ -80,11 +84,3 @@ def _differences(own: Score, shuffled: Score, target: int) -> list[float]:
     draws = shuffled.draws[target]
     own_draws = own.draws.get(target) or [own.steps[target]] * len(draws)
     return [a - b for a, b in zip(own_draws, draws, strict=False)]
-
-
-def _margin(differences: Sequence[float]) -> float:
-    """Half the width of Student's 95% interval for their mean."""
-    n = len(differences)
-    if n < 2:
-        return math.inf
-    return float(scipy.special.stdtrit(n - 1, 0.975)) * statistics.stdev(differences) / math.sqrt(n)

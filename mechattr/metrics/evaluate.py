@@ -6,22 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard
 
 from mechattr.core.attribution import Attribution
-from mechattr.core.example import Example
 from mechattr.core.score import Score
-from mechattr.interventions.routing import Routing
-from mechattr.metrics.blanking import Blanking
-from mechattr.metrics.common import require_attribution
-from mechattr.metrics.hard import HardMetric
+from mechattr.core.sweeps import Pending, ready
+from mechattr.metrics.common import SharedPasses, SharingMetric, require_attribution
 from mechattr.metrics.necessity import Necessity
-from mechattr.metrics.reference import Reference, same_input
-from mechattr.metrics.soft import PiSoftNC, PiSoftNS, SoftMetric
-from mechattr.metrics.sources import Likelihoods, RemovalMetric
+from mechattr.metrics.soft import PiSoftNC, PiSoftNS
 from mechattr.runtime.attributing import stands_for_call
-from mechattr.runtime.checks import check
 from mechattr.runtime.model import Model
-from mechattr.runtime.sweeps import Pending, results
+from mechattr.support.batches import progress
 from mechattr.support.errors import MechattrError
-from mechattr.support.progress import progress
 from mechattr.support.settings import describe
 
 Metric = Callable[..., Any]
@@ -31,7 +24,7 @@ Metric = Callable[..., Any]
 def evaluate(
     model: Model, attributions: Sequence[Attribution], metrics: Sequence[Metric]
 ) -> list[list[Score]]:
-    """Scores as [attribution][metric]. The soft and hard metrics share their batches."""
+    """Scores as [attribution][metric]. The metrics share their passes and their batches."""
     if (
         not isinstance(attributions, Sequence)
         or not isinstance(metrics, Sequence)
@@ -42,9 +35,8 @@ def evaluate(
         )
     for attribution in attributions:
         require_attribution(attribution)
-    scorer = Scorer(model)
-    listed = progress("scoring", attributions)
-    scores = results(model, (scorer.plan(metric, one) for one in listed for metric in metrics))
+    shared, listed = SharedPasses(model), progress("scoring", attributions)
+    scores = model.run_each(scoring(shared, metric, one) for one in listed for metric in metrics)
     return [[next(scores) for _ in metrics] for _ in attributions]
 
 
@@ -59,63 +51,19 @@ def judges_a_method(metric: Metric) -> bool:
     return "method" in inspect.signature(metric).parameters
 
 
-def shares_batches(metric: Metric) -> TypeGuard[SoftMetric | HardMetric]:
-    return isinstance(metric, SoftMetric | HardMetric) and stands_for_call(metric, "plan")
+def shares_passes(metric: Metric) -> TypeGuard[SharingMetric]:
+    return isinstance(metric, SharingMetric) and stands_for_call(metric, "plan")
 
 
-class Scorer:
-    """Calls metrics, keeping those passes on the latest example that several of them need."""
+def scoring(shared: SharedPasses, metric: Metric, attribution: Attribution) -> Pending[Any]:
+    """Start any metric. One of ours may leave passes waiting, and a user's is simply called."""
+    if shares_passes(metric):
+        return metric.plan(shared.model, attribution, metric.prepare(shared, attribution))
+    return ready(metric(shared.model, attribution))
 
-    def __init__(self, model: Model) -> None:
-        self.model, self.references = model, dict[Routing, Reference]()
-        self.example: Example | None = None
-        self.likelihoods: Likelihoods = {}
-        self.blankings: list[tuple[Necessity, Blanking]] = []
 
-    def __call__(self, metric: Metric, attribution: Attribution) -> Any:
-        if isinstance(metric, SoftMetric):
-            return metric(self.model, attribution, self.reference(metric, attribution))
-        if isinstance(metric, Necessity):
-            return metric(self.model, attribution, self.blanking(metric, attribution))
-        if isinstance(metric, RemovalMetric) and callable(metric):
-            self._turn_to(attribution.example)
-            return metric(self.model, attribution, self.likelihoods)
-        return metric(self.model, attribution)
-
-    def plan(self, metric: Metric, attribution: Attribution) -> Pending[Any]:
-        """What a call gives. Only a metric that `shares_batches` is left waiting."""
-        if not shares_batches(metric):
-            score = self(metric, attribution)
-            return Pending([], lambda _: score)
-        if isinstance(metric, SoftMetric):
-            return metric.plan(self.model, attribution, self.reference(metric, attribution))
-        return metric.plan(self.model, attribution)
-
-    def score(self, metric: Metric, attribution: Attribution) -> Score:
-        """A user's metric may return a plain number, which says nothing of its direction."""
-        found = self(metric, attribution)
-        if isinstance(found, Score):
-            return found
-        name, method = describe(metric), attribution.method
-        return Score(metric=name, method=method, value=float(found), higher_is_better=None)
-
-    def reference(self, metric: SoftMetric, attribution: Attribution) -> Reference:
-        example = attribution.example
-        self._turn_to(example)
-        if metric.routing not in self.references:
-            self.references[metric.routing] = Reference(self.model, example, metric.routing)
-        return self.references[metric.routing]
-
-    def blanking(self, metric: Necessity, attribution: Attribution) -> Blanking:
-        check(self.model, attribution.example)
-        self._turn_to(attribution.example)
-        for owner, blanking in self.blankings:
-            if owner == metric and blanking.serves(attribution):
-                return blanking
-        self.blankings.append((metric, Blanking(self.model, attribution, metric.baseline)))
-        return self.blankings[-1][1]
-
-    def _turn_to(self, example: Example) -> None:
-        if self.example is None or not same_input(self.example, example):
-            self.example, self.references, self.likelihoods = example, {}, {}
-            self.blankings = []
+def as_score(metric: Metric, method: str, found: Any) -> Score:
+    """A user's metric may return a plain number, which says nothing of its direction."""
+    if isinstance(found, Score):
+        return found
+    return Score(metric=describe(metric), method=method, value=float(found), higher_is_better=None)

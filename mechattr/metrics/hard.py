@@ -18,19 +18,25 @@ from torch import Tensor
 from mechattr.core.attribution import Attribution
 from mechattr.core.score import Score
 from mechattr.core.subject import Subject
+from mechattr.core.sweeps import Pending, together
 from mechattr.games.baselines import NEUTRAL, Removal
 from mechattr.games.tokens import TokenGame
-from mechattr.metrics.common import mean, ranks, removal_masks, require_attribution
+from mechattr.metrics.common import (
+    SharedPasses,
+    SharingMetric,
+    mean,
+    ranks,
+    removal_masks,
+)
 from mechattr.metrics.following import FOLLOW, Follow, follows_readout, target_alone, unfollowed
 from mechattr.runtime.checks import check
 from mechattr.runtime.model import Model
-from mechattr.runtime.sweeps import Pending, together
 from mechattr.support.seeds import stream
-from mechattr.support.settings import Count, Settings, Share, describe
+from mechattr.support.settings import Count, Share, describe
 
 
 @dataclass(frozen=True, kw_only=True)
-class HardMetric(Settings):
+class HardMetric(SharingMetric):
     """A removed unit becomes `baseline`: by default a space in a decoder, [MASK] in an encoder.
 
     Occlusion and SHAP are favoured by the baseline that they share with the metric, so report a
@@ -55,17 +61,16 @@ class HardMetric(Settings):
         """The curve and its one number, from p at each count and on the whole text."""
         raise NotImplementedError
 
-    def __call__(self, model: Model, attribution: Attribution) -> Score:
-        return self.plan(model, attribution).result(model)
-
-    def plan(self, model: Model, attribution: Attribution) -> Pending[Score]:
-        require_attribution(attribution)
-        check(model, example := attribution.example)
-        flags = unfollowed(self.follow, example)
+    def prepare(self, shared: SharedPasses, attribution: Attribution) -> TokenGame:
+        check(shared.model, example := attribution.example)
         if not follows_readout(self.follow, example):
             example = target_alone(example, "probability")
         units = attribution.columns
-        game = TokenGame(model, example, units, units.any(example.user_text), self.baseline)
+        playing = units.any(example.user_text)
+        return TokenGame.of(shared.model, example, units, playing, self.baseline)
+
+    def plan(self, model: Model, attribution: Attribution, game: TokenGame) -> Pending[Score]:
+        flags = unfollowed(self.follow, attribution.example)
         scores = attribution.scores[attribution.rows.owners][:, game.columns]
         counts = self.counts(len(game.players))
         grid = counts.double() / len(game.players)

@@ -10,11 +10,11 @@ from torch import Tensor
 from mechattr.core.example import Example
 from mechattr.core.intervention import Intervention
 from mechattr.core.readouts import as_rivals
+from mechattr.core.sweeps import Pending, Sweep, contrast, pending, readout_of
 from mechattr.interventions.embeddings import replace_embeddings
 from mechattr.metrics.distances import hellinger, probability_drop
 from mechattr.metrics.following import target_alone
 from mechattr.metrics.reference import Reference
-from mechattr.runtime.sweeps import Pending, Sweep, contrast, pending, readout_of
 from mechattr.support.seeds import stream
 
 Distance = Callable[..., Tensor]
@@ -74,9 +74,11 @@ class PredictionShift:
 class ReadoutShift:
     """How far a target's readout, less its foil's, is from the clean one."""
 
-    def __init__(self, reference: Reference, example: Example) -> None:
+    def __init__(
+        self, reference: Reference, example: Example, ends: Float[Tensor, "2 target"]
+    ) -> None:
         self.reference, self.example = reference, example
-        self.clean, self.zero = reference.readouts(example).cpu()
+        self.clean, self.zero = ends.cpu()
 
     def when_zeroed(self, step: int) -> float:
         return float((self.zero[step] - self.clean[step]).abs())
@@ -90,3 +92,6 @@ class ReadoutShift:
 
         found = contrast(self.example, targets, of)
         return found.then(lambda values: (values[:, 0].cpu() - self.clean[step]).abs())
+
+
+Shift = PredictionShift | ReadoutShift

@@ -4,21 +4,22 @@ It is after ICE (arXiv 2603.18579), which compares the top tokens with random se
 compared with the best other words that a search finds.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from mechattr.core.attribution import Attribution
 from mechattr.core.score import Score
 from mechattr.core.subject import Subject
+from mechattr.core.sweeps import Pending, ready
 from mechattr.games.baselines import NEUTRAL, Removal
 from mechattr.metrics.blanking import Blanking, Words
-from mechattr.metrics.common import mean, require_attribution
-from mechattr.runtime.checks import check
+from mechattr.metrics.common import SharedPasses, SharingMetric, mean
 from mechattr.runtime.model import Model
-from mechattr.support.settings import Settings, describe
+from mechattr.support.settings import describe
 
 # Chosen on one half of the known causes.
 AMONG_THE_LARGEST, SLIGHT = 0.45, 0.4
@@ -71,7 +72,7 @@ class Trial(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Necessity(Settings):
+class Necessity(SharingMetric):
     """How much the explanation's top words matter, beside the other words that matter most.
 
     It is the test behind `ma.explain`'s verdict. Words are replaced by `baseline`, or deleted, and
@@ -81,19 +82,27 @@ class Necessity(Settings):
 
     baseline: Removal = NEUTRAL
 
-    def __call__(
-        self, model: Model, attribution: Attribution, blanking: Blanking | None = None
-    ) -> Score:
-        require_attribution(attribution)
-        check(model, attribution.example)
-        blanking = blanking or Blanking(model, attribution, self.baseline)
-        found = trials(blanking, attribution)
+    def prepare(
+        self, shared: SharedPasses, attribution: Attribution
+    ) -> tuple[Blanking, list[Trial]]:
+        """Each round of the search depends on the last, so none of its passes can wait."""
+        blanking = Blanking.of(shared, attribution, self.baseline)
+        rows = range(len(blanking.rows))
+        named = [_named(blanking, attribution, row) for row in rows]
+        # What is sure to be needed goes into one batch.
+        first_round = _pieces(blanking.prompt, _is_short(blanking))
+        answer = [(word,) for word in range(blanking.in_prompt, blanking.seen(rows[-1]))]
+        blanking.measure([*first_round, *answer, blanking.prompt, *(one.words for one in named)])
+        return blanking, list(map(functools.partial(_trial, blanking), rows, named))
+
+    def plan(self, model: Model, attribution: Attribution, prepared: Any) -> Pending[Score]:
+        blanking, found = prepared
         steps = {
             target: trial.share
             for trial, run in zip(found, blanking.rows.runs, strict=True)
             for target in range(*run)
         }
-        return Score(
+        score = Score(
             metric=describe(self),
             method=attribution.method,
             value=mean(steps.values()),
@@ -104,16 +113,7 @@ class Necessity(Settings):
             },
             subject=Subject(attribution.origin, attribution.example),
         )
-
-
-def trials(blanking: Blanking, attribution: Attribution) -> list[Trial]:
-    rows = range(len(blanking.rows))
-    named = [_named(blanking, attribution, row) for row in rows]
-    # What is sure to be needed goes into one batch.
-    first_round = _pieces(blanking.prompt, _is_short(blanking))
-    answer = [(word,) for word in range(blanking.in_prompt, blanking.seen(rows[-1]))]
-    blanking.measure([*first_round, *answer, blanking.prompt, *(one.words for one in named)])
-    return [_trial(blanking, row, named[row]) for row in rows]
+        return ready(score)
 
 
 def _trial(blanking: Blanking, row: int, named: Named) -> Trial:

@@ -1,56 +1,52 @@
 """The passes that all soft metrics and all methods share for one example."""
 
+from dataclasses import dataclass
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from mechattr.core.example import Example
-from mechattr.core.intervention import as_intervention
+from mechattr.core.intervention import Intervention, as_intervention
+from mechattr.core.sweeps import Sweep, pending, readouts, whole_logits
 from mechattr.interventions.embeddings import fill_tokens
-from mechattr.interventions.routing import Routing, dynamic
+from mechattr.interventions.routing import Routing
 from mechattr.runtime.checks import check
 from mechattr.runtime.model import Model
-from mechattr.runtime.sweeps import Sweep, pending, readouts, whole_logits
 
 
+@dataclass(frozen=True, eq=False)
 class Reference:
-    """The clean logits, and those with the user's text zeroed, at every target under one routing.
+    """The clean logits, and those with the user's text zeroed, at every target."""
 
-    It is a value that the caller holds, not a cache: make a new one after changing the model.
-    """
+    model: Model
+    example: Example
+    under: Intervention
+    """The routing."""
+    ends: Intervention
+    """Two variants: the clean text, and the zeroed one."""
+    logits: Float[Tensor, "2 target vocab"]
 
-    def __init__(self, model: Model, example: Example, routing: Routing = dynamic) -> None:
+    @classmethod
+    def of(cls, model: Model, example: Example, routing: Routing) -> "Reference":
         check(model, example)
-        self.model, self.example, self.routing = model, example, routing
-        self.under = as_intervention(routing(model, example))
-        model.require_fit(self.under)
+        under = as_intervention(routing(model, example))
+        model.require_fit(under)
         zeroed = torch.stack([torch.zeros_like(example.user_text), example.user_text])
-        self._ends = fill_tokens(torch.zeros(len(example.tokens), 1), zeroed)
-        sweep = Sweep(example, self._ends, whole_logits, under=self.under)
-        self.logits: Float[Tensor, "2 target vocab"] = pending(sweep).result(model)
-        self.clean, self.zero = self.logits
+        ends = fill_tokens(torch.zeros(len(example.tokens), 1), zeroed)
+        logits = model.run(pending(Sweep(example, ends, whole_logits, under=under)))
+        return cls(model, example, under, ends, logits)
+
+    @property
+    def clean(self) -> Float[Tensor, "target vocab"]:
+        return self.logits[0]
+
+    @property
+    def zero(self) -> Float[Tensor, "target vocab"]:
+        return self.logits[1]
 
     def readouts(self, example: Example) -> Float[Tensor, "2 target"]:
         """Clean and zeroed, for any question about the same input."""
         if example.whole_foil or example.readout_site:
-            return readouts(example, self._ends, under=self.under).result(self.model)
+            return self.model.run(readouts(example, self.ends, under=self.under))
         return example.read(self.logits, clean=self.clean)
-
-    def serves(self, model: Model, example: Example, routing: Routing) -> bool:
-        return self.model is model and self.routing == routing and same_input(self.example, example)
-
-
-def same_input(one: Example, other: Example) -> bool:
-    """Whether a pass on one, under any edit, is a pass on the other."""
-    fields = ("n_prompt", "targets", "spans")
-    return (
-        one.tokens.equal(other.tokens)
-        and one.special.equal(other.special)
-        and one.user_text.equal(other.user_text)
-        and all(getattr(one, name) == getattr(other, name) for name in fields)
-        and _same_or_none(one.counterfactual, other.counterfactual)
-    )
-
-
-def _same_or_none(one: Example | None, other: Example | None) -> bool:
-    return same_input(one, other) if one and other else one is other

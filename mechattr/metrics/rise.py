@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechattr.core.attribution import Attribution
 from mechattr.core.score import Score
 from mechattr.core.subject import Subject
 from mechattr.metrics.common import removal_masks
-from mechattr.metrics.sources import Likelihoods, RemovalMetric
+from mechattr.metrics.sources import RemovalMetric, Sources
 from mechattr.runtime.model import Model
 from mechattr.support.settings import describe
 
@@ -53,16 +52,15 @@ class RISE(RemovalMetric):
     ) -> tuple[Float[Tensor, "point"] | None, dict[str, float]]:
         return r, {}
 
-    def __call__(
-        self, model: Model, attribution: Attribution, held: Likelihoods | None = None
-    ) -> Score:
-        sources = self.sources(attribution)
-        n = len(ranks := sources.ranks)
-        found = self.likelihood(model, sources, held)(removal_masks(ranks, torch.arange(n + 1)))
+    def kept(self, sources: Sources) -> Bool[Tensor, "mask source"]:
+        return removal_masks(sources.ranks, torch.arange(len(sources.scores) + 1))
+
+    def summary(self, model: Model, sources: Sources, found: Float[Tensor, "mask target"]) -> Score:
+        attribution, n = sources.attribution, len(sources.scores)
         totals = (found if self.scored == "output" else found[:, sources.targets]).sum(dim=1)
         flags = ["one sentence has only one order"] if n == 1 else []
         if totals[0] > totals[-1]:
-            curve, details = self.curve(response(totals), sources.scores[ranks.argsort()])
+            curve, details = self.curve(response(totals), sources.scores[sources.ranks.argsort()])
             if curve is None:
                 flags.append("no score is positive")
         else:

@@ -23,26 +23,25 @@ from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
 from mechattr.core.score import Score
 from mechattr.core.subject import Subject
+from mechattr.core.sweeps import ALL, Pending, together
 from mechattr.interventions.routing import dynamic
-from mechattr.metrics.common import mean, require_attribution
+from mechattr.metrics.common import SharedPasses, SharingMetric, mean, require_attribution
 from mechattr.metrics.distances import hellinger, probability_drop
 from mechattr.metrics.following import FOLLOW, Follow, follows_readout, is_plain_number, unfollowed
-from mechattr.metrics.masking import PredictionShift, ReadoutShift, dropout
+from mechattr.metrics.masking import PredictionShift, ReadoutShift, Shift, dropout
 from mechattr.metrics.reference import Reference
 from mechattr.metrics.retention import Signed, at_retention, min_max, unsigned
-from mechattr.runtime.batch import ALL
 from mechattr.runtime.model import Model
-from mechattr.runtime.sweeps import Pending, together
 from mechattr.support.errors import MechattrError
 from mechattr.support.limits import require_few_masks
 from mechattr.support.seeds import stream
-from mechattr.support.settings import Count, Settings, Share, describe
+from mechattr.support.settings import Count, Share, describe
 
 _SMALLEST_D0 = 1e-4
 
 
 @dataclass(frozen=True, kw_only=True)
-class SoftMetric(Settings):
+class SoftMetric(SharingMetric):
     """Every `stride`-th target is scored with `draws` masks, which all methods share for a `seed`.
 
     `distance` defaults to the Hellinger distance in a decoder. In a classifier it defaults to the
@@ -59,6 +58,7 @@ class SoftMetric(Settings):
     seed: int = 0
     follow: Follow = FOLLOW
     removes: ClassVar[bool]
+    shuffles_each_mask = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -81,37 +81,30 @@ class SoftMetric(Settings):
     def axis(self) -> Float[Tensor, "point"] | None:
         return None
 
-    def __call__(
-        self, model: Model, attribution: Attribution, reference: Reference | None = None
-    ) -> Score:
-        return self.plan(model, attribution, reference).result(model)
-
-    def control(
-        self, model: Model, attribution: Attribution, reference: Reference | None = None
-    ) -> Score:
+    def control(self, model: Model, attribution: Attribution) -> Score:
         """The score of the attribution when it is shuffled anew for every mask, at no more cost."""
-        return self.plan(model, attribution, reference, shuffle=True).result(model)
-
-    def plan(
-        self,
-        model: Model,
-        attribution: Attribution,
-        reference: Reference | None = None,
-        shuffle: bool = False,
-    ) -> Pending[Score]:
         require_attribution(attribution)
+        shift = self.prepare(SharedPasses(model), attribution)
+        return model.run(self.plan_control(model, attribution, shift))
+
+    def prepare(self, shared: SharedPasses, attribution: Attribution) -> Shift:
         example = attribution.example
         example.require_runnable()
-        reference = reference or Reference(model, example, self.routing)
-        if not reference.serves(model, example, self.routing):
-            raise MechattrError("This reference is for another model, example or routing.")
+        known, key = shared.on(example), ("reference", self.routing)
+        if key not in known:
+            known[key] = Reference.of(shared.model, example, self.routing)
+        if distance := self._distance(example):
+            return PredictionShift(known[key], example, distance)
+        return ReadoutShift(known[key], example, known[key].readouts(example))
+
+    def plan_control(self, model: Model, attribution: Attribution, shift: Shift) -> Pending[Score]:
+        return self.plan(model, attribution, shift, shuffle=True)
+
+    def plan(
+        self, model: Model, attribution: Attribution, shift: Shift, shuffle: bool = False
+    ) -> Pending[Score]:
+        example = attribution.example
         flags = set(unfollowed(self._following, example))
-        distance = self._distance(example)
-        shift = (
-            PredictionShift(reference, example, distance)
-            if distance
-            else ReadoutShift(reference, example)
-        )
         d0s = {
             step: shift.when_zeroed(step) for step in range(0, len(example.targets), self.stride)
         }
@@ -130,7 +123,7 @@ class SoftMetric(Settings):
             if shuffle:
                 levels = self._shuffled_levels(attribution, scores, step, len(levels))
             keep = (1 - levels if self.removes else levels).float().expand(self.draws, -1, -1)
-            masks = dropout(reference, keep, ("soft", self.seed, self.removes, step))
+            masks = dropout(shift.reference, keep, ("soft", self.seed, self.removes, step))
             waiting[step] = shift.under(masks, step)
         name = f"{attribution.method}, shuffled" if shuffle else attribution.method
 

@@ -1,7 +1,7 @@
 """What the metrics of long outputs share: one score for each sentence of the prompt."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
@@ -9,18 +9,23 @@ from torch import Tensor
 
 from mechattr.core.attribution import Attribution
 from mechattr.core.rows import CUT_OFF, Rows, chosen_rows
+from mechattr.core.score import Score
+from mechattr.core.sweeps import Pending, ready
 from mechattr.core.units import Units, group, output_units, sentences
 from mechattr.games.baselines import NEUTRAL, Removal
 from mechattr.games.likelihood import likelihood, source_units
-from mechattr.games.memory import MaskMemory
-from mechattr.metrics.common import require_attribution
+from mechattr.metrics.common import (
+    SharedPasses,
+    SharingMetric,
+    question_of,
+    ranks,
+    require_attribution,
+)
 from mechattr.metrics.following import FOLLOW, Follow, follows_readout, target_alone, unfollowed
 from mechattr.runtime.checks import check
 from mechattr.runtime.model import Model
+from mechattr.support.seeds import stream
 from mechattr.support.settings import Settings
-
-Likelihoods = dict[Hashable, MaskMemory]
-"""The masks that have been run on one example."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,7 @@ class Sources:
 
     @property
     def ranks(self) -> Tensor:
-        """0 for the highest score. Ties go to the earlier sentence."""
-        return self.scores.argsort(descending=True, stable=True).argsort()
+        return ranks(self.scores, stream("ties", self.attribution.example.tokens.tolist()))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,8 +80,8 @@ class SourceMetric(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RemovalMetric(SourceMetric):
-    """It removes sentences. Calls on one example that get the same dict as `held` share passes.
+class RemovalMetric(SourceMetric, SharingMetric):
+    """It removes sentences. In `ma.evaluate` and in a run, no mask of an example is run twice.
 
     With a foil, KL or a function, or with `follow="readout"`, the example's readout, less its
     foil's, takes the log-probability's place.
@@ -89,23 +93,28 @@ class RemovalMetric(SourceMetric):
     def doubts(self, sources: Sources) -> tuple[str, ...]:
         return (*super().doubts(sources), *unfollowed(self.follow, sources.attribution.example))
 
-    def likelihood(self, model: Model, sources: Sources, known: Likelihoods | None) -> MaskMemory:
-        example, units = sources.attribution.example, sources.attribution.columns
-        known, baseline = {} if known is None else known, self.baseline
+    def kept(self, sources: Sources) -> Bool[Tensor, "mask source"]:
+        raise NotImplementedError
+
+    def summary(self, model: Model, sources: Sources, found: Float[Tensor, "mask target"]) -> Score:
+        """From the log-probabilities under the masks of `kept`."""
+        raise NotImplementedError
+
+    def prepare(self, shared: SharedPasses, attribution: Attribution) -> tuple[Sources, Tensor]:
+        sources, example = self.sources(attribution), attribution.example
+        units, playing, masks = sources.attribution.columns, sources.playing, self.kept(sources)
         example.require_runnable()
+        known = shared.on(example)
         if not follows_readout(self.follow, example):
             example = target_alone(example, "log_prob")
-        question = (
-            example.readout,
-            tuple(example.target_sets),
-            tuple(example.foil_sets),
-            example.whole_foil,
-        )
-        key = units.cuts, tuple(sources.playing.tolist()), baseline, question
+        key = "masks", units.cuts, tuple(playing.tolist()), self.baseline, question_of(example)
         if key not in known:
-            check(model, example)
-            known[key] = likelihood(model, example, units, sources.playing, baseline)
-        return known[key]
+            check(shared.model, example)
+            known[key] = likelihood(shared.model, example, units, playing, self.baseline)
+        return sources, known[key](masks)
+
+    def plan(self, model: Model, attribution: Attribution, prepared: Any) -> Pending[Score]:
+        return ready(self.summary(model, *prepared))
 
 
 def _coarser(own: Units, usual: Units) -> Units:

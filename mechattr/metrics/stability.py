@@ -20,12 +20,12 @@ from torch import Tensor
 from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
 from mechattr.core.score import Score
+from mechattr.core.sweeps import target_logits
 from mechattr.games.baselines import Removal
 from mechattr.metrics.common import by_word, mean, ranks, require_method
 from mechattr.metrics.rewordings import REWORDINGS
 from mechattr.runtime.attributing import Method
 from mechattr.runtime.model import Model
-from mechattr.runtime.sweeps import clean_logits
 from mechattr.support.errors import MechattrError
 from mechattr.support.seeds import stream
 from mechattr.support.settings import Settings, Share, describe, has_setting, with_settings
@@ -98,7 +98,7 @@ class InputStability(Settings):
 
 
 def _prediction(model: Model, example: Example) -> tuple[Tensor, Tensor]:
-    logits = clean_logits(model, example).cpu()
+    logits = model.run(target_logits(example)).cpu()
     return logits.argmax(dim=-1), example.log_probs(logits).exp()
 
 

@@ -9,12 +9,12 @@ from typing import Any
 from mechattr.core.example import Example
 from mechattr.rows.cells import Cells
 from mechattr.rows.sources import Rows
+from mechattr.rows.task import Request, digest
 from mechattr.runs.fingerprints import Fingerprint, fingerprint
 from mechattr.runs.folder import Folder
 from mechattr.runs.job import Job
 from mechattr.runs.ledger import require_same
 from mechattr.runs.records import Record
-from mechattr.runs.task import Request, digest
 from mechattr.support.errors import MechattrError
 
 Entry = tuple[Record, Request | Example | None]

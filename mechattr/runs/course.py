@@ -19,9 +19,9 @@ from mechattr.runs.ledger import Ledger
 from mechattr.runs.records import Data, Header, Record
 from mechattr.runs.survey import survey
 from mechattr.runs.workers import Cluster, Workers
+from mechattr.support.batches import progress
 from mechattr.support.errors import MechattrError
 from mechattr.support.files import public_name
-from mechattr.support.progress import progress
 from mechattr.support.settings import describe
 
 Store = Callable[[Record], None]
@@ -71,7 +71,7 @@ class Course:
             works = self._works(self.backlog.store)
             self._show_first(works, self.backlog.store, say)
             bar = stack.enter_context(progress("rows", total=self.data.count))
-            for record in self.worker.complete_all(works):
+            for record in self.worker.process_all(works):
                 self.backlog.store(record)
                 self._pass_on(record)
                 bar.update(self.backlog.done - bar.n)

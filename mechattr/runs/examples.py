@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from mechattr.core.example import Example, Span
-from mechattr.runs.task import Request, Task
-from mechattr.runs.templates import require_space
+from mechattr.rows.task import Request, Task, require_space
 from mechattr.runtime import answers
 from mechattr.runtime.model import Model
 from mechattr.support.seeds import stream

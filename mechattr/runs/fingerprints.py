@@ -28,6 +28,7 @@ from mechattr.core.intervention import Edit
 from mechattr.features.functions import FunctionCoder
 from mechattr.runs import functions
 from mechattr.runtime.view import View
+from mechattr.support.numerics import hash_tensors
 
 _SPELLED = (
     *(types.NoneType, types.EllipsisType, bool, int, float, complex, str, bytes, range, slice),
@@ -61,12 +62,8 @@ def fingerprint(thing: Any) -> Fingerprint:
 
 
 def of_tensors(tensors: Iterable[Tensor]) -> str:
-    digest = xxhash.xxh3_128()
-    for tensor in tensors:
-        digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
-        dense = tensor.detach().to_dense().cpu().contiguous()
-        digest.update(dense.view(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    """A model's weights are too many for the slower hash that results store of their edits."""
+    return hash_tensors(tensors, xxhash.xxh3_128)
 
 
 def of_tokenizer(tokenizer: Any) -> str:

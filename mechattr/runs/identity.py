@@ -14,6 +14,7 @@ from mechattr.runs.fingerprints import Fingerprint, fingerprint, of_tensors, of_
 from mechattr.runs.records import Header
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import mismatch
 from mechattr.text import prompts
 
 _CHANGES_NO_RESULT = re.compile(
@@ -55,11 +56,11 @@ class Identity:
     def answers_like(self, header: Header) -> bool:
         """This can tell two models apart, as by their configs, and cannot show them to be one."""
         then, now = torch.tensor(header.probe), torch.tensor(self.probe)
-        rounding = max(1e-4, 4 * torch.finfo(getattr(torch, self.about["dtype"])).eps)
+        dtype = getattr(torch, self.about["dtype"])
         return (
             all(header.model[key] == self.about[key] for key in ("dtype", "edits"))
             and then.shape == now.shape
-            and bool((then - now).abs().max() <= rounding * then.abs().max())
+            and not mismatch(now, then, dtype, scale=then, share=1e-4, roundings=4)
         )
 
 

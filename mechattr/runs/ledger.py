@@ -5,12 +5,12 @@ from typing import Any
 
 from mechattr.core import storage
 from mechattr.core.readouts import DEFAULT_READOUT
+from mechattr.rows.task import Task
 from mechattr.runs.fingerprints import Fingerprint, fingerprint
 from mechattr.runs.folder import Folder
 from mechattr.runs.identity import Identity, edits_of
 from mechattr.runs.job import Job
 from mechattr.runs.records import VERSION, Data, Explanation, Header
-from mechattr.runs.task import Task
 from mechattr.support.errors import MechattrError
 from mechattr.support.settings import spelled_out
 

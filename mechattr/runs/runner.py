@@ -7,11 +7,11 @@ import torch
 
 from mechattr.metrics.evaluate import Metric, usual_metrics
 from mechattr.rows.sources import Kind, rows_of
+from mechattr.rows.task import Task
 from mechattr.runs.course import Course
 from mechattr.runs.folder import Folder
 from mechattr.runs.job import Job
 from mechattr.runs.results import Run
-from mechattr.runs.task import Task
 from mechattr.runs.workers import Cluster
 from mechattr.runtime.attributing import Method
 from mechattr.runtime.model import Model

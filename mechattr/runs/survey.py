@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mechattr.core.example import Example
 from mechattr.rows.labels import class_index
 from mechattr.rows.sources import Kind, Rows
-from mechattr.runs.task import Task
+from mechattr.rows.task import Task
 from mechattr.support.errors import MechattrError
 
 _FIRST_ROWS = 20

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from mechattr.core.example import Example
+from mechattr.rows.task import Request
 from mechattr.runs import cluster
 from mechattr.runs.identity import Identity
 from mechattr.runs.job import Job, Trial, Work
 from mechattr.runs.records import Record
-from mechattr.runs.task import Request
 from mechattr.support.errors import MechattrError
 
 _ATTEMPTS = 3
@@ -38,8 +38,8 @@ class _Worker:
     def trial(self, work: Work) -> Trial:
         return self.job.trial(*work)
 
-    def complete(self, works: list[Work]) -> tuple[list[Record], int]:
-        return list(self.job.complete_batch(works)), self.job.rows_at_once
+    def process(self, works: list[Work]) -> tuple[list[Record], int]:
+        return list(self.job.process(works)), self.job.rows_at_once
 
 
 class Workers:
@@ -79,7 +79,7 @@ class Workers:
         except self._losses:
             return Trial(_lost(record), 0, 0)
 
-    def complete_all(self, works: Iterable[Work]) -> Iterator[Record]:
+    def process_all(self, works: Iterable[Work]) -> Iterator[Record]:
         waiting, suspects = iter(works), collections.deque[Work]()
         idle, busy, size = list(self.actors), dict[Any, tuple[Any, list[Work]]](), 1
         while True:
@@ -88,7 +88,7 @@ class Workers:
                 if not batch:
                     break
                 actor = idle.pop()
-                busy[actor.complete.remote(batch)] = actor, batch
+                busy[actor.process.remote(batch)] = actor, batch
             if not busy:
                 return
             (done,), _ = self.ray.wait(list(busy))

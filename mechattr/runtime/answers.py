@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from mechattr.core.example import Example
 from mechattr.core.readouts import Readout
+from mechattr.core.sweeps import Sweep, whole_logits
 from mechattr.runtime import generation
-from mechattr.runtime.sweeps import Sweep, pending, together, whole_logits
+from mechattr.runtime.groups import run
 from mechattr.runtime.view import View
 from mechattr.text import targets
 from mechattr.text.targets import Answer
@@ -15,8 +16,8 @@ from mechattr.text.targets import Answer
 def predicted_classes(
     view: View, prompts: Sequence[Example], foils: Sequence[Answer | None], readout: Readout | None
 ) -> list[Example]:
-    sweeps = (pending(Sweep(prompt, read=whole_logits, at=[prompt.read_at])) for prompt in prompts)
-    found = zip(prompts, together(sweeps).result(view), foils, strict=True)
+    sweeps = [Sweep(prompt, read=whole_logits, at=[prompt.read_at]) for prompt in prompts]
+    found = zip(prompts, run(view, sweeps), foils, strict=True)
     return [
         targets.with_class(view.adapter, prompt, int(logits.argmax()), foil, readout)
         for prompt, logits, foil in found

@@ -3,15 +3,15 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
 from mechattr.runtime.checks import check, require_model
 from mechattr.runtime.model import Model, as_examples
+from mechattr.support.batches import Attempt, in_order, progress
 from mechattr.support.errors import MechattrError, warn
-from mechattr.support.progress import progress
 from mechattr.support.settings import Settings, describe, spelled_out
 
 Method = Callable[[Model, Example], Attribution]
@@ -82,9 +82,23 @@ def method(call: Call) -> Call:
 
 @dataclasses.dataclass(frozen=True)
 class BatchedMethod(Settings):
+    """A method writes `explain_batch`. This class sorts, sizes, halves and reorders the batches."""
+
+    def explain_batch(self, model: Model, batch: Sequence[Example]) -> list[Attribution]:
+        raise NotImplementedError
+
+    def batches(self, model: Model, examples: Sequence[Example]) -> Iterator[Attempt]:
+        """A method that needs more room than a forward pass says so here."""
+        return model.batches(examples)
+
     def explain(self, model: Model, examples: Sequence[Example]) -> list[Attribution]:
         """Of examples that have been checked."""
-        raise NotImplementedError
+        found: dict[int, Attribution] = {}
+        for attempt in self.batches(model, examples):
+            with attempt as rows:
+                batch = [examples[row] for row in rows]
+                found.update(zip(rows, self.explain_batch(model, batch), strict=True))
+        return in_order(found)
 
     @method
     def __call__(self, model: Model, example: Example) -> Attribution:

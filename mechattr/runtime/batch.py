@@ -14,9 +14,6 @@ from mechattr.core.example import Example
 from mechattr.core.intervention import NO_EDITS, Intervention
 from mechattr.core.site import Site
 
-ALL = slice(None)
-NOTHING = slice(0, 0)
-
 Sources = dict[tuple[Hashable, str], Tensor]
 """The activation at a hook point, in one run of a counterfactual."""
 

@@ -1,9 +1,8 @@
 """The one place where batches are sized: to the memory budget, and to keep padding short."""
 
-import collections
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -11,10 +10,8 @@ from mechattr.adapters.capabilities import Capability
 from mechattr.core.example import Example
 from mechattr.core.intervention import Reach
 from mechattr.runtime.view import View
-from mechattr.support.errors import MechattrError
-from mechattr.support.progress import progress
+from mechattr.support.batches import Attempt, attempts
 
-T = TypeVar("T")
 Work = Literal["forward", "decoding", "kept", "backward", "targets"]
 """A plain pass; passes that grow a cache; a pass whose states are kept in every layer; one that
 builds a graph; and going back through that graph for several targets at once."""
@@ -166,74 +163,14 @@ def _free_memory(gpu: torch.device) -> int:
     return torch.cuda.mem_get_info(gpu)[0] + spare
 
 
-class OutOfMemoryError(MechattrError, torch.OutOfMemoryError):
-    """The user's to put right, unless an outer batch can still be halved."""
-
-
-def run_batches(
-    batches: Iterable[Sequence[int]], run: Callable[[Sequence[int]], T], label: str
-) -> Iterator[T]:
-    """`run` on each batch. When memory runs out, that batch and the later ones are halved."""
-    queue = collections.deque(batches)
-    most = max(map(len, queue), default=0)
-    with progress(label, total=sum(map(len, queue))) as bar:
-        while queue:
-            planned = queue.popleft()
-            batch = planned[:most]
-            try:
-                result = run(batch)
-            except torch.OutOfMemoryError as error:
-                if len(batch) == 1:
-                    raise OutOfMemoryError(
-                        "One sequence does not fit in memory. Shorten it, or load the model in "
-                        "bfloat16."
-                    ) from error
-                most = len(batch) // 2
-                queue.appendleft(planned)
-                continue
-            if len(planned) > len(batch):
-                queue.appendleft(planned[len(batch) :])
-            bar.update(len(batch))
-            yield result
-
-
-def in_batches(count: int, size: int, run: Callable[[slice], T], label: str) -> Iterator[T]:
-    """`run` on consecutive slices of `range(count)`."""
-    batches = (range(first, min(first + size, count)) for first in range(0, count, size))
-    return run_batches(batches, lambda rows: run(slice(rows[0], rows[-1] + 1)), label)
-
-
-def by_example(
-    view: View,
-    examples: Sequence[Example],
-    run: Callable[[Sequence[int]], Iterable[T]],
-    work: Work = "forward",
-    *,
-    copies: int = 1,
-    each_target: bool = False,
-) -> Iterator[tuple[int, T]]:
-    """Each example's index and result, where `run` gives those of the indices of one batch."""
-
-    def labelled(indices: Sequence[int]) -> list[tuple[int, T]]:
-        return list(zip(indices, run(indices), strict=True))
-
-    batches = example_batches(view, examples, work, copies, each_target)
-    for results in run_batches(batches, labelled, "examples"):
-        yield from results
-
-
 def example_batches(
     view: View, examples: Sequence[Example], work: Work, copies: int = 1, each_target: bool = False
-) -> list[list[int]]:
-    """With `each_target`, every target costs a pass of its own."""
+) -> Iterator[Attempt]:
+    """Each example takes the room of `copies`. With `each_target`, every target costs a pass."""
     rows = []
     for index, example in enumerate(examples):
         reads = len(example.targets)
         rows.append(Row(1 + reads if each_target else 1, 0, len(example.tokens), reads, index))
     if any(example.whole_foil for example in examples):
         copies *= 2
-    return Sizer(view, work).plan(rows, copies)
-
-
-def in_order(results: Iterable[tuple[int, T]]) -> list[T]:
-    return [result for _, result in sorted(results, key=lambda pair: pair[0])]
+    return attempts(Sizer(view, work).plan(rows, copies), "examples")

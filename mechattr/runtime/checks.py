@@ -8,9 +8,10 @@ from mechattr.core.example import Example
 from mechattr.core.intervention import NO_EDITS, Intervention, Reach
 from mechattr.core.readouts import readout_name, reads_tokens
 from mechattr.core.site import Site
+from mechattr.core.sweeps import Sweep, whole_logits
 from mechattr.runtime import passes
 from mechattr.runtime.batch import Batch, Part
-from mechattr.runtime.sweeps import clean_logits
+from mechattr.runtime.groups import run
 from mechattr.runtime.view import View
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
@@ -88,7 +89,7 @@ def check_edits(model: View, example: Example, more: Intervention = NO_EDITS) ->
 
 
 def _check_causal(view: View, example: Example) -> None:
-    forced = clean_logits(view, example)
+    forced = run(view, [Sweep(example, read=whole_logits)])[0][0]
     tolerance = max(2e-3, 8 * torch.finfo(forced.dtype).eps * float(forced.abs().max()))
     for target in {0, len(forced) - 1}:
         read = int(example.predicting_positions[target])

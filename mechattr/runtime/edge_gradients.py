@@ -17,13 +17,14 @@ from mechattr.adapters.wiring import Output, Wiring
 from mechattr.core.address import NamedPoint
 from mechattr.core.alignment import aligned
 from mechattr.core.edges import Stage
-from mechattr.core.example import Example
+from mechattr.core.example import Example, sequences_of
 from mechattr.core.intervention import Edit, Intervention, Place
 from mechattr.core.site import Site
+from mechattr.core.sweeps import clean_run
 from mechattr.runtime import passes
-from mechattr.runtime.gradients import Rules, pull_back, sequences_of, trace
+from mechattr.runtime.gradients import Rules, pull_back, trace
 from mechattr.runtime.outputs import in_pieces, require_additive
-from mechattr.runtime.sweeps import logits_to_compare
+from mechattr.runtime.sweeps import results
 from mechattr.runtime.view import View
 from mechattr.support.numerics import finite, widen
 
@@ -67,7 +68,7 @@ def edge_slopes(
     counterfactual's input (0) to the example's (1).
     """
     gaps = _gaps(view, wiring, sequences_of(examples)[0])
-    clean = None if points is None else [logits_to_compare(view, example) for example in examples]
+    clean = None if points is None else list(results(view, map(clean_run, examples)))
     points, graph = points or [1.0], wiring.graph
     total = gaps[0].x.new_zeros(graph.is_edge.shape)
     for first in range(0, len(points), _POINTS_AT_ONCE):

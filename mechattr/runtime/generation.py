@@ -1,6 +1,7 @@
 """Greedy and seeded decoding, under the model's edits."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -12,11 +13,11 @@ from mechattr.adapters.capabilities import Capability
 from mechattr.core.example import Example
 from mechattr.core.intervention import NO_EDITS, Intervention
 from mechattr.runtime import passes
-from mechattr.runtime.batch import Batch, Part
-from mechattr.runtime.budget import Sizer, in_batches
+from mechattr.runtime.batch import Batch, Part, Sources
+from mechattr.runtime.budget import Sizer
 from mechattr.runtime.view import View
+from mechattr.support.batches import in_order, progress, slices
 from mechattr.support.numerics import finite, widen
-from mechattr.support.progress import progress
 from mechattr.support.seeds import stream
 from mechattr.text import prompts
 
@@ -46,20 +47,26 @@ class Stream:
             (prompts.with_target(view.adapter, prompt, [0] * max_tokens), list(rows))
             for prompt, rows in itertools.groupby(range(len(batch)), batch.__getitem__)
         ]
+        self.shared = min(shared, batch[0].n_prompt - 1) if len(batch) > 1 else 0
+        self.sources: Sources = {}
+        self.offset, self.cache = 0, None
+
+    def _begin(self) -> None:
+        view, rows = self.view, len(self.tokens)
         wanted = itertools.product(self._parts(), view.intervention.edits)
         self.sources = passes.with_sources(view, wanted, {})
-        self.offset, self.cache = 0, None
-        if view.allows(Capability.PREFIX):
-            self.cache = view.adapter.new_cache(len(batch))
-            if len(batch) > 1:
-                self.offset = min(shared, batch[0].n_prompt - 1)
+        if not view.allows(Capability.PREFIX):
+            return
+        self.offset, self.cache = self.shared, view.adapter.new_cache(rows)
         if self.offset:
             prefix = passes.prefix(view, [self.drafts[0][0]], self.offset)
-            self.cache = view.adapter.cache_from(prefix, [0] * len(batch), self.offset, grows=True)
+            self.cache = view.adapter.cache_from(prefix, [0] * rows, self.offset, grows=True)
 
     @torch.no_grad()
     def logits(self) -> Float[Tensor, "batch vocab"]:
         """For the next token. Call it once between two calls of `append`."""
+        if self.tokens.shape[1] == self.prompts[0].n_prompt:
+            self._begin()
         batch = Batch(self._parts(), self.offset, self.cache, ids=self.tokens, sources=self.sources)
         if self.cache is not None:
             self.offset = self.tokens.shape[1]
@@ -133,18 +140,14 @@ def generate(
     sizes = [streams_per_batch(view, examples[group[0]], max_tokens) for group in groups]
     outputs: dict[int, list[int]] = {}
     for indices, size in zip(groups, sizes, strict=True):
-
-        def run(rows: slice, indices: list[int] = indices) -> dict[int, list[int]]:
-            batch = [examples[index] for index in indices[rows]]
-            rngs = [stream("sample", *seeds[index]) for index in indices[rows]]
-            decoded = Stream(view, batch, max_tokens).finish(
-                max_tokens, lambda logits: sample(logits, temperature, rngs)
-            )
-            return dict(zip(indices[rows], decoded, strict=True))
-
-        for done in in_batches(len(indices), size, run, "prompts"):
-            outputs |= done
-    return [outputs[index] for index in range(len(examples))]
+        for attempt in slices(len(indices), size, "prompts"):
+            with attempt as rows:
+                batch = [examples[index] for index in indices[rows]]
+                rngs = [stream("sample", *seeds[index]) for index in indices[rows]]
+                choose = functools.partial(sample, temperature=temperature, rngs=rngs)
+                decoded = Stream(view, batch, max_tokens).finish(max_tokens, choose)
+                outputs.update(zip(indices[rows], decoded, strict=True))
+    return in_order(outputs)
 
 
 def seeds_for(examples: Sequence[Example], seed: int) -> list[Seed]:

@@ -13,12 +13,13 @@ from torch import Tensor
 from mechattr.adapters.capabilities import Capability
 from mechattr.adapters.hooks import Hook
 from mechattr.adapters.undo import Undo
-from mechattr.core.example import Example
+from mechattr.core.example import Example, less_foils, sequences_of
 from mechattr.core.intervention import NO_EDITS, Intervention
 from mechattr.core.site import UNEMBED_INPUT, Site
 from mechattr.runtime import budget, passes, reading
 from mechattr.runtime.batch import Batch, Part
 from mechattr.runtime.view import View
+from mechattr.support.batches import slices
 from mechattr.support.numerics import finite, widen
 
 
@@ -140,18 +141,20 @@ class Trace:
             shares = by_row[:, self.owners[:, None], targets, None]
         shares, inputs = shares.to(seed.device), list(self.taps.values())
 
-        def run(some: slice) -> Any:
+        def gradients(some: slice) -> dict[str, Tensor]:
             weights = (shares[some] * seed).to(outputs)
             if len(weights) > 1:
                 found = pull_back(outputs, inputs, weights, batched=True)
             else:
                 found = [gradient[None] for gradient in pull_back(outputs, inputs, weights[0])]
             pairs = zip(self.taps, found, strict=True)
-            return reduce({name: self._folded(name, gradient) for name, gradient in pairs}, some)
+            return {name: self._folded(name, gradient) for name, gradient in pairs}
 
         size = budget.Sizer(self.view, "targets").rows(self.batch.stop, self.values.shape[1])
-        size = max(1, size // len(self.owners))
-        results = list(budget.in_batches(len(sums), size, run, "targets"))
+        results = []
+        for attempt in slices(len(sums), max(1, size // len(self.owners)), "targets"):
+            with attempt as some:
+                results.append(reduce(gradients(some), some))
         used = by_row.any(dim=2).sum(dim=0)[self.owners]
         for part, rows in zip(self.batch.parts, self.batch.rows, strict=True):
             self.view.adapter.usage.add("backward", part.example, int(used[rows].sum()), part.stop)
@@ -168,14 +171,6 @@ class Trace:
         foils = gradient[:, count:].movedim((1, axis), (-2, -1)) * is_prompt.to(gradient.device)
         foils = foils.movedim((-2, -1), (1, axis))
         return gradient[:, :count].index_add(1, self.owners[count:].to(gradient.device), foils)
-
-
-def sequences_of(examples: Sequence[Example]) -> tuple[list[Example], list[int]]:
-    """The examples and then their whole foils, with the index of the example that each is for."""
-    with_foils = [index for index, example in enumerate(examples) if example.whole_foil]
-    sequences = [example.without_foil() if example.whole_foil else example for example in examples]
-    sequences += [examples[index].rival() for index in with_foils]
-    return sequences, [*range(len(examples)), *with_foils]
 
 
 def trace(
@@ -197,7 +192,6 @@ def trace(
     """
     edits, clean = edits or [NO_EDITS] * len(examples), clean or [None] * len(examples)
     sequences, owners = sequences_of(examples)
-    with_foils = owners[len(examples) :]
     parts = []
     for sequence, owner in zip(sequences, owners, strict=True):
         reads, site = sequence.read_positions.tolist(), sequence.readout_site
@@ -215,9 +209,9 @@ def trace(
                 for sequence, own, owner in zip(sequences, outputs, owners, strict=True)
             ]
         most = max(len(example.targets) for example in examples)
-        for index, rival in zip(with_foils, read[len(examples) :], strict=True):
-            read[index] = read[index] - rival @ examples[index].pairing.T.to(rival)
-        padded = [torch.nn.functional.pad(x, (0, most - x.shape[1])) for x in read[: len(examples)]]
+        padded = [
+            torch.nn.functional.pad(x, (0, most - x.shape[1])) for x in less_foils(examples, read)
+        ]
         values = finite(torch.cat(padded))
     rows = torch.tensor(owners)[:, None] * len(variants) + torch.arange(len(variants))
     last = final[0] if final and final[0].requires_grad else None
@@ -225,19 +219,8 @@ def trace(
     return Trace(view, examples, batch, rows.flatten(), values, found, last)
 
 
-def gradients_each(
-    view: View, examples: Sequence[Example], site: Site
-) -> Iterator[tuple[int, Tensor]]:
-    """Each example's index, and the gradient of its score as [layer, pos, (head,) width]."""
-    view = view.reaching(site.least_reach)
-    names = list(site.names(view.adapter.layout).values())
-    for example in examples:
-        site.position_indices(example)
-
-    def run(indices: Sequence[int]) -> list[Tensor]:
-        batch = [examples[index] for index in indices]
-        run = trace(view, batch, names)
-        layers = zip(run.activations.values(), run.of_total().values(), strict=True)
-        return reading.addressed(view, batch, site, list(layers), site.slopes)
-
-    return budget.by_example(view, examples, run, "backward")
+def gradients_at(view: View, batch: Sequence[Example], site: Site) -> list[Tensor]:
+    """The gradient of each example's score, as [layer, pos, (head,) width]."""
+    run = trace(view, batch, list(site.names(view.adapter.layout).values()))
+    layers = zip(run.activations.values(), run.of_total().values(), strict=True)
+    return reading.addressed(view, batch, site, list(layers), site.slopes)

@@ -18,16 +18,14 @@ from mechattr.adapters.adapter import Cache, rows_of
 from mechattr.adapters.hooks import Hook
 from mechattr.core.edges import has_circuit
 from mechattr.core.site import hook_name
+from mechattr.core.sweeps import Sweep, whole_logits
 from mechattr.runtime import budget, passes
-from mechattr.runtime.batch import Batch, Part
+from mechattr.runtime.batch import Batch, Part, Sources
 from mechattr.runtime.forks import CLEAN
-from mechattr.runtime.starts import Input, Plan, Sweep, planned
+from mechattr.runtime.starts import Input, Plan, planned
 from mechattr.runtime.view import View
+from mechattr.support.batches import attempts
 from mechattr.support.numerics import finite
-
-
-def whole_logits(logits: Tensor) -> Tensor:
-    return logits
 
 
 def run(
@@ -47,14 +45,10 @@ def run(
         cautious.sweeps_features = max(view.features_in(sweep.edits) for sweep in alike)
         inputs = planned(cautious, alike, grad)
 
-        def run_group(
-            indices: Sequence[int], view: View = cautious, inputs: list[Input] = inputs
-        ) -> dict[Sweep, Tensor]:
-            return _Group(view, [inputs[index] for index in indices], grad, clean_from).results()
-
         with contextlib.nullcontext() if grad else torch.no_grad():
-            for done in budget.run_batches(_groups(cautious, inputs), run_group, "examples"):
-                found |= done
+            for attempt in attempts(_groups(cautious, inputs), "examples"):
+                with attempt as rows:
+                    found |= _Group(cautious, [inputs[row] for row in rows], grad).run(clean_from)
     return [found[sweep] for sweep in sweeps]
 
 
@@ -67,13 +61,13 @@ def _groups(view: View, inputs: Sequence[Input]) -> list[list[int]]:
 
 
 class _Group:
-    def __init__(
-        self, view: View, inputs: list[Input], grad: bool, clean_from: View | None
-    ) -> None:
-        self.view, self.inputs, self.grad = view, inputs, grad
+    """Inputs that share one clean pass."""
+
+    def __init__(self, view: View, inputs: list[Input], grad: bool) -> None:
+        self.view, self.grad = view, grad
         self.plans = [(one, plan) for one in inputs for plan in one.plans]
-        self.sources = passes.with_sources(view, self._lasting_patches(), {})
-        self.clean_logits = self._logits_to_compare(clean_from or view)
+        self.sources: Sources = {}
+        self.clean_logits: dict[Input, Tensor] = {}
         self.late = [one for one in inputs if one.clean_stop]
         self.clean_rows = {one: row for row, one in enumerate(self.late)}
         self.kept_rows: dict[tuple[Plan, int], int] = {}
@@ -81,11 +75,14 @@ class _Group:
         self.prefix: Cache = None
         self.residuals: dict[int, Tensor] = {}
         self.early_logits: dict[Input, Tensor] = {}
+
+    def run(self, clean_from: View | None) -> dict[Sweep, Tensor]:
+        self.sources = passes.with_sources(self.view, self._lasting_patches(), {})
+        self.clean_logits = self._logits_to_compare(clean_from or self.view)
         if self.late:
             self._run_clean()
             self._make_room_for_forks()
 
-    def results(self) -> dict[Sweep, Tensor]:
         n_layers, rows, owners = self.view.adapter.cfg.n_layers, [], []
         for index, (_, plan) in enumerate(self.plans):
             depth, reads = 1 - plan.layer / n_layers, len(plan.reads)
@@ -94,12 +91,11 @@ class _Group:
         pieces = collections.defaultdict(list)
         batches = budget.Sizer(self.view, "backward" if self.grad else "forward").plan(rows)
 
-        def run_batch(indices: Sequence[int]) -> list[tuple[int, Sequence[int], Tensor]]:
-            return self._run([owners[index] for index in sorted(indices)])
-
-        for done in budget.run_batches(batches, run_batch, "passes"):
-            for index, variants, values in done:
-                pieces[index].append((variants, values))
+        for attempt in attempts(batches, "passes"):
+            with attempt as indices:
+                chosen = [owners[index] for index in sorted(indices)]
+                for index, variants, values in self._run_variants(chosen):
+                    pieces[index].append((variants, values))
         found = {self.plans[index][1].sweep: _by_variant(own) for index, own in pieces.items()}
         finite(torch.cat([values.detach().flatten().float() for values in found.values()]))
         return found
@@ -169,7 +165,7 @@ class _Group:
         origin = plan.forks.origin(variant, offset) if plan.forks else CLEAN
         return self.clean_rows[one] if origin == CLEAN else self.kept_rows[plan, origin]
 
-    def _run(self, rows: list[tuple[int, int]]) -> list[tuple[int, Sequence[int], Tensor]]:
+    def _run_variants(self, rows: list[tuple[int, int]]) -> list[tuple[int, Sequence[int], Tensor]]:
         """`rows` are (plan, variant), sorted."""
         chosen = {
             index: [variant for _, variant in own]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, cast, overload
 
 import torch
@@ -11,21 +11,33 @@ from torch import Tensor
 
 from mechattr.adapters.adapter import Hooked
 from mechattr.adapters.loading import adapt
-from mechattr.core.example import Example, Piece
+from mechattr.core.example import Example, Piece, is_chat
 from mechattr.core.intervention import Edits, Intervention, as_intervention
 from mechattr.core.readouts import Readout
 from mechattr.core.site import Site, Sites, as_sites
-from mechattr.rows.arguments import arguments_of, each_row
-from mechattr.runtime import answers, budget, checks, generation, gradients, reading, scoring
+from mechattr.core.sweeps import Pending, T, target_logits
+from mechattr.rows.task import arguments_of, each_row
+from mechattr.runtime import (
+    answers,
+    budget,
+    checks,
+    generation,
+    gradients,
+    groups,
+    reading,
+    scoring,
+    sweeps,
+)
+from mechattr.runtime.budget import Work
 from mechattr.runtime.probes import PROBES
 from mechattr.runtime.shortcuts import Shortcuts, report
-from mechattr.runtime.sweeps import clean_logits
 from mechattr.runtime.view import View
 from mechattr.support import defaults
+from mechattr.support.batches import Attempt, in_order
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import finite
 from mechattr.text import annotations, prompts, targets
-from mechattr.text.chats import is_chat, template_options
+from mechattr.text.chats import template_options
 from mechattr.text.prompts import Prompt
 from mechattr.text.targets import Answer
 
@@ -263,8 +275,7 @@ class Model(View):
             raise MechattrError(f"{site.kind!r} has no axis of features. Leave out `sparse`.")
         if not sparse:
             reading.require_room(self, listed, site, "Give sparse=True, or name features.")
-        slices = budget.in_order(reading.read_each(self, listed, site, sparse))
-        found = reading.stacked(slices)
+        found = reading.stacked(in_order(dict(reading.read_each(self, listed, site, sparse))))
         if site.kind != "attn_scores":  # Those of the keys that a query cannot see are -inf.
             finite(found.values() if sparse else found)
         if not is_one:
@@ -281,13 +292,20 @@ class Model(View):
         listed = self._checked(examples)
         site = self._one_site(listed, site, pad)
         reading.require_room(self, listed, site, "Name features, or use a method's grid.")
-        found = reading.stacked(budget.in_order(gradients.gradients_each(self, listed, site)))
+        for example in listed:
+            site.position_indices(example)
+        view, each = self.reaching(site.least_reach), dict[int, Tensor]()
+        for attempt in view.batches(listed, "backward"):
+            with attempt as rows:
+                batch = [listed[row] for row in rows]
+                each.update(zip(rows, gradients.gradients_at(view, batch, site), strict=True))
+        found = reading.stacked(in_order(each))
         return finite(found[0] if isinstance(examples, Example) else found)
 
     def log_probs(self, example: Example) -> Float[Tensor, "target"]:
         """The log-probability of each target, whatever the example's readout and foil."""
         (example,) = self._checked([example])
-        return example.log_probs(clean_logits(self, example)).cpu()
+        return example.log_probs(self.run(target_logits(example))).cpu()
 
     def logits(self, tokens: Prompt) -> Float[Tensor, "..."]:
         """[pos, vocab] for ids, text or an example; [batch, pos, vocab] for a matrix of ids.
@@ -320,6 +338,37 @@ class Model(View):
         example, ids = self._rows(tokens)
         rows = self.adapter.embed(example.tokens[None] if len(ids) == 1 else ids)
         return rows if getattr(tokens, "ndim", 1) == 2 else rows[0]
+
+    # The verbs below do the same work on one batch, or on values that wait, and check less.
+
+    def batches(
+        self,
+        examples: Sequence[Example],
+        work: Work = "forward",
+        *,
+        copies: int = 1,
+        each_target: bool = False,
+    ) -> Iterator[Attempt]:
+        """The examples in batches that fit the budget, with like lengths together.
+
+        In the loop, `with batch as rows:` gives their indices. If memory runs out there, the batch
+        comes again in halves. `work` is "forward", "kept" if every layer's activations are held,
+        or "backward". Each example takes the room of `copies`. With `each_target`, every target
+        costs a pass of its own.
+        """
+        return budget.example_batches(self, examples, work, copies, each_target)
+
+    def rows_at_once(self, length: int, reads: int, work: Work = "forward") -> int:
+        """How many sequences of this length fit the budget, if so many positions are read."""
+        return budget.Sizer(self, work).rows(length, reads)
+
+    def run(self, waiting: Pending[T], grad: bool = False) -> T:
+        """Run the sweeps that a result waits for. With `grad`, it keeps its graph."""
+        return waiting.finish(groups.run(self, waiting.sweeps, grad))
+
+    def run_each(self, waiting: Iterable[Pending[T]]) -> Iterator[T]:
+        """Each result in turn, on the CPU. They share batches, and only a few wait at a time."""
+        return sweeps.results(self, waiting)
 
     def _checked(self, examples: Examples) -> list[Example]:
         listed = as_examples(examples)

@@ -46,7 +46,9 @@ def run(
         hooks += shortcuts.last_mlp_only_at_reads(view, reads, batch.stop - batch.offset, hooks)
     with view.adapter.lock, Undo() as undo, undo:
         silent = view.adapter.attach([*trimming, *hooks], batch.first_layer, undo)
-        logits = _forward(view, batch, rules, counted)
+        tokens = _fed(view, batch, counted)
+        with rules or contextlib.nullcontext():
+            logits = view.adapter.forward(tokens, batch.lengths, batch.cache)
     _require_all_ran(silent)
     return logits if reads is None or trimming else shortcuts.at_reads(logits, reads)
 
@@ -103,7 +105,7 @@ def _run_as_far_as(view: View, batch: Batch, watchers: Sequence[Hook], keep_grap
     with view.adapter.lock, Undo() as undo, undo:
         silent = view.adapter.attach(hooks, batch.first_layer, undo)
         with contextlib.suppress(shortcuts.Finished):
-            _forward(view, batch, None, counted=True)
+            view.adapter.forward(_fed(view, batch, counted=True), batch.lengths, batch.cache)
     _require_all_ran(silent)
 
 
@@ -156,16 +158,14 @@ def _sources(view: View, runs: Sequence[SourceRun], names: set[str]) -> Sources:
     """The runs are under the same edits."""
     source_view, others = view.with_edits(Intervention(runs[0].under)), [r.example for r in runs]
 
-    def run_batch(indices: Sequence[int]) -> list[dict[str, Tensor]]:
-        batch = whole(view, (others[index] for index in indices))
-        found = record(source_view, batch, names, runs[0].first)
-        return [{name: x[rows] for name, x in found.items()} for rows in batch.rows]
-
-    return {
-        (runs[index], name): x
-        for index, found in budget.by_example(source_view, others, run_batch, "kept")
-        for name, x in found.items()
-    }
+    sources = {}
+    for attempt in budget.example_batches(source_view, others, "kept"):
+        with attempt as indices:
+            batch = whole(view, (others[index] for index in indices))
+            for name, x in record(source_view, batch, names, runs[0].first).items():
+                for index, rows in zip(indices, batch.rows, strict=True):
+                    sources[runs[index], name] = x[rows]
+    return sources
 
 
 def _edit_hooks(view: View, batch: Batch, keep_graph: bool) -> list[Hook]:
@@ -186,14 +186,11 @@ def _depth(name: str) -> int:
     return -1 if layer is None else layer
 
 
-def _forward(
-    view: View, batch: Batch, rules: AbstractContextManager[Any] | None, counted: bool
-) -> Tensor:
+def _fed(view: View, batch: Batch, counted: bool) -> Tensor:
+    """The batch's ids, on the model's device."""
     adapter = view.adapter
     if counted:
         for part in batch.parts:
             adapter.usage.add("forward", part.example, len(part.variants), part.stop - batch.offset)
     # A copy, because ids made in inference mode cannot be saved for a backward pass.
-    tokens = batch.tokens().to(adapter.embedding.device, copy=True)
-    with rules or contextlib.nullcontext():
-        return adapter.forward(tokens, batch.lengths, batch.cache)
+    return batch.tokens().to(adapter.embedding.device, copy=True)

@@ -16,7 +16,7 @@ from mechattr.runtime.batch import Batch, Part
 from mechattr.runtime.gradients import NO_RULES
 from mechattr.runtime.head_gradients import head_gradients
 from mechattr.runtime.view import View
-from mechattr.support.numerics import widen
+from mechattr.support.numerics import mismatch, widen
 from mechattr.text import prompts
 
 _LENGTH = 6
@@ -107,14 +107,8 @@ def _compared(
     adapter: Adapter,
 ) -> str | None:
     expected, found = trial(_Trial(adapter, None), _Trial(adapter, capability), _example(adapter))
-    expected, found = widen(expected), widen(found)
-    # Logits may share a large shift, which rounds coarsely and says nothing.
-    spread = (expected - expected.mean(dim=-1, keepdim=True)).norm()
-    rounding = 8 * torch.finfo(adapter.embedding.dtype).eps * expected.norm()
-    gap = (found - expected).norm()
-    if gap <= 5e-3 * spread + rounding:
-        return None
-    return f"a trial differed from the plain pass by {float(gap / spread):.0%}"
+    gap = mismatch(found, expected, adapter.embedding.dtype, roundings=8)
+    return f"a trial differed from the plain pass by {gap:.0%}" if gap else None
 
 
 def _neurons(adapter: Adapter) -> str | None:

@@ -112,15 +112,16 @@ def read_each(
 
     take = functools.partial(sparse_values, view.adapter.layout, site) if sparse else site.values
 
-    def run(indices: Sequence[int]) -> list[Tensor]:
-        batch = [examples[index] for index in indices]
+    def values(batch: Sequence[Example]) -> list[Tensor]:
         layers = [[x] for x in record(view, batch, [site], first=first).values()]
         with torch.no_grad():
             return addressed(view, batch, site, layers, take)
 
     if site.is_sparse and not sparse:
         view = view.with_room_for(len(site.feature_indices(view.adapter.layout)))
-    return budget.by_example(view, examples, run, "kept")
+    for attempt in budget.example_batches(view, examples, "kept"):
+        with attempt as rows:
+            yield from zip(rows, values([examples[row] for row in rows]), strict=True)
 
 
 def sparse_values(layout: Layout, site: Site, x: Float[Tensor, "1 pos ..."]) -> Tensor:

@@ -10,16 +10,12 @@ from torch import Tensor
 from mechattr.adapters.undo import Undo
 from mechattr.core.example import Example
 from mechattr.core.intervention import NO_EDITS, Intervention
+from mechattr.core.sweeps import together, totals
 from mechattr.runtime.checks import check_edits
 from mechattr.runtime.gradients import differentiable
-from mechattr.runtime.sweeps import Pending, readouts, results, together
+from mechattr.runtime.sweeps import results
 from mechattr.runtime.view import View
 from mechattr.support.errors import MechattrError
-
-
-def totals(example: Example, edits: Intervention = NO_EDITS) -> Pending[Tensor]:
-    """The example's score under each variant."""
-    return readouts(example, edits).then(example.total)
 
 
 def scores(view: View, examples: Sequence[Example], grad: bool) -> Float[Tensor, "example"]:

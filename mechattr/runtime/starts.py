@@ -2,18 +2,16 @@
 
 import collections
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
 
 from mechattr.adapters.capabilities import Capability
 from mechattr.core.example import Derived, Example, Shortened
-from mechattr.core.intervention import NO_EDITS, Intervention
 from mechattr.core.site import Site
+from mechattr.core.sweeps import Sweep
 from mechattr.runtime import budget
-from mechattr.runtime.batch import ALL
 from mechattr.runtime.forks import Forks
 from mechattr.runtime.view import View
 
@@ -21,26 +19,6 @@ _WORTH_A_CLEAN_PASS = 1.5
 """The least that it must save, as a multiple of its own cost."""
 _WORTH_FORKING = 0.15
 """The least share of a sweep's positions that forks must save."""
-
-
-@dataclass(frozen=True, eq=False)
-class Sweep:
-    """One example under each variant of some edits."""
-
-    example: Example
-    edits: Intervention = NO_EDITS
-    read: Callable[[Tensor], Tensor] | None = None
-    """Shrinks [variant, target, vocab] logits. The default is the example's readout."""
-    targets: slice = field(default_factory=lambda: ALL)
-    under: Intervention = NO_EDITS
-    """More edits of the model, which hold in the clean run too."""
-    at: Sequence[int] | None = None
-    """The positions to read, in place of the targets'."""
-
-    @property
-    def site(self) -> Site | None:
-        """What it reads in place of the logits."""
-        return self.example.whole.readout_site if self.read is None else None
 
 
 @dataclass(eq=False)

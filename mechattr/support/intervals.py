@@ -1,11 +1,12 @@
 """The uncertainty of a mean over examples."""
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import scipy  # It loads `stats`, which takes a second, when that is first used.
+import scipy.special
 
 _RESAMPLES = 1000
 _DRAWS_AT_ONCE = 2**16
@@ -14,31 +15,32 @@ _CELLS_AT_ONCE = 2**12
 
 def interval(values: Any, weights: Any = 1) -> tuple[float, float, float]:
     """The mean and its 95% percentile interval, resampling examples. One value has no interval."""
-    sample, rng = np.asarray(values, dtype=float), np.random.default_rng(0)
-    if len(sample) < 2:
-        return float(sample[0]) if len(sample) else math.nan, math.nan, math.nan
+    sample = np.asarray(values, dtype=float)
     weights = np.broadcast_to(weights, len(sample))
-
-    def mean(rows: np.ndarray, axis: int = -1) -> np.ndarray:
-        return np.average(sample[rows], axis, weights[rows])
-
-    every, batch = np.arange(len(sample)), math.ceil(_DRAWS_AT_ONCE / len(sample))
-    found = scipy.stats.bootstrap(
-        [every], mean, n_resamples=_RESAMPLES, batch=batch, method="percentile", random_state=rng
-    )
-    low, high = found.confidence_interval
-    return float(mean(every)), float(low), float(high)
+    return _bootstrap(len(sample), lambda rows, axis: np.average(sample[rows], axis, weights[rows]))
 
 
 def median_interval(values: Any) -> tuple[float, float, float]:
-    """The median and its 95% percentile interval, resampling examples."""
     sample = np.asarray(values, dtype=float)
-    if len(sample) < 2:
-        return interval(sample)
-    rng = np.random.default_rng(0)
-    medians = [np.median(rng.choice(sample, len(sample))) for _ in range(_RESAMPLES)]
-    low, high = np.quantile(medians, [0.025, 0.975])
-    return float(np.median(sample)), float(low), float(high)
+    return _bootstrap(len(sample), lambda rows, axis: np.median(sample[rows], axis))
+
+
+def _bootstrap(count: int, statistic: Callable[..., Any]) -> tuple[float, float, float]:
+    """`statistic(rows, axis)` on all the rows, and the ends of its interval."""
+    every = np.arange(count)
+    whole = float(statistic(every, -1)) if count else math.nan
+    if count < 2:
+        return whole, math.nan, math.nan
+    found = scipy.stats.bootstrap(
+        [every],
+        statistic,
+        n_resamples=_RESAMPLES,
+        batch=math.ceil(_DRAWS_AT_ONCE / count),
+        method="percentile",
+        random_state=np.random.default_rng(0),
+    )
+    low, high = found.confidence_interval
+    return whole, float(low), float(high)
 
 
 def cell_intervals(each: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -78,5 +80,16 @@ def numbered(keys: Iterable[Hashable]) -> np.ndarray:
 
 
 def _resampled(count: int) -> np.ndarray:
-    """[resample, example] weights, which sum to 1 in each."""
+    """[resample, example] weights, which sum to 1 in each.
+
+    One matrix product then resamples all the cells of a grid, where scipy would copy them all.
+    """
     return np.random.default_rng(0).multinomial(count, [1 / count] * count, _RESAMPLES) / count
+
+
+def student_margin(differences: Sequence[float]) -> float:
+    """Half the width of Student's 95% interval for their mean."""
+    n = len(differences)
+    if n < 2:
+        return math.inf
+    return float(scipy.stats.t.ppf(0.975, n - 1) * scipy.stats.sem(differences))

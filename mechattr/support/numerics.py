@@ -1,6 +1,7 @@
 """Precision, and numbers that are not numbers."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -31,3 +32,37 @@ def finite(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
             "float32; otherwise check the hooks and edits."
         )
     return x
+
+
+def hash_tensors(tensors: Iterable[Tensor], algorithm: Callable[[], Any]) -> str:
+    digest = algorithm()
+    for tensor in tensors:
+        digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
+        dense = tensor.detach().to_dense().cpu().contiguous()
+        digest.update(dense.view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def mismatch(
+    found: Tensor,
+    expected: Tensor,
+    dtype: torch.dtype,
+    scale: Tensor | None = None,
+    share: float = 5e-3,
+    roundings: int = 16,
+) -> float:
+    """How far apart two results are, as a share of `scale`, or 0 if they count as the same.
+
+    They do within that `share`, beyond so many `roundings` in `dtype`. By default they are logits,
+    and the scale is their `spread`.
+    """
+    found, expected = (widen(x.detach()).cpu() for x in (found, expected))
+    scale = spread(expected) if scale is None else scale
+    size, gap = widen(scale.detach()).norm().cpu(), (found - expected).norm()
+    rounding = roundings * torch.finfo(dtype).eps * expected.norm()
+    return 0.0 if gap <= share * size + rounding else float(gap / size)
+
+
+def spread(logits: Tensor) -> Tensor:
+    """Rival logits may share a large shift, which rounds coarsely and says nothing."""
+    return logits if logits.shape[-1] == 1 else logits - logits.mean(dim=-1, keepdim=True)

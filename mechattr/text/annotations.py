@@ -7,11 +7,10 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 
 from mechattr.adapters.adapter import Adapter
-from mechattr.core.example import Example, Piece
+from mechattr.core.example import Example, Piece, is_chat
 from mechattr.core.units import group, words
 from mechattr.support.errors import MechattrError
 from mechattr.text import prompts
-from mechattr.text.chats import is_chat
 
 
 def with_spans(example: Example, spans: Mapping[str, Piece] | None) -> Example:

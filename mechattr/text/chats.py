@@ -6,24 +6,19 @@ import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeGuard
+from typing import Any, Literal
 
 import jinja2
 
 from mechattr.core.example import Span
 from mechattr.support.errors import MechattrError
 
-Chat = Sequence[Mapping[str, str]]
 TODAY = "2024-07-26"
 """For a template that asks. It is the date that Llama 3's falls back on."""
 _OUR_OPTIONS = ("today",)
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _Ending = Literal["prompt", "open", "closed"]
 _MARK = "\ue000"  # A private-use character, which no template changes.
-
-
-def is_chat(prompt: object) -> TypeGuard[Chat]:
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
 def render_chat(

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from mechattr.adapters.adapter import Adapter
-from mechattr.core.example import NO_FOIL, Example, Span
+from mechattr.core.example import NO_FOIL, Chat, Example, Span, is_chat
 from mechattr.core.indices import is_mask
 from mechattr.support.errors import MechattrError, QuestionWarning, warn
-from mechattr.text.chats import Chat, is_chat, markers_in, render_chat
+from mechattr.text.chats import markers_in, render_chat
 
 _PLAIN_WORD = re.compile(r"\s*[A-Za-z]+")  # Which no tokenizer normalises beyond its case.
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")

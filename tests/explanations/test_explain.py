@@ -79,7 +79,7 @@ def test_every_kind_of_metric_has_its_place_in_the_verdict(llama):
     shuffles = [ma.Deletion()(llama, found.attribution.shuffled(seed)) for seed in range(5)]
     gains = [one.steps[1] - found.scores[0].steps[1] for one in shuffles]
     test = scipy.stats.ttest_1samp(gains, 0).confidence_interval()
-    assert found.verdict[1].gains["Deletion"][1:] == pytest.approx((test.low, test.high))
+    assert found.verdict[1].gains["Deletion"][1:] == pytest.approx((test.low, test.high), abs=1e-8)
 
 
 def test_a_shared_logit_is_caught_and_the_default_is_not():

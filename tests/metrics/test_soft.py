@@ -6,7 +6,6 @@ import torch
 from torch.testing import assert_close
 
 import mechattr as ma
-from mechattr.metrics.reference import Reference
 from mechattr.metrics.retention import at_retention
 from mechattr.support.seeds import stream
 from tests import tiny
@@ -134,8 +133,6 @@ def test_evaluate_shares_the_clean_and_zero_passes(llama):
     assert [[s.value for s in row] for row in table] == [
         pytest.approx([m(llama, a).value for m in metrics], abs=1e-6) for a in attributions
     ]
-    with pytest.raises(ma.MechattrError, match="another model, example or routing"):
-        metrics[0](llama, attribution, Reference(llama, attribution.example, ma.fixed))
 
 
 def test_the_uniform_control_keeps_pi_everywhere_and_is_flagged(llama):

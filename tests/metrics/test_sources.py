@@ -57,13 +57,20 @@ def test_coverage(llama, values, settings, expected):
     assert ma.Coverage(**settings)(llama, scored(values, earlier=1.0)).value == expected
 
 
+def test_equal_scores_do_not_put_the_first_sentence_first(llama, additive):
+    additive(6, 3, 1)
+    prompt = "".join(SENTENCES[:3])
+    examples = [llama.example(prompt, [answer]) for answer in range(40, 70)]
+    equal = [ma.Attribution(e, torch.zeros(1, len(e.tokens))) for e in examples]
+    assert {ma.TopKDrop(k=1)(llama, one).value for one in equal} == {6, 3, 1}
+
+
 def test_the_worked_rise_and_mas(llama, additive):
     additive(6, 3, 1)
     rise = ma.RISE()(llama, scored((0.6, 0.3, 0.1)))
     assert rise.curve.tolist() == pytest.approx([1, 0.4, 0.1, 0])
     assert rise.value == pytest.approx(1 / 3)
     assert ma.RISE()(llama, scored((9, -2, -3))).value == rise.value
-    assert ma.RISE()(llama, scored((1, 1, 1))).value == rise.value
     assert ma.MAS()(llama, scored((60, 30, 10))).value == pytest.approx(1 / 3)
     assert ma.MAS()(llama, scored((0.9, 0.06, 0.04))).value == pytest.approx(0.45333, abs=1e-5)
     backwards = ma.MAS()(llama, scored((-1, 0, 1)))

@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 import mechattr as ma
-from mechattr.runtime.budget import in_batches
+from mechattr.support.batches import slices
 from tests import tiny
 
 
@@ -73,14 +73,18 @@ def test_batches_shrink_to_the_memory_budget(llama):
 
 
 def test_a_batch_halves_when_memory_runs_out():
-    def run(rows, limit=3):
-        if rows.stop - rows.start > limit:
-            raise torch.OutOfMemoryError
-        return list(range(10))[rows]
+    def batches(room):
+        done = []
+        for attempt in slices(10, 8, ""):
+            with attempt as rows:
+                if rows.stop - rows.start > room:
+                    raise torch.OutOfMemoryError
+                done.append(list(range(10))[rows])
+        return done
 
-    assert list(in_batches(10, 8, run, "")) == [[0, 1], [2, 3], [4, 5], [6, 7], [8, 9]]
+    assert batches(3) == [[0, 1], [2, 3], [4, 5], [6, 7], [8, 9]]
     with pytest.raises(ma.MechattrError, match="does not fit in memory"):
-        list(in_batches(10, 8, lambda rows: run(rows, 0), ""))
+        batches(0)
 
 
 def test_a_hook_that_teacher_forcing_cannot_reproduce_is_refused(llama):
