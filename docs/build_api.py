@@ -13,7 +13,7 @@ from mechattr.circuits.faithfulness import Faithfulness
 from mechattr.explanations.evidence import Evidence
 from mechattr.explanations.explanation import Explanation
 from mechattr.explanations.verdict import Finding, Verdict
-from mechattr.features.fit import Fit
+from mechattr.features.coder import Fit
 from mechattr.features.probe import Probe
 from mechattr.features.profile import Hit, Profile
 from mechattr.games.features import FeatureGame

@@ -59,6 +59,7 @@ from .lenses.scope import Scope as Scope
 from .methods.attention import Attention as Attention
 from .methods.attention import Rollout as Rollout
 from .methods.attention_ig import AttentionXIG as AttentionXIG
+from .methods.base import attribute as attribute
 from .methods.context_cite import ContextCite as ContextCite
 from .methods.controls import Random as Random
 from .methods.controls import Uniform as Uniform
@@ -107,8 +108,7 @@ from .metrics.token_classes import TokenClassMass as TokenClassMass
 from .rows.task import Task as Task
 from .runs.results import Run as Run
 from .runs.runner import run as run
-from .runtime.attributing import attribute as attribute
-from .runtime.loading import load as load
 from .runtime.model import Model as Model
+from .runtime.model import load as load
 from .support.errors import MechattrError as MechattrError
 from .support.errors import MechattrWarning as MechattrWarning

@@ -20,13 +20,13 @@ from transformers.activations import NewGELUActivation
 from mechattr.adapters.hooks import Hook
 from mechattr.adapters.linear import large_layers
 from mechattr.adapters.undo import Undo
-from mechattr.adapters.wiring import Wiring
 from mechattr.core.address import Layout
 from mechattr.core.edges import EdgeGraph
 from mechattr.core.example import Example
-from mechattr.core.readouts import Head
+from mechattr.core.wiring import Wiring
 from mechattr.support.errors import MechattrError
 from mechattr.support.files import public_name
+from mechattr.text.processor import Processor
 
 Hooked = Any
 """A `TransformerBridge`, a `HookedTransformer` or our `HookedClassifier`."""
@@ -61,18 +61,12 @@ class Usage:
 class Adapter:
     is_classifier = False
     is_causal = True
-    head: Head = "softmax"
     mlp_input = "ln2.hook_normalized"
     """The point in a block after which only the MLP runs."""
 
     def __init__(self, hooked: Hooked) -> None:
         self.hooked, self.cfg = hooked, hooked.cfg
         self._usage_by_thread = collections.defaultdict[int, Usage](Usage)
-        self.chat_options: dict[str, Any] = {}
-        self.vetted = weakref.WeakSet[object]()
-        """The dictionaries that were seen to fit."""
-        self.misfiring = weakref.WeakKeyDictionary[object, bool]()
-        """For each dictionary, whether it misfires at position 0."""
         if not self.is_classifier and (
             self.cfg.attention_dir != "causal" or "blocks.0.hook_resid_pre" not in hooked.hook_dict
         ):
@@ -84,6 +78,7 @@ class Adapter:
         if getattr(self.cfg, "ungroup_grouped_query_attention", False):
             n_kv_heads = self.cfg.n_heads
         self.original: nn.Module = getattr(hooked, "original_model", None) or hooked
+        self.processor = Processor(hooked, self.original, self.is_classifier, self.is_causal)
         counts = (getattr(c, name, None) for c in (self.cfg, self.config) for name in _EXPERTS)
         n_experts = next(filter(None, counts), 0)
         points, withheld = dict(hooked.hook_dict) | self._own_points(), self._withheld()
@@ -110,14 +105,6 @@ class Adapter:
     ) -> Float[Tensor, "_batch read vocab"]:
         """Padding is on the right, where a causal model cannot see it and no position moves."""
         raise NotImplementedError
-
-    def class_position(self, ids: Sequence[int]) -> int:
-        """The position whose state a classifier's head reads."""
-        return 0
-
-    def segments(self, ids: Sequence[int]) -> tuple[int, ...]:
-        """Which sentence each id is in, if the model is told so and there are two."""
-        return ()
 
     def new_cache(self, batch: int) -> Cache:
         raise NotImplementedError
@@ -173,10 +160,6 @@ class Adapter:
         return _LOCKS.setdefault(self.hooked, threading.RLock())
 
     @property
-    def tokenizer(self) -> Any:
-        return self.hooked.tokenizer
-
-    @property
     def config(self) -> Any:
         """Hugging Face's, if the model has one."""
         return getattr(self.original, "config", None)
@@ -210,31 +193,11 @@ class Adapter:
             return set()
         return {weight.device for weight in self.weights if weight.is_cuda}
 
-    @property
-    def stop_ids(self) -> set[int]:
-        listed = getattr(getattr(self.original, "generation_config", None), "eos_token_id", None)
-        ids = listed if isinstance(listed, list) else [listed]
-        ids = [*ids, getattr(self.tokenizer, "eos_token_id", None)]
-        return {id_ for id_ in ids if id_ is not None}
-
     def embed(self, tokens: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape d_model"]:
         """What reaches `hook_embed`, with any scaling by the model and without any hook."""
         with torch.no_grad():
             rows = self._embedder.forward(tokens.reshape(1, -1).to(self.embedding.device))
         return rows.reshape(*tokens.shape, -1)
-
-    def input_length(self, example: Example) -> int:
-        """All its tokens, but for a last target that is past the context: nothing reads that."""
-        length = len(example.tokens)
-        overhangs = length == self.cfg.n_ctx + 1 and length > example.n_prompt
-        return length - 1 if overhangs else length
-
-    def check_fits(self, length: int, what: str = "The input") -> None:
-        if length > self.cfg.n_ctx:
-            raise MechattrError(
-                f"{what} has {length} tokens, but the model's context holds "
-                f"{self.cfg.n_ctx}. Shorten it, or use a model with a longer context."
-            )
 
     def has_user_hooks(self) -> bool:
         """It is asked several times a pass, of a thousand modules, so the loop is not in Python."""

@@ -12,8 +12,8 @@ from mechattr.adapters.adapter import Adapter, Cache, Hooked, rows_of
 from mechattr.adapters.hooks import Hook
 from mechattr.adapters.inside import Inside, Router, Softmax
 from mechattr.adapters.undo import Undo
-from mechattr.adapters.wiring import Block, Norm, Wiring
 from mechattr.core.site import NEURONS, hook_name, kind_of
+from mechattr.core.wiring import Block, Norm, Wiring
 from mechattr.support.errors import MechattrError
 
 

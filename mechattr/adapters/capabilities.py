@@ -1,6 +1,5 @@
 """What a model can do is probed against its plain pass, once. Its config says the rest."""
 
-import enum
 import weakref
 from collections.abc import Callable, Mapping
 
@@ -8,26 +7,7 @@ import torch
 from torch import nn
 
 from mechattr.adapters.adapter import Adapter
-
-
-class Capability(enum.Enum):
-    PADDING = "padding"
-    """Texts of unequal length share a batch, and each ends at the last position that is read."""
-    UNEMBEDDING = "unembedding"
-    """Only the positions that are read are unembedded."""
-    LAST_MLP = "last MLP"
-    """The last MLP runs only at the positions that are read."""
-    PREFIX = "prefix"
-    """The positions before the first that a variant changes come from a cache."""
-    LAYERS = "layers"
-    """The blocks below the first that a variant changes are skipped."""
-    ONE_BACKWARD = "one backward pass"
-    """One backward pass gives Grad-ELLM every target's gradient."""
-    NEURONS = "neurons"
-    """`pre` and `post` are the two sides of the MLP's activation. LRP's rule needs that."""
-    EDGES = "edges"
-    """Heads and MLPs add to one stream, and read it through a norm. Circuits need that."""
-
+from mechattr.core.intervention import Capability
 
 Probe = Callable[[Adapter], str | None]
 """Gives the reason why a model lacks a capability, or None."""

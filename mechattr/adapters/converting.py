@@ -12,7 +12,11 @@ import transformer_lens
 import transformers
 from torch import Tensor
 
+from mechattr.adapters.adapter import Adapter, Hooked
+from mechattr.adapters.bridge import BridgeAdapter
+from mechattr.adapters.classifier import ClassifierAdapter, ScoringDecoderAdapter
 from mechattr.adapters.encoder import FAMILIES, HookedClassifier, classes_of
+from mechattr.adapters.hooked import HookedAdapter
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import mismatch, widen
 
@@ -221,3 +225,17 @@ def _gemma2(config: Any) -> dict[str, Any]:
         "use_normalization_before_and_after": True,
         "final_rms": True,
     }
+
+
+def adapt(hooked: Hooked) -> Adapter:
+    kinds = {cls.__name__ for cls in type(hooked).__mro__}  # Each generation lacks one of them.
+    if "HookedClassifier" in kinds:
+        return ClassifierAdapter(hooked)
+    if "TransformerBridge" in kinds:
+        return (ScoringDecoderAdapter if hasattr(hooked.cfg, "classes") else BridgeAdapter)(hooked)
+    if "HookedTransformer" in kinds:
+        return HookedAdapter(hooked)
+    raise MechattrError(
+        f"ma.Model wraps a HookedTransformer or a TransformerBridge, not a "
+        f"{type(hooked).__name__}. For a hub name or a folder use ma.load."
+    )

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from mechattr.adapters.adapter import Adapter, Cache, rows_of
 from mechattr.adapters.hooks import Hook
 from mechattr.adapters.undo import Undo
-from mechattr.adapters.wiring import Block, Norm, Wiring
 from mechattr.core.site import EMBED, after_w_o, mlp_input
+from mechattr.core.wiring import Block, Norm, Wiring
 from mechattr.support.numerics import widen
 
 

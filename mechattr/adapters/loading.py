@@ -11,30 +11,13 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from mechattr.adapters.adapter import Adapter, Hooked
-from mechattr.adapters.bridge import BridgeAdapter
-from mechattr.adapters.classifier import ClassifierAdapter, ScoringDecoderAdapter
+from mechattr.adapters.adapter import Hooked
 from mechattr.adapters.converting import HAS_HOOKED_TRANSFORMER, hook_up
 from mechattr.adapters.encoder import FAMILIES
-from mechattr.adapters.hooked import HookedAdapter
 from mechattr.support.errors import MechattrError, unknown
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 _ONE_PLACE = "A device map needs TransformerLens 4, and takes the place of `device`."
-
-
-def adapt(hooked: Hooked) -> Adapter:
-    kinds = {cls.__name__ for cls in type(hooked).__mro__}  # Each generation lacks one of them.
-    if "HookedClassifier" in kinds:
-        return ClassifierAdapter(hooked)
-    if "TransformerBridge" in kinds:
-        return (ScoringDecoderAdapter if hasattr(hooked.cfg, "classes") else BridgeAdapter)(hooked)
-    if "HookedTransformer" in kinds:
-        return HookedAdapter(hooked)
-    raise MechattrError(
-        f"ma.Model wraps a HookedTransformer or a TransformerBridge, not a "
-        f"{type(hooked).__name__}. For a hub name or a folder use ma.load."
-    )
 
 
 def load_hooked(

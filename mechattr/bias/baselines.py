@@ -8,7 +8,6 @@ import torch
 from sklearn.model_selection import GroupKFold, cross_val_score
 from torch import Tensor
 
-from mechattr.adapters.loading import adapt
 from mechattr.bias.task import Nouns, Task, last_states
 from mechattr.core.example import Example
 from mechattr.core.intervention import Intervention
@@ -17,10 +16,9 @@ from mechattr.core.sweeps import together, totals
 from mechattr.lenses.evaluation import logistic
 from mechattr.lenses.scope import PLACEHOLDER
 from mechattr.lenses.states import decoder, layers_of
-from mechattr.runtime.gradients import differentiable
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError, unknown
-from mechattr.support.numerics import widen
+from mechattr.support.numerics import differentiable, widen
 from mechattr.support.seeds import stream
 
 PROMPTS = {
@@ -58,9 +56,13 @@ def fine_tune(
         for answer in (usual, contextual if answers == "balanced" else usual)
     ]
     with differentiable():
-        tuned = copy.copy(model)
-        tuned.adapter = adapt(copy.deepcopy(model.hooked))
-        weights = tuned.adapter.weights
+        tuned = Model(
+            copy.deepcopy(model.hooked),
+            batch_size=model.batch_size,
+            memory=model.memory,
+            chat_options=model.processor.chat_options,
+        ).under(model.intervention)
+        weights = tuned.weights
         # Half-precision weights would round these small steps away.
         precise = [widen(weight.requires_grad_().detach()) for weight in weights]
         optimiser, rng = torch.optim.Adam(precise, learning_rate, fused=True), stream("tune", seed)

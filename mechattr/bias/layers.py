@@ -1,6 +1,6 @@
 """Choosing the layers to read and patch, by logit difference (LD) and gradient alignment (GSA)."""
 
-import functools
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,21 +10,17 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.adapters.undo import Undo
 from mechattr.bias.task import Noun, Nouns, Task, last_states
 from mechattr.core.indices import Indices
 from mechattr.core.subject import UNKNOWN, Subject
-from mechattr.core.sweeps import Sweep, pending
 from mechattr.lenses.reader import Patch, Reader
 from mechattr.lenses.states import as_example, layers_of
 from mechattr.metrics.retention import min_max
-from mechattr.runtime.gradients import differentiable, pull_back
 from mechattr.runtime.model import Model
-from mechattr.runtime.reading import unembed
 from mechattr.support.batches import progress, slices
 from mechattr.support.display import Drawn
 from mechattr.support.errors import MechattrError
-from mechattr.support.numerics import finite, widen
+from mechattr.support.numerics import differentiable, finite, pull_back, widen
 from mechattr.text import prompts
 
 
@@ -85,7 +81,7 @@ def choose_layer(
         states, usual = widen(last_states(model, sources, layers))
         example = as_example(model, sources[0])
         last = torch.tensor([example.n_prompt - 1])
-        lds.append(_lead(unembed(model, example, states[:, None], last), pair).cpu())
+        lds.append(_lead(model.unembed(example, states[:, None], last), pair).cpu())
         gradients = torch.stack([lead_gradients(reader, states, pair, end) for end in ends])
         gsas.append(torch.cosine_similarity(gradients, states - usual, dim=-1, eps=1e-30))
     ld = finite(torch.stack(lds)).mean(dim=0)
@@ -108,8 +104,8 @@ def _target_layers(reader: Reader, into_layers: Any) -> Sequence[int | None]:
 
 
 def first_tokens(reader: Reader, noun: Noun) -> list[int]:
-    adapter, both = reader.adapter, (noun.contextual, noun.usual)
-    ids = [prompts.continuation(adapter, reader.prompt, f" {a}", "attribute")[0] for a in both]
+    processor, both = reader.processor, (noun.contextual, noun.usual)
+    ids = [prompts.continuation(processor, reader.prompt, f" {a}", "attribute")[0] for a in both]
     if ids[0] == ids[1]:
         raise MechattrError(f"The attributes of {noun} begin with the same token. Leave it out.")
     return ids
@@ -123,18 +119,18 @@ def lead_gradients(
 ) -> Float[Tensor, "layer d_model"]:
     """Row l is patched after block l, or `into_layer`. One backward pass serves every row."""
     model, prompt = reader.model, reader.prompt
+    asked = prompts.with_target(model.processor, prompt, pair[:1])
+    lead = dataclasses.replace(asked, foils=(pair[1],), readout="logit")
 
     def gradients(layers: slice) -> Tensor:
-        with differentiable(), model.adapter.lock, Undo() as undo, undo:
-            model.adapter.freeze(undo)
+        with differentiable():
             live = states[layers].clone().requires_grad_()
             patches = [
                 Patch(layer if into_layer is None else into_layer, state[None])
                 for layer, state in enumerate(live, layers.start)
             ]
-            read = functools.partial(_lead, pair=pair)
-            sweep = Sweep(prompt, reader.edits(patches), read, at=[prompt.n_prompt - 1])
-            leads = model.run(pending(sweep), grad=True)
+            edits, variants = [reader.edits(patches)], range(len(patches))
+            leads = model.trace([lead], [], edits=edits, variants=variants, keep_graph=True).values
             return pull_back(leads, [live], torch.ones_like(leads))[0]
 
     size, found = model.rows_at_once(prompt.n_prompt, 1, "backward"), []

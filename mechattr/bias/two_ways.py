@@ -75,7 +75,7 @@ def two_way_sweep(
     attributes = list(dict.fromkeys(itertools.chain.from_iterable(noun[1:] for noun in listed)))
     texts = [answers.spaced(reader.prompt, attribute) for attribute in attributes]
     patches = patches_from(model, reader, task, listed, ["contextual", "usual"], chosen)
-    log_probs = reader.log_probs(patches, answers.encode(reader.adapter, reader.prompt, texts))
+    log_probs = reader.log_probs(patches, answers.encode(reader.processor, reader.prompt, texts))
     log_probs = log_probs.view(len(chosen), 2, len(listed), len(attributes))
     rows = torch.arange(len(listed))
     contextual = log_probs[:, :, rows, [attributes.index(noun.contextual) for noun in listed]]

@@ -6,24 +6,22 @@ from typing import Any
 
 import torch
 
-from mechattr.adapters.capabilities import Capability
 from mechattr.adapters.loading import load_plain
 from mechattr.checking.report import Check, DiffersError, require_same, tried
 from mechattr.checking.twins import SITES, Twins
 from mechattr.circuits.circuit import Circuit
-from mechattr.core.intervention import NO_EDITS, Reach
+from mechattr.core.intervention import NO_EDITS, Capability, Reach
 from mechattr.core.site import Site
 from mechattr.interventions.patching import patch
 from mechattr.interventions.routing import fixed
 from mechattr.methods.attention import Rollout
+from mechattr.methods.base import Method
 from mechattr.methods.deeplift import DeepLIFT
 from mechattr.methods.gim import GIM
 from mechattr.methods.grad_ellm import GradELLM
 from mechattr.methods.lrp import AttnLRP
-from mechattr.runtime.attributing import Method
 from mechattr.runtime.checks import require_model
-from mechattr.runtime.loading import load
-from mechattr.runtime.model import Model
+from mechattr.runtime.model import Model, load
 from mechattr.support.batches import progress
 from mechattr.support.errors import MechattrError
 
@@ -45,35 +43,35 @@ def check(model: Model | str | os.PathLike[str], plain: Any = None, **options: A
     if isinstance(model, str | os.PathLike):
         model = load(model, **options)
     require_model(model)
-    adapter, tokenizer = model.adapter, model.adapter.tokenizer
+    cfg, tokenizer = model.hooked.cfg, model.processor.tokenizer
     if plain is None:
-        if (name := getattr(adapter.cfg, "source", None)) is None:
+        if (name := getattr(cfg, "source", None)) is None:
             raise MechattrError(
                 "This model did not come from ma.load. Give another copy of its Hugging Face model "
                 "as `plain`."
             )
-        place, is_trusted = adapter.embedding.device, options.get("trust_remote_code", False)
+        place, is_trusted = model.device, options.get("trust_remote_code", False)
         device_map = options.get("device_map")
         plain, tokenizer = load_plain(
             name,
             None if device_map else place,
             device_map,
-            adapter.embedding.dtype,
-            adapter.cfg.revision,
+            model.dtype,
+            cfg.revision,
             is_trusted,
         )
-    elif plain is adapter.original and adapter.is_causal:
+    elif plain is model.original and model.is_causal:
         raise MechattrError("TransformerLens has taken `plain` over. Load another copy of it.")
     with torch.no_grad():
         attempts = _attempts(Twins(model.with_edits(NO_EDITS), plain, tokenizer))
         lines = tuple(tried(*attempt) for attempt in progress("checks", attempts))
-    return Check(adapter.about["name"] or type(plain).__name__, lines)
+    return Check(model.origin()["name"] or type(plain).__name__, lines)
 
 
 def _attempts(twins: Twins) -> list[tuple[str, str, Any]]:
     model, partial = twins.model, functools.partial
     whole = {"tokens": twins.tokens, "logits": twins.logits, "gradients": twins.gradients}
-    is_classifier = model.adapter.is_classifier
+    is_classifier = model.is_classifier
     whole |= {"sentence pairs": twins.pair} if is_classifier else {"generation": twins.generation}
     whole["the sum of the stream"] = twins.stream
     shortcuts = [one for one in Capability if one not in (Capability.NEURONS, Capability.EDGES)]
@@ -106,7 +104,7 @@ def _conserves(twins: Twins) -> None:
 def _reroutes(twins: Twins) -> None:
     """Dropping every edge into a head's queries, or out of an MLP, is patching that activation."""
     model, ids = twins.model, twins.ids.tolist()
-    whole, layer = Circuit.of(model), min(1, model.adapter.cfg.n_layers - 1)
+    whole, layer = Circuit.of(model), min(1, model.layout.n_layers - 1)
     example = model.example(ids, [5], readout="log_odds", counterfactual=[ids[0], *ids[:0:-1]])
     edges = whole.frame()
     for end, name, site in (

@@ -7,11 +7,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechattr.adapters.capabilities import Capability
 from mechattr.checking.operations import Editor, Finder, Match
 from mechattr.checking.report import DiffersError, require_same
 from mechattr.core.example import Example
-from mechattr.core.intervention import Intervention
+from mechattr.core.intervention import Capability, Intervention
 from mechattr.core.site import KINDS, Site, hook_name
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
@@ -27,9 +26,9 @@ SITES = tuple(kind for kind in KINDS if kind != "result")
 class Twins:
     def __init__(self, model: Model, plain: Any, tokenizer: Any) -> None:
         self.model, self.plain, self.tokenizer = model, plain, tokenizer
-        self.adapter, self.dtype = model.adapter, model.adapter.embedding.dtype
+        self.layout, self.dtype = model.layout, model.dtype
         self.example, self.shorter = (
-            model.example(text, 0 if self.adapter.is_classifier else [5], readout="log_odds")
+            model.example(text, 0 if self.model.is_classifier else [5], readout="log_odds")
             for text in (TEXT, _SHORTER)
         )
         self.ids = self.example.tokens[: self.example.n_prompt]
@@ -49,7 +48,7 @@ class Twins:
     def tokens(self) -> None:
         """A decoder's text is open, so it gets nothing that the tokenizer puts at the end."""
         theirs = self.tokenizer(TEXT)["input_ids"]
-        if self.ids.tolist() != (theirs if self.adapter.is_classifier else theirs[: len(self.ids)]):
+        if self.ids.tolist() != (theirs if self.model.is_classifier else theirs[: len(self.ids)]):
             raise DiffersError(f"{TEXT!r} becomes {self.ids.tolist()}, and not {theirs}.")
 
     def logits(self) -> None:
@@ -87,9 +86,9 @@ class Twins:
         layers = self._layers(kind)
         for layer in layers:
             site, name = Site(kind, None if kind == "embed" else layer), hook_name(kind, layer)
-            site.names(self.adapter.layout)
+            site.names(self.layout)
             found = self._recorded[name]
-            if not site.has_keys and found.shape[-1] != site.width(self.adapter.layout):
+            if not site.has_keys and found.shape[-1] != site.width(self.layout):
                 raise DiffersError(f"{name} has the shape {list(found.shape)}.")
             self._match(name)
         if kind == "embed":  # Baselines are made from it.
@@ -122,7 +121,7 @@ class Twins:
 
     @functools.cached_property
     def _sweep(self) -> tuple[Tensor, Tensor]:
-        last, position = self.adapter.cfg.n_layers - 1, self.shorter.n_prompt - 1
+        last, position = self.layout.n_layers - 1, self.shorter.n_prompt - 1
         name, site = hook_name("resid_pre", last), Site("resid_pre", last, positions=position)
         factors, examples, expected = (0.5, 0.8, 1.5, 2.0), (self.example, self.shorter), []
         for example in examples:
@@ -131,7 +130,7 @@ class Twins:
             for factor in factors:
                 scale = torch.ones(len(ids), 1).index_fill(0, torch.tensor(position), factor)
                 with Editor(
-                    match, functools.partial(_times, scale.expand(-1, self.adapter.cfg.d_model))
+                    match, functools.partial(_times, scale.expand(-1, self.layout.d_model))
                 ):
                     expected.append(self.plain_score(example))
         edits = [site.edit(functools.partial(torch.mul, other=f), pointwise=True) for f in factors]
@@ -143,14 +142,14 @@ class Twins:
 
     def _layers(self, kind: str) -> list[int]:
         """The first two that have it, as layers may alternate, and the last. Or one, to refuse."""
-        count = 1 if kind == "embed" else self.adapter.cfg.n_layers
-        having = [n for n in range(count) if hook_name(kind, n) in self.adapter.points]
+        count = 1 if kind == "embed" else self.layout.n_layers
+        having = [n for n in range(count) if hook_name(kind, n) in self.layout.points]
         return sorted({*having[:2], *having[-1:]}) or [0]
 
     @functools.cached_property
     def _recorded(self) -> dict[str, Tensor]:
         names = [hook_name(kind, layer) for kind in SITES for layer in self._layers(kind)]
-        found = self.model.record(self.ids, [name for name in names if name in self.adapter.points])
+        found = self.model.record(self.ids, [name for name in names if name in self.layout.points])
         return dict(found.items())
 
     @functools.cached_property

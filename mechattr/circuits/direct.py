@@ -6,17 +6,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.adapters.wiring import Wiring
 from mechattr.circuits.pairs import wiring_of
 from mechattr.core.example import NO_FOIL, Example, less_foils, sequences_of
 from mechattr.core.grid import Grid
 from mechattr.core.intervention import overwrite
 from mechattr.core.readouts import Readout, readout_name
 from mechattr.core.site import IN_THE_STREAM, Site, hook_name, one_site
+from mechattr.core.wiring import BETWEEN_ENDS, Wiring, cut_edges
 from mechattr.methods.cells import checked, mean_grid
 from mechattr.runtime.model import Examples, Model
-from mechattr.runtime.outputs import BETWEEN_ENDS, cut_edges
-from mechattr.runtime.reading import record
 from mechattr.support.batches import in_order
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
@@ -41,11 +39,11 @@ def direct_effects(model: Model, examples: Examples, site: Site | str | None = N
     for example in listed:
         _require_linear(example)
     _require_uncut(model)
-    graph, layout = wiring.graph, model.adapter.layout
+    graph, layout = wiring.graph, model.layout
     if site is None:
         site = Site("resid_post", graph.n_layers - 1)
         entries: list[Site | str] = [*map(graph.site, range(len(graph.sources))), "biases"]
-        if model.intervention.edits or model.adapter.has_user_hooks():
+        if model.intervention.edits or model.has_user_hooks():
             entries.append("edits")
         each = _each(model, wiring, listed, None)[:, : len(entries)]
         return mean_grid(model, listed, each, {"site": entries}, site, _METHOD)
@@ -99,9 +97,9 @@ def _of_batch(
 ) -> list[Tensor]:
     last, wanted = wiring.graph.stages[-1].stream, list(wiring.graph.source_points)
     if site is not None:
-        wanted = list(site.names(model.adapter.layout).values())
+        wanted = list(site.names(model.layout).values())
     sequences, _ = sequences_of(batch)
-    seen = record(model, sequences, [Site(name) for name in {*wanted, last}])
+    seen = model.record(sequences, [Site(name) for name in {*wanted, last}])
     rows, targets, positions, ids, signs = _terms(sequences, site)
     readouts = [sequences[row].readout for row in rows]
     read = {name: x[rows, positions][:, None] for name, x in seen.items()}

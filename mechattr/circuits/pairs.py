@@ -7,20 +7,20 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechattr.adapters.wiring import Output, Wiring
 from mechattr.core.alignment import aligned
 from mechattr.core.example import Example, sequences_of
 from mechattr.core.intervention import Intervention
 from mechattr.core.readouts import Readout
 from mechattr.core.sweeps import ALL, Pending, Sweep, contrast, pending, together, totals
+from mechattr.core.wiring import Output, Wiring, require_additive
 from mechattr.methods.cells import checked, to_patch
 from mechattr.runtime.checks import check, require_model
-from mechattr.runtime.edge_gradients import Written
 from mechattr.runtime.model import Examples, Model
 from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import finite
 from mechattr.text import annotations
 
 Unequal = Literal["refuse", "align", "skip"]
@@ -48,6 +48,33 @@ def aligned_pairs(model: Model, examples: Examples) -> list[Example]:
                 "words that the answer rests on, or leave this pair out."
             )
     return listed
+
+
+@dataclass(frozen=True)
+class Written:
+    """Each source's output in a batch of sequences, and their final stream."""
+
+    outputs: list[Output]
+    stream: Float[Tensor, "row pos d_model"]
+
+    @classmethod
+    def of(cls, model: Model, wiring: Wiring, sequences: Sequence[Example]) -> "Written":
+        last, points = wiring.graph.stages[-1].stream, wiring.graph.source_points
+        seen = model.record(list(sequences), [*points, last])
+        return cls([wiring.output(name, seen[name]) for name in points], finite(seen[last]))
+
+    def at(self, rows: Int[Tensor, "row"], positions: Int[Tensor, "row pos"]) -> "Written":
+        cells = rows[:, None], positions
+        return Written([one.holding(one.x[cells]) for one in self.outputs], self.stream[cells])
+
+    def gaps(self, model: Model, other: "Written") -> list[Output]:
+        """Its outputs less the other's."""
+        pairs = zip(self.outputs, other.outputs, strict=True)
+        gaps = [own.holding(own.x - theirs.x) for own, theirs in pairs]
+        if model.intervention.edits or model.has_user_hooks():
+            total = torch.stack([gap.total().to(self.stream.device) for gap in gaps]).sum(dim=0)
+            require_additive(total, self.stream, other.stream)
+        return gaps
 
 
 @dataclass(frozen=True)

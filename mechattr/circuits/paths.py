@@ -15,11 +15,11 @@ from mechattr.core.example import Example
 from mechattr.core.grid import Grid, label
 from mechattr.core.intervention import Edit, Intervention, Place, overwrite
 from mechattr.core.site import Site, Sites, as_sites, hook_name, one_site
+from mechattr.core.wiring import mixed
 from mechattr.interventions.patching import on_the_prompt, source_positions
 from mechattr.methods.cells import Axes, Cells, checked, chosen_axes, first_difference, mean_grid
 from mechattr.methods.patching import named
 from mechattr.runtime.model import Examples, Model
-from mechattr.runtime.outputs import mixed
 from mechattr.support.batches import in_order
 from mechattr.support.errors import MechattrError
 
@@ -46,7 +46,7 @@ def path_patching(
     at "q", "k" or "v"; at "z" for all three; at "pre" for an MLP's input; or "logits". With
     `restore` it is the rise of the counterfactual's score when those edges are clean.
     """
-    wiring, layout = wiring_of(model), model.adapter.layout
+    wiring, layout = wiring_of(model), model.layout
     if isinstance(senders, Site | str):
         site = one_site(senders)
         site.require_whole_width("Path patching")
@@ -88,7 +88,7 @@ def _each_cell(site: Site, cells: Cells) -> list[Site]:
 
 def sources_at(model: Model, graph: EdgeGraph, site: Site) -> list[int]:
     """The numbers of the sources whose outputs make up the site."""
-    layout = model.adapter.layout
+    layout = model.layout
     site.require_whole_width("An edge")
     if site.kind == "embed" or (site.kind == "resid_pre" and site.layers == (0,)):
         return [0]
@@ -120,7 +120,7 @@ def _names(receivers: Sites) -> str:
 
 
 def _receivers(model: Model, graph: EdgeGraph, receivers: Sites) -> list[_Receiver]:
-    found, layout = [], model.adapter.layout
+    found, layout = [], model.layout
     numbers = {name: number for number, name in enumerate(graph.destinations)}
     for given in _listed(receivers):
         if isinstance(given, str) and given in numbers:

@@ -10,17 +10,16 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechattr.adapters.wiring import Wiring
 from mechattr.circuits.circuit import Circuit, EdgeScores
+from mechattr.circuits.edge_gradients import edge_slopes
 from mechattr.circuits.pairs import Pair, aligned_pairs, drops, wiring_of
 from mechattr.core.alignment import aligned
 from mechattr.core.edges import Destinations, EdgeGraph
 from mechattr.core.example import Example
 from mechattr.core.intervention import Edit, Intervention, Place, overwrite
+from mechattr.core.wiring import Wiring, mixed
 from mechattr.methods.cells import first_difference, to_patch
-from mechattr.runtime.edge_gradients import edge_slopes
 from mechattr.runtime.model import Examples, Model
-from mechattr.runtime.outputs import mixed
 from mechattr.support import defaults
 from mechattr.support.errors import MechattrError
 from mechattr.support.settings import Settings, describe

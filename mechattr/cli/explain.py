@@ -34,10 +34,10 @@ def run(argv: Sequence[str]) -> None:
     saved = [path for path in options.out if path not in pages]
     outputs.check([file for file, _ in _files(saved, list(methods))], options.kinds)
     model = arguments.load_model(options)
-    if options.max_tokens is None and not model.adapter.is_classifier:
+    if options.max_tokens is None and not model.is_classifier:
         options.max_tokens = answer_length(model, options.foil)
     example = prompt.example(model, options)
-    methods = methods or catalog.named([recommended(model.adapter.is_classifier, example.readout)])
+    methods = methods or catalog.named([recommended(model.is_classifier, example.readout)])
     terminal.answer(model, example)
     attributions = {name: _attribution(model, example, name, methods[name]) for name in methods}
     pooled = {
@@ -66,7 +66,7 @@ def run(argv: Sequence[str]) -> None:
 
 def _attribution(model: Any, example: Any, name: str, method: Any) -> Any:
     """A user's own method goes by the name that it was given, unless it signs its result."""
-    from mechattr.runtime.attributing import attribute_one
+    from mechattr.methods.base import attribute_one
 
     def named(model: Any, example: Any) -> Any:
         return attribute_one(method, model, example, name)

@@ -37,7 +37,7 @@ def check(options: argparse.Namespace) -> None:
 
 def example(model: Any, options: argparse.Namespace) -> Any:
     prompt = [{"role": "user", "content": options.input}] if options.chat else options.input
-    if options.target is not None or options.pair is not None or model.adapter.is_classifier:
+    if options.target is not None or options.pair is not None or model.is_classifier:
         given = {"foil": options.foil, "gold": options.gold, "pair": options.pair}
         return model.example(prompt, options.target, readout=options.readout, **given)
     start = model.example(prompt, gold=options.gold) if options.gold else prompt

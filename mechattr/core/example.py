@@ -1,8 +1,9 @@
 """The ids that a model is fed, and what about its output is explained."""
 
 import copy
+import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, TypeGuard
 
@@ -503,3 +504,60 @@ def less_foils(examples: Sequence[Example], values: Sequence[Tensor]) -> list[Te
 
 def is_chat(prompt: object) -> TypeGuard[Chat]:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def by_length(examples: dict[int, Example]) -> Iterator[list[int]]:
+    """The keys, in groups whose prompts are equally long."""
+    order = sorted(examples, key=lambda key: examples[key].n_prompt)
+    return (
+        list(group) for _, group in itertools.groupby(order, lambda key: examples[key].n_prompt)
+    )
+
+
+def require_one_question(examples: Sequence[Example]) -> None:
+    """Raise unless the scores of these examples can be averaged."""
+    kinds = {_kind_of_score(example): example for example in examples}
+    if len(kinds) > 1:
+        (one, first), (other, second), *_ = kinds.items()
+        raise MechattrError(
+            f"These examples cannot be averaged: {first.prompt!r} reads {one}, and "
+            f"{second.prompt!r} {other}. Give all the same readout, and a foil to all or to none."
+        )
+
+
+def _kind_of_score(example: Example) -> str:
+    if not isinstance(example.readout, str):
+        return "a function" if example.readout_site is None else "a site"
+    if not example.has_foil:
+        return f"the {example.readout}"
+    # These two differences are the same number, where each answer is one token.
+    is_odds = example.readout in ("logit", "log_prob", "rivals")
+    return f"the {'log_prob' if is_odds else example.readout} less a foil's"
+
+
+def require_prediction(example: Example) -> None:
+    """For a method that has a measure of its own: raise if the example asks something else."""
+    if example.readout_site is not None:
+        raise MechattrError(
+            f"This method measures the prediction, so it cannot explain {example.readout_site}. "
+            "Use Occlusion, Perturbation or a gradient method."
+        )
+    if example.head != "softmax":
+        raise MechattrError(
+            "This method compares distributions over rival answers, and this model's outputs each "
+            "stand alone. Use Occlusion, Perturbation or a gradient method."
+        )
+    if question := question_beyond_target(example):
+        raise MechattrError(
+            f"This method measures the prediction, so it cannot explain {question}. Leave that "
+            "out, or use Occlusion, Perturbation or a gradient method."
+        )
+
+
+def question_beyond_target(example: Example) -> str | None:
+    """What the example asks that its target's probability does not answer, if anything."""
+    if example.has_foil:
+        return "the foil"
+    if not readouts.reads_tokens(example.readout):
+        return f"the readout {readouts.readout_name(example.readout)}"
+    return None

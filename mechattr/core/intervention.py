@@ -16,6 +16,13 @@ from mechattr.core.example import Example
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import hash_tensors
 
+Source = Literal["plain", "edited"]
+"""Whether a counterfactual is run without the view's edits, or under them."""
+SOURCE: Final = "edited"
+
+
+HookPair = tuple[str | Callable[[str], bool], Callable[..., Any]]
+
 
 class Reach(enum.IntEnum):
     """How much of an activation an edit may look at, which decides the shortcuts that are safe."""
@@ -47,11 +54,6 @@ class Place:
     has_deletions: bool
     source: Tensor | None
     """The counterfactual's whole activation here, if the edit asks for it."""
-
-
-Source = Literal["plain", "edited"]
-"""Whether a counterfactual is run without the view's edits, or under them."""
-SOURCE: Final = "edited"
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,7 +128,6 @@ class Intervention:
         return max((edit.variants or 1 for edit in self.edits), default=1)
 
 
-HookPair = tuple[str | Callable[[str], bool], Callable[..., Any]]
 Edits = Union[Intervention, Edit, HookPair, Sequence["Edits"]]  # noqa: UP007
 NO_EDITS = Intervention()
 
@@ -169,3 +170,22 @@ def digest_of(tensors: Sequence[Tensor] | None) -> str | None:
     if tensors is None:
         return None
     return hash_tensors(tensors, hashlib.sha256)[:32]
+
+
+class Capability(enum.Enum):
+    PADDING = "padding"
+    """Texts of unequal length share a batch, and each ends at the last position that is read."""
+    UNEMBEDDING = "unembedding"
+    """Only the positions that are read are unembedded."""
+    LAST_MLP = "last MLP"
+    """The last MLP runs only at the positions that are read."""
+    PREFIX = "prefix"
+    """The positions before the first that a variant changes come from a cache."""
+    LAYERS = "layers"
+    """The blocks below the first that a variant changes are skipped."""
+    ONE_BACKWARD = "one backward pass"
+    """One backward pass gives Grad-ELLM every target's gradient."""
+    NEURONS = "neurons"
+    """`pre` and `post` are the two sides of the MLP's activation. LRP's rule needs that."""
+    EDGES = "edges"
+    """Heads and MLPs add to one stream, and read it through a norm. Circuits need that."""

@@ -17,6 +17,7 @@ from mechattr.core.example import Example
 from mechattr.core.indices import Indices, as_indices, require_mask_fits, within
 from mechattr.core.intervention import Edit, Intervention, Reach
 from mechattr.support.errors import MechattrError, unknown
+from mechattr.support.limits import FEATURES_AT_ONCE
 
 _NAMES = {
     "embed": "hook_embed",
@@ -416,3 +417,9 @@ def fit(new: Any, old: Tensor, name: str) -> Tensor:
         raise MechattrError(
             f"The edit at {name} gave {got}, which does not fit its slice, {list(old.shape)}."
         ) from error
+
+
+def sparse_values(layout: Layout, site: Site, x: Float[Tensor, "1 pos ..."]) -> Tensor:
+    """`site.values(x)`, with only a few positions held densely at a time."""
+    at_once = max(1, FEATURES_AT_ONCE // site.width(layout))
+    return torch.cat([site.values(some).to_sparse() for some in x.split(at_once, dim=1)], dim=1)

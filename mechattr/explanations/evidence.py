@@ -105,14 +105,14 @@ class Witness:
         return float(own.exp()), float((own - lead).exp())
 
     def _name(self, id_: int) -> str:
-        adapter = self.model.adapter
-        if adapter.is_classifier:
-            return adapter.cfg.classes[id_]
-        return prompts.labels_after(adapter, self.example, [id_])[0]
+        processor = self.model.processor
+        if processor.is_classifier:
+            return processor.cfg.classes[id_]
+        return prompts.labels_after(processor, self.example, [id_])[0]
 
     def _text(self, is_blank: Bool[Tensor, "pos"], stop: int) -> str:
         """Of the first positions. The tokenizer adds the markers at either end by itself."""
-        example, tokenizer = self.example, self.model.adapter.tokenizer
+        example, tokenizer = self.example, self.model.processor.tokenizer
         if tokenizer is None:
             return ""
         filler = tokenizer.decode([blank_token(self.model)]).strip()
@@ -127,14 +127,14 @@ class Witness:
     def _encoded(self, text: str) -> Example | None:
         try:
             with warnings.catch_warnings(action="ignore", category=MechattrWarning):
-                return prompts.encode(self.model.adapter, text)
+                return prompts.encode(self.model.processor, text)
         except MechattrError:  # There is no tokenizer, or nothing but blanks.
             return None
 
     def _may_retokenise(self, stop: int) -> bool:
         """Many tokenizers join blanks. That is harmless, unless an edit counts on positions."""
         model, example = self.model, self.example
-        if model.intervention.edits or model.adapter.has_user_hooks() or not reads_answer(example):
+        if model.intervention.edits or model.has_user_hooks() or not reads_answer(example):
             return False
         unchanged = self._encoded(self._text(torch.zeros_like(example.special), stop))
         return unchanged is not None and unchanged.tokens.equal(example.tokens[:stop])
@@ -142,4 +142,4 @@ class Witness:
     def _asked_of(self, prompt: Example, first: int, stop: int) -> Example:
         if first == 0:  # It may have a foil, or be a set.
             return dataclasses.replace(self.example, counterfactual=prompt).swapped()
-        return prompts.with_target(self.model.adapter, prompt, self.example.targets[first:stop])
+        return prompts.with_target(self.model.processor, prompt, self.example.targets[first:stop])

@@ -7,8 +7,8 @@ from mechattr.core.example import Example
 from mechattr.core.readouts import AnyOf, Readout
 from mechattr.core.site import Site
 from mechattr.explanations.explanation import Explanation, scored
+from mechattr.methods.base import Method, attribute_one
 from mechattr.methods.recommended import recommended
-from mechattr.runtime.attributing import Method, attribute_one
 from mechattr.runtime.checks import require_model
 from mechattr.runtime.model import Model
 from mechattr.support import defaults
@@ -51,7 +51,7 @@ def explain(
         target = foil = None
     example = _example(model, prompt, target, foil, max_tokens, readout)
     if method is None:
-        method = recommended(model.adapter.is_classifier, example.readout)
+        method = recommended(model.is_classifier, example.readout)
     attribution = attribute_one(method, model, example)
     return scored(model, [(method, attribution)], metrics, seed)[0]
 
@@ -73,7 +73,7 @@ def _example(
         return prompt.reading(readout)
     if isinstance(readout or getattr(prompt, "readout", None), Site):
         max_tokens = 1  # The question is about the prompt.
-    if target is None and not model.adapter.is_classifier:
+    if target is None and not model.is_classifier:
         if max_tokens is None:
             max_tokens = answer_length(model, foil)
         return model.generate(prompt, max_tokens, foil=foil, readout=readout)
@@ -86,7 +86,7 @@ def answer_length(model: Model, foil: Answer | None) -> int:
         return defaults.SHORT_ANSWER
     if isinstance(foil, AnyOf):
         return 1
-    return len(prompts.continuation(model.adapter, prompts.bare([0]), foil, "foil"))
+    return len(prompts.continuation(model.processor, prompts.bare([0]), foil, "foil"))
 
 
 def _check_metrics(metrics: object) -> None:

@@ -16,13 +16,13 @@ from mechattr.core.score import Score
 from mechattr.explanations import wording
 from mechattr.explanations.evidence import Evidence
 from mechattr.explanations.verdict import Verdict, judge
+from mechattr.methods.base import Method
 from mechattr.metrics.blanking import in_words
 from mechattr.metrics.common import SharedPasses
 from mechattr.metrics.controls import SHUFFLES, control
 from mechattr.metrics.evaluate import as_score, judges_a_method, scoring
 from mechattr.metrics.necessity import Necessity
 from mechattr.metrics.specificity import Specificity
-from mechattr.runtime.attributing import Method
 from mechattr.runtime.model import Model
 from mechattr.support.display import in_notebook
 from mechattr.support.errors import MechattrWarning, warn
@@ -133,7 +133,7 @@ def _scored(
         # They would repeat those of the explanation itself, or be about answers nobody asked for.
         warnings.simplefilter("ignore", MechattrWarning)
         controls = [model.run(control(shared, m, attribution, seed, SHUFFLES)) for m in scorers]
-        is_only_answer = model.adapter.is_classifier and len(model.adapter.cfg.classes) == 1
+        is_only_answer = model.is_classifier and len(model.hooked.cfg.classes) == 1
         if reads_tokens(example.readout) and not is_only_answer:
             check = checks[0] if checks else Specificity(seed=seed)
             judged.append(specificity := check.of(model, method, attribution))

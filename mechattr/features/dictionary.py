@@ -5,8 +5,8 @@ from typing import Self
 
 from mechattr.core.indices import Indices
 from mechattr.core.site import Site
-from mechattr.features import files, fit
-from mechattr.features.coder import Coder, ErrorTerm
+from mechattr.features import files
+from mechattr.features.coder import Coder, ErrorTerm, Fit, checked
 from mechattr.features.functions import Function, FunctionCoder, owner_of
 from mechattr.features.texts import as_prompts, in_one_layer
 from mechattr.features.weights import WeightCoder
@@ -95,9 +95,9 @@ class Dictionary:
         """`x - decode(encode(x))`, as a site. Ablating it leaves the reconstruction alone."""
         return self._at(positions).in_basis(self._error)
 
-    def check(self, model: Model, texts: Iterable[Prompt]) -> fit.Fit:
+    def check(self, model: Model, texts: Iterable[Prompt]) -> Fit:
         """The variance explained and the features active on these texts. It warns if poor."""
-        return fit.checked(model, self._coder, as_prompts(model, texts))
+        return checked(model, self._coder, as_prompts(model, texts))
 
     def _at(self, positions: Indices | str) -> Site:
         return self.site if positions is None else self.site.narrowed(positions=positions)

@@ -14,7 +14,6 @@ from mechattr.core.intervention import digest_of
 from mechattr.core.site import Site
 from mechattr.features.texts import as_prompts, in_one_layer, is_ordinary, one_vector_each
 from mechattr.runtime.model import Model
-from mechattr.runtime.reading import read_each
 from mechattr.support.batches import in_order
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import finite, widen
@@ -105,7 +104,7 @@ class Direction(Site):
             vector_of_each(model, as_prompts(model, one), site) for one in (texts, others)
         )
         difference = own.mean(dim=0) - theirs.mean(dim=0)
-        rounding = max(_ROUNDING, torch.finfo(model.adapter.embedding.dtype).eps / 2)
+        rounding = max(_ROUNDING, torch.finfo(model.dtype).eps / 2)
         if difference.norm() <= rounding * own.norm(dim=1).mean():
             raise MechattrError(
                 f"The two sets of texts have the same mean at {site}, but for rounding. Use texts "
@@ -139,5 +138,5 @@ def vector_of_each(
             )
         return index, vectors.mean(dim=0)
 
-    means = dict(mean(*pair) for pair in read_each(model, examples, site))
+    means = dict(mean(*pair) for pair in model.read_each(examples, site))
     return finite(torch.stack(in_order(means)))

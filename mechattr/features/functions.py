@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from mechattr.core.basis import Chosen
 from mechattr.core.site import Site
 from mechattr.features.coder import Coder
-from mechattr.runtime.gradients import differentiable, pull_back
 from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import differentiable, pull_back
 
 Function = Callable[..., Any]
 

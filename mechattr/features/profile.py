@@ -17,7 +17,6 @@ from mechattr.core.subject import UNKNOWN, Subject
 from mechattr.features.texts import is_ordinary
 from mechattr.lenses.states import spell
 from mechattr.lenses.writing import one_feature, promotion, writes_to_the_stream
-from mechattr.runtime import reading
 from mechattr.runtime.checks import check_site, require_model, require_own
 from mechattr.runtime.model import Model
 from mechattr.support.batches import progress
@@ -141,19 +140,19 @@ def _pieces(model: Model, text: Prompt) -> list[Example]:
     if isinstance(text, Example):
         require_own(model, text)
         return [text]
-    return prompts.in_pieces(model.adapter, text)
+    return prompts.in_pieces(model.processor, text)
 
 
 def _values(
     model: Model, examples: Sequence[Example], sites: Sequence[Site]
 ) -> Iterator[tuple[int, Float[Tensor, "pos site"]]]:
     """Sites that differ only in their feature are read together."""
-    layout, alike = model.adapter.layout, collections.defaultdict(list)
+    layout, alike = model.layout, collections.defaultdict(list)
     for column, site in enumerate(sites):
         alike[site.narrowed(features=None)].append(column)
 
     def of_batch(batch: list[Example]) -> list[Tensor]:
-        recorded = reading.record(model, batch, sites)
+        recorded = model.record(batch, sites)
         values = torch.zeros(*next(iter(recorded.values())).shape[:2], len(sites))
         for whole, columns in alike.items():
             wanted = [sites[column].feature_indices(layout)[0] for column in columns]
@@ -162,7 +161,7 @@ def _values(
             with torch.no_grad():
                 found = whole.narrowed(features=features).values(recorded[name]).flatten(2)
             values[..., columns] = finite(widen(found)).cpu().float()[..., order]
-        lengths = map(model.adapter.input_length, batch)
+        lengths = map(model.processor.input_length, batch)
         return [own[:length] for own, length in zip(values, lengths, strict=True)]
 
     for attempt in model.batches(examples, "kept"):
@@ -202,7 +201,7 @@ class _Tally:
         self.weakest.add(number, example, values, counted)
 
     def profile(self, model: Model) -> Profile:
-        has_tokens = writes_to_the_stream(self.site) and not model.adapter.is_classifier
+        has_tokens = writes_to_the_stream(self.site) and not model.is_classifier
         logits = promotion(model, self.site) if has_tokens else torch.zeros(0)
 
         def end(highest: bool) -> tuple[tuple[str, float], ...]:
@@ -218,6 +217,6 @@ class _Tally:
             mean=self.total / self.tokens,
             share_active=self.active / self.tokens,
             tokens=self.tokens,
-            model=model.adapter.about["name"],
+            model=model.origin()["name"],
             subject=Subject(model.origin()),
         )

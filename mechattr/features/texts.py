@@ -22,7 +22,7 @@ def as_prompts(model: Model, texts: Iterable[Prompt]) -> list[Example]:
     listed = []
     for number, text in enumerate(texts if is_several else ()):
         try:
-            example = text if isinstance(text, Example) else prompts.encode(model.adapter, text)
+            example = text if isinstance(text, Example) else prompts.encode(model.processor, text)
             require_own(model, example)
         except MechattrError as error:
             raise MechattrError(f"Text {number}: {error}") from error
@@ -34,7 +34,7 @@ def as_prompts(model: Model, texts: Iterable[Prompt]) -> list[Example]:
 
 def is_ordinary(model: Model, example: Example) -> Bool[Tensor, "pos"]:
     """Neither special nor first. A decoder's first position is far larger than any other."""
-    positions = torch.arange(model.adapter.input_length(example))
+    positions = torch.arange(model.processor.input_length(example))
     return ~example.special[positions] & (positions > 0)
 
 

@@ -35,7 +35,7 @@ def embeddings_of_each(
     shared = None if callable(baseline) else _vector(model, baseline)
     found = []
     for example in examples:
-        own = model.adapter.embed(example.tokens)
+        own = model.embed_ids(example.tokens)
         given = baseline(model, example) if callable(baseline) else shared
         vectors = torch.as_tensor(given).detach().to(own)
         if vectors.shape not in ((), own.shape[1:], own.shape):
@@ -49,40 +49,38 @@ def embeddings_of_each(
 
 
 def _vector(model: Model, baseline: Any) -> Tensor | float:
-    adapter = model.adapter
+    processor = model.processor
     if baseline == NEUTRAL:
         baseline = _neutral(model)
     if baseline == "zero":
         return 0.0
     if baseline == "mean":
-        chunks = torch.arange(adapter.cfg.d_vocab).split(4096)
-        return sum(widen(adapter.embed(ids)).sum(0) for ids in chunks) / adapter.cfg.d_vocab
+        chunks = torch.arange(processor.cfg.d_vocab).split(4096)
+        return sum(widen(model.embed_ids(ids)).sum(0) for ids in chunks) / processor.cfg.d_vocab
     if baseline == "space":
-        baseline = _space(adapter.tokenizer)
+        baseline = _space(processor.tokenizer)
     if isinstance(baseline, str):
         if baseline not in _ROLES:
             raise unknown("baseline", baseline, get_args(_Named))
-        role, baseline = baseline, getattr(adapter.tokenizer, f"{baseline}_token_id", None)
+        role, baseline = baseline, getattr(processor.tokenizer, f"{baseline}_token_id", None)
         if baseline is None:
             raise MechattrError(
                 f"This model has no {role} token. Set `baseline` to 'mean', 'zero' or a token id."
             )
-    return adapter.embed(torch.tensor(as_ids(adapter, baseline, "baseline")))[0]
+    return model.embed_ids(torch.tensor(as_ids(processor, baseline, "baseline")))[0]
 
 
 def blank_token(model: Model) -> int:
     """The neutral token, for a changed prompt that must be spelled out, as the mean cannot be."""
-    tokenizer = model.adapter.tokenizer
+    tokenizer = model.processor.tokenizer
     others = (getattr(tokenizer, f"{role}_token_id", None) for role in ("unk", "pad"))
     return next(id_ for id_ in (_neutral(model), *others, 0) if isinstance(id_, int))
 
 
 def _neutral(model: Model) -> int | str:
     """The mean embedding stands in where the tokenizer has no such token."""
-    tokenizer = model.adapter.tokenizer
-    token = (
-        _space(tokenizer) if model.adapter.is_causal else getattr(tokenizer, "mask_token_id", None)
-    )
+    tokenizer = model.processor.tokenizer
+    token = _space(tokenizer) if model.is_causal else getattr(tokenizer, "mask_token_id", None)
     return token if isinstance(token, int) else "mean"
 
 

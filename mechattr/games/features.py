@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechattr.core.address import NamedPoint
-from mechattr.core.example import Example
+from mechattr.core.example import Example, require_one_question
 from mechattr.core.intervention import Edit, Intervention, Place
 from mechattr.core.site import Site, Sites, as_sites, fit, one_site
 from mechattr.core.subject import Subject
@@ -18,14 +18,8 @@ from mechattr.core.sweeps import totals
 from mechattr.games.game import Game
 from mechattr.games.index import resolve
 from mechattr.interventions.ablation import Fill, ablate
-from mechattr.runtime.checks import (
-    check,
-    check_site,
-    require_one_question,
-    where_it_fits,
-)
+from mechattr.runtime.checks import check, check_site, where_it_fits
 from mechattr.runtime.model import Examples, Model, as_examples
-from mechattr.runtime.reading import active_features
 from mechattr.support.errors import MechattrError
 
 
@@ -51,10 +45,10 @@ def feature_game(
         if not site.names_features:
             players.append(site)
             continue
-        features: Iterable[int] = site.feature_indices(model.adapter.layout)
+        features: Iterable[int] = site.feature_indices(model.layout)
         if site.features is None:
             features = sorted(
-                set().union(*active_features(model, listed, where_it_fits(model, site)))
+                set().union(*model.active_features(listed, where_it_fits(model, site)))
             )
         players += [site.narrowed(features=feature) for feature in features]
     require_one_question(listed)

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechattr.core.example import Example
+from mechattr.core.example import Example, require_one_question
 from mechattr.core.indices import Indices
 from mechattr.core.intervention import Edit, Intervention, Place, multiply
 from mechattr.core.readouts import as_rivals, membership
@@ -19,7 +19,7 @@ from mechattr.core.subject import Subject
 from mechattr.core.sweeps import Pending, Sweep, pending, totals
 from mechattr.games.game import Game, as_masks
 from mechattr.games.index import resolve
-from mechattr.runtime.checks import check, require_one_question
+from mechattr.runtime.checks import check
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError, unknown
 from mechattr.support.numerics import widen
@@ -70,7 +70,7 @@ class HeadGame(Game):
         self, model: Model, examples: list[Example], site: Site, value: Value, rescale: bool
     ) -> None:
         self.model, self.examples, self.site = model, examples, site
-        self.layers = layers = sorted(site.names(model.adapter.layout))
+        self.layers = layers = sorted(site.names(model.layout))
         self.value, self.rescale = value, rescale
         heads = range(model.hooked.cfg.n_heads)
         super().__init__(self._values, [f"{layer}.{head}" for layer in layers for head in heads])

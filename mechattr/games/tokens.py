@@ -142,7 +142,7 @@ class TokenGame(Game):
         is_emptied = not preceding[sequence.n_prompt]
         if is_emptied:
             # A model cannot be run on nothing: its BOS stands for the empty prompt.
-            if (bos := getattr(self.model.adapter.tokenizer, "bos_token_id", None)) is None:
+            if (bos := getattr(self.model.processor.tokenizer, "bos_token_id", None)) is None:
                 raise MechattrError("Deletion left no token, and there is no BOS. Use a baseline.")
             ids, preceding = [bos, *ids], preceding + 1
         n_prompt = int(preceding[sequence.n_prompt])

@@ -10,9 +10,9 @@ from mechattr.core.example import Example
 from mechattr.core.units import Grouping, group, output_units, sentences
 from mechattr.games.method import Players
 from mechattr.graphs.graph import Credit, Graph, Mode, check_graph
+from mechattr.methods.base import Method, attribute_one
 from mechattr.methods.gradient import GradientMethod
 from mechattr.methods.span_ablation import Perturbation
-from mechattr.runtime.attributing import Method, attribute_one
 from mechattr.runtime.checks import check
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError, warn

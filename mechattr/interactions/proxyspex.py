@@ -30,7 +30,7 @@ from mechattr.interactions.surrogate import (
     Values,
     ridge,
 )
-from mechattr.runtime.attributing import method
+from mechattr.methods.base import method
 from mechattr.runtime.model import Model
 from mechattr.support.batches import progress
 from mechattr.support.errors import MechattrError, warn

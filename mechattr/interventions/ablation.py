@@ -10,8 +10,8 @@ from mechattr.core.example import Example
 from mechattr.core.intervention import Edit, Intervention, Place, as_intervention, overwrite
 from mechattr.core.site import Site, Sites, as_sites
 from mechattr.interventions.means import Mean, at_site, mean, references
+from mechattr.runtime.checks import require_room
 from mechattr.runtime.model import Model
-from mechattr.runtime.reading import require_room
 from mechattr.support.batches import in_order
 from mechattr.support.errors import MechattrError
 from mechattr.support.seeds import stream
@@ -50,7 +50,7 @@ def resample(model: Model, examples: Iterable[Example], seed: int = 0) -> Fill:
     def fill(site: Site) -> Intervention:
         require_room(model, pool, site, "Name features, or give fewer examples.")
         donors = in_order(dict(at_site(model, pool, site)))
-        names = list(site.names(model.adapter.layout).values())
+        names = list(site.names(model.layout).values())
         prompts = [example.tokens[: example.n_prompt].tolist() for example in pool]
 
         def drawn(place: Place) -> list[Tensor]:

@@ -14,7 +14,6 @@ from mechattr.core.intervention import Edit, Intervention, Place, overwrite
 from mechattr.core.site import Site
 from mechattr.runtime.checks import check_site
 from mechattr.runtime.model import Model
-from mechattr.runtime.reading import read_each
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
 
@@ -52,7 +51,7 @@ class Mean:
 
     def over(self, sites: Sequence[Site]) -> Intervention:
         """Sites that differ only in layers, heads and features share a pass over the examples."""
-        layout, alike = self.model.adapter.layout, collections.defaultdict(list)
+        layout, alike = self.model.layout, collections.defaultdict(list)
         for site in sites:
             alike[site.kind, site.positions, site.basis].append(site)
         edits = {}
@@ -115,7 +114,7 @@ class Mean:
         features: list[int] | None,
     ) -> Edit:
         """`by_layer` has the means of `features`, or of all."""
-        layout = self.model.adapter.layout
+        layout = self.model.layout
         means = {layer: by_layer[layer] for layer in site.names(layout)}
         if site.heads is not None:
             means = {layer: own[:, site.head_indices(layout)] for layer, own in means.items()}
@@ -168,7 +167,7 @@ def at_site(model: Model, examples: Sequence[Example], site: Site) -> Iterator[t
             "Ablate 'z' instead, or use ma.patch."
         )
     check_site(model, examples, site)
-    return read_each(model, examples, site)
+    return model.read_each(examples, site)
 
 
 def references(examples: Iterable[Example]) -> list[Example]:

@@ -7,7 +7,6 @@ from mechattr.core.example import Example
 from mechattr.core.intervention import Intervention
 from mechattr.core.site import Site, hook_name
 from mechattr.interventions.patching import patch
-from mechattr.runtime import budget
 from mechattr.runtime.model import Model
 
 Routing = Callable[[Model, Example], Intervention]
@@ -24,17 +23,16 @@ def fixed(model: Model, example: Example) -> Intervention:
     Values, norms and MLPs are recomputed. One copy serves a whole batch; where the patterns would
     pass the memory budget, the clean queries and keys are kept instead, which give the same.
     """
-    adapter, patterns = model.adapter, Site("pattern")
-    patterns.names(adapter.layout)
-    cfg = adapter.cfg
-    size = cfg.n_layers * cfg.n_heads * len(example.tokens) ** 2 * adapter.embedding.itemsize
-    sites = [patterns] if size <= budget.memory(model) else [Site("q"), Site("k")]
+    layout, patterns = model.layout, Site("pattern")
+    patterns.names(layout)
+    size = layout.n_layers * layout.n_heads * len(example.tokens) ** 2 * model.dtype.itemsize
+    sites = [patterns] if size <= model.memory_budget() else [Site("q"), Site("k")]
     return _held(model, example, sites)
 
 
 def fixed_experts(model: Model, example: Example) -> Intervention:
     """As `fixed`, and each router keeps its logits: tokens keep their experts and weights."""
-    layout = model.adapter.layout
+    layout = model.layout
     layers = [n for n in range(layout.n_layers) if hook_name("router", n) in layout.points]
     return fixed(model, example) + _held(model, example, [Site("router", layers or None)])
 

@@ -1,26 +1,46 @@
-"""Gradient rules of AttnLRP, CP-LRP and GIM. They leave the forward pass unchanged.
+"""Gradient rules: of AttnLRP, CP-LRP and GIM, and DeepLIFT's multipliers.
 
-Every rule is part of the forward graph, so no backward hook outlives its pass.
+They leave the forward pass unchanged. Every rule is part of the forward graph, so no backward hook
+outlives its pass.
 """
 
-from collections.abc import Callable
+import collections
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from mechattr.adapters.adapter import Adapter
-from mechattr.adapters.capabilities import Capability
 from mechattr.adapters.hooks import Hook
+from mechattr.adapters.undo import Undo
+from mechattr.core.example import Example
+from mechattr.core.intervention import Capability, Intervention
 from mechattr.core.site import hook_name
-from mechattr.runtime.gradients import Rules
+from mechattr.runtime.gradients import Rules, Trace, trace
 from mechattr.runtime.view import View
+from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
 
 _STABILISER = 1e-10
 # Each product gives half to either factor, and q and k are two products away from z.
 _EVEN_SHARES = {"q": 0.25, "k": 0.25, "v": 0.5}
+
+
+_ELEMENTWISE = frozenset(
+    """gelu silu relu elu leaky_relu sigmoid tanh softplus erf exp log sqrt rsqrt pow square
+    reciprocal abs clamp clip""".split()
+)
+_PRODUCTS = frozenset("""mul rmul imul matmul bmm einsum""".split())
+_LINEAR = frozenset(
+    """add radd iadd sub rsub isub neg sum mean linear addmm embedding dropout where
+    masked_fill cat concat stack pad roll flip repeat repeat_interleave expand expand_as
+    broadcast_to view view_as reshape flatten unflatten permute transpose t squeeze
+    unsqueeze narrow select gather index_select get getitem clone copy contiguous to type_as
+    movedim float double as_tensor requires_grad to_dense index_add index_copy scatter""".split()
+)
+_CAPTUM_MODULES = (nn.ReLU, nn.ELU, nn.LeakyReLU, nn.Sigmoid, nn.Tanh, nn.Softplus)
 
 
 class _AsIf(torch.autograd.Function):
@@ -85,18 +105,18 @@ def _over_a_constant(x: Tensor, eps: float) -> Tensor:
     return x * (x.detach().square().mean(-1, keepdim=True) + eps).rsqrt()
 
 
-def _scaled_gradients(adapter: Adapter, shares: dict[str, float]) -> list[Hook]:
+def _scaled_gradients(view: View, shares: dict[str, float]) -> list[Hook]:
     def scaled(share: float) -> Callable[[Tensor], Tensor]:
         return lambda x: as_if(x, x * share)
 
     return [
         Hook(hook_name(kind, layer), scaled(share))
         for kind, share in shares.items()
-        for layer in range(adapter.cfg.n_layers)
+        for layer in range(view.layout.n_layers)
     ]
 
 
-def gim_rules(adapter: Adapter, temperature: float) -> Rules:
+def gim_rules(view: View, temperature: float) -> Rules:
     """Those of GIM (arXiv 2505.17630), for one pass."""
 
     def softmax(layer: int) -> list[Hook]:
@@ -112,8 +132,8 @@ def gim_rules(adapter: Adapter, temperature: float) -> Rules:
             Hook(hook_name("pattern", layer), softened, first=True),
         ]
 
-    softmaxes = [hook for layer in range(adapter.cfg.n_layers) for hook in softmax(layer)]
-    hooks = _scaled_gradients(adapter, _EVEN_SHARES) + softmaxes
+    softmaxes = [hook for layer in range(view.layout.n_layers) for hook in softmax(layer)]
+    hooks = _scaled_gradients(view, _EVEN_SHARES) + softmaxes
     return Rules(hooks, ConstantNorms(head_activation=False))
 
 
@@ -124,12 +144,12 @@ def lacks_neurons(view: View) -> str | None:
     return view.lacks(Capability.NEURONS)
 
 
-def lrp_rules(adapter: Adapter, conservative: bool, mlps: bool = True) -> Rules:
+def lrp_rules(view: View, conservative: bool, mlps: bool = True) -> Rules:
     """Those of AttnLRP (arXiv 2402.05602), or of CP-LRP, for one pass."""
     shares = {"q": 0.0, "k": 0.0} if conservative else _EVEN_SHARES
 
     def mlp(layer: int) -> list[Hook]:
-        gated, inputs = hook_name("pre_linear", layer) in adapter.points, []
+        gated, inputs = hook_name("pre_linear", layer) in view.layout.points, []
 
         def hold(pre: Tensor) -> Tensor:
             inputs.append(pre)
@@ -147,7 +167,161 @@ def lrp_rules(adapter: Adapter, conservative: bool, mlps: bool = True) -> Rules:
             Hook(hook_name("post", layer), release, first=True),
         ]
 
-    hooks = _scaled_gradients(adapter, shares)
-    if mlps and not getattr(adapter.cfg, "attn_only", False):
-        hooks += [hook for layer in range(adapter.cfg.n_layers) for hook in mlp(layer)]
-    return Rules(hooks, ConstantNorms(head_activation=not adapter.is_causal))
+    hooks = _scaled_gradients(view, shares)
+    if mlps and not getattr(view.adapter.cfg, "attn_only", False):
+        hooks += [hook for layer in range(view.layout.n_layers) for hook in mlp(layer)]
+    return Rules(hooks, ConstantNorms(head_activation=not view.is_causal))
+
+
+class Rescale(TorchFunctionMode):
+    """DeepLIFT's multipliers (Shrikumar et al., arXiv 1704.02685), for every operation.
+
+    Each rule turns an operation's gradient into a multiplier m with m · Δinput = Δoutput, where Δ
+    is the actual value less the baseline's. Multipliers chain as gradients do, so the whole model
+    conserves. The rules act on torch's operations, not on modules, and so also cover norms, soft
+    caps, a classifier's head, the readout and the user's edits.
+
+    It is active for two forward passes: over the baseline, then, after `replay()`, over the input.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stored: collections.deque[Tensor] = collections.deque()
+        self.recording, self.enabled = True, True
+
+    def replay(self) -> None:
+        self.recording = False
+
+    def as_captum(self, modules: Sequence[nn.Module], undo: Undo) -> None:
+        """Apply the rules only inside the kinds of module that Captum applies them to."""
+        self.enabled = False
+        for module in modules:
+            if type(module) in _CAPTUM_MODULES:
+                undo.pre_hook(module, lambda *_: setattr(self, "enabled", True))
+                undo.hook(module, lambda *_: setattr(self, "enabled", False))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", "").strip("_"), kwargs or {}
+        if name == "einsum" and isinstance(args[-1], list | tuple):
+            args = (args[0], *args[-1])
+        if name == "baddbmm" and self.enabled:
+            return self.baddbmm(*args, **kwargs)
+        live = [index for index, argument in enumerate(args) if is_live(argument)]
+        if not (live and self.enabled and torch.is_grad_enabled()):
+            return func(*args, **kwargs)
+
+        def call(*operands: Tensor) -> Tensor:
+            swapped = dict(zip(live, operands, strict=True))
+            return func(*(swapped.get(index, old) for index, old in enumerate(args)), **kwargs)
+
+        if name in _ELEMENTWISE and live == [0]:
+            return self.elementwise(call, args[0])
+        if name in _PRODUCTS and len(live) == 2:
+            return self.product(call, *(args[index] for index in live))
+        if name in ("div", "truediv") and live[-1] == 1:
+            inverse = self.elementwise(torch.reciprocal, args[1])
+            quotient = self.product(torch.mul, args[0], inverse) if 0 in live else args[0] * inverse
+            return as_if(func(*args, **kwargs), quotient)
+        if name in ("softmax", "log_softmax"):
+            dim = args[1] if len(args) > 1 else kwargs["dim"]
+            return as_if(func(*args, **kwargs), self.softmax(args[0], dim, log=name != "softmax"))
+        if name == "logsumexp":
+            dim = args[1] if len(args) > 1 else kwargs["dim"]
+            value, m = func(*args, **kwargs), self.logarithmic_mean(args[0], dim)
+            return as_if(value, _weighted_mean(args[0], m, dim).view_as(value))
+        if name == "layer_norm":
+            return layer_norm_by(self.normalise, args, kwargs)
+        result = func(*args, **kwargs)
+        scaling = len(live) == 1 and (name in _PRODUCTS or name in ("div", "truediv", "itruediv"))
+        output = (
+            result[0]
+            if name in ("topk", "sort", "max", "min") and isinstance(result, tuple)
+            else result
+        )
+        if is_live(output) and not scaling and name not in _LINEAR:
+            # Only if the prediction rests on it: a hook that merely watches may compute anything.
+            output.register_hook(functools.partial(_refuse, name))
+        return result
+
+    def baseline_of(self, x: Tensor) -> Tensor:
+        if self.recording:
+            self.stored.append(x.detach())
+            return x.detach()
+        if not self.stored or self.stored[0].shape != x.shape:
+            raise MechattrError(
+                "The model ran other operations on the input than on the baseline, so DeepLIFT "
+                "cannot pair them. Use IntegratedGradients."
+            )
+        return self.stored.popleft()
+
+    def elementwise(self, fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Δy / Δx, or the derivative where x has not moved."""
+        # Apple's GPUs have no float64.
+        dtype, least = (torch.float32, 1e-3) if x.is_mps else (torch.float64, 1e-6)
+        now, then = x.detach().to(dtype), self.baseline_of(x).to(dtype)
+        middle = ((now + then) / 2).requires_grad_()
+        (derivative,) = torch.autograd.grad(fn(middle.clone()).sum(), middle)
+        moved = (now - then).abs() > least * middle.abs()
+        slope = torch.where(moved, (fn(now.clone()) - fn(then.clone())) / (now - then), derivative)
+        return as_if(fn(x.detach().clone()), x * slope.to(x.dtype))
+
+    def product(self, fn: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+        """Δ(ab) = mean(b) Δa + mean(a) Δb."""
+        mean_a, mean_b = ((x.detach() + self.baseline_of(x)) / 2 for x in (a, b))
+        return as_if(fn(a.detach().clone(), b.detach()), fn(a.clone(), mean_b) + fn(mean_a, b))
+
+    def baddbmm(
+        self, input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1
+    ) -> Tensor:
+        """Bloom's attention scores."""
+        if is_live(batch1) and is_live(batch2) and torch.is_grad_enabled():
+            product = self.product(torch.bmm, batch1, batch2)
+            return alpha * product + beta * input if beta else alpha * product
+        return torch.baddbmm(input, batch1, batch2, beta=beta, alpha=alpha)
+
+    def normalise(self, x: Tensor, eps: float) -> Tensor:
+        variance = self.product(torch.mul, x, x).mean(-1, keepdim=True)
+        return self.product(torch.mul, x, self.elementwise(torch.rsqrt, variance + eps))
+
+    def softmax(self, scores: Tensor, dim: int, log: bool) -> Tensor:
+        """Δlog p_i = Δs_i - Σ m_j Δs_j / Σ m_j and Δp_i = m_i Δlog p_i, for m = Δp / Δlog p."""
+        m = self.logarithmic_mean(scores, dim)
+        log_p = scores - _weighted_mean(scores, m, dim)
+        return log_p if log else m * log_p
+
+    def logarithmic_mean(self, scores: Tensor, dim: int) -> Tensor:
+        """Δp / Δlog p for p = softmax(scores), in a form that does not cancel."""
+        now, then = (widen(x).log_softmax(dim) for x in (scores.detach(), self.baseline_of(scores)))
+        gap = (now - then).abs().clamp(min=1e-30)
+        return (torch.maximum(now, then).exp() * -(-gap).expm1() / gap).nan_to_num(0)
+
+
+def _weighted_mean(scores: Tensor, weights: Tensor, dim: int) -> Tensor:
+    """With the logarithmic means as weights, its change is that of the scores' log-sum-exp."""
+    return (scores * (weights / weights.sum(dim, keepdim=True))).sum(dim, keepdim=True)
+
+
+def _refuse(operation: str, _: Tensor) -> None:
+    raise MechattrError(
+        f"DeepLIFT has no conserving rule for `{operation}`, which this model or one of its edits "
+        "uses. Use IntegratedGradients, or DeepLIFT(rules='captum')."
+    )
+
+
+def rescaled_traces(
+    view: View,
+    examples: Sequence[Example],
+    names: Sequence[str],
+    starts: Sequence[Intervention],
+    clean: Sequence[Tensor | None],
+    as_captum: bool,
+) -> tuple[Trace, Trace]:
+    """The pass under the edits that feed the baseline, and the real one with the multipliers."""
+    rescale = Rescale()
+    rules = Rules(context=rescale, covers_readout=True)
+    with view.adapter.lock, Undo() as undo, undo:
+        if as_captum:
+            rescale.as_captum(view.adapter.modules, undo)
+        at_start = trace(view, examples, names, edits=starts, rules=rules, clean=clean)
+        rescale.replay()
+        return at_start, trace(view, examples, names, rules=rules, clean=clean)

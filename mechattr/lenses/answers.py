@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 import regex
 import torch
 
-from mechattr.adapters.adapter import Adapter
 from mechattr.core.example import Example
 from mechattr.support.errors import MechattrError
 from mechattr.text import prompts
+from mechattr.text.processor import Processor
 
 Tokens = tuple[int, ...]
 _STARTS_A_WORD = regex.compile(r"[\p{Cased}\d]")
@@ -30,8 +30,8 @@ def spaced(prompt: Example, answer: str) -> str:
     return f" {answer}" if needs_space else answer
 
 
-def encode(adapter: Adapter, prompt: Example, texts: Iterable[str]) -> list[Tokens]:
-    return [tuple(prompts.continuation(adapter, prompt, text, "answer")) for text in texts]
+def encode(processor: Processor, prompt: Example, texts: Iterable[str]) -> list[Tokens]:
+    return [tuple(prompts.continuation(processor, prompt, text, "answer")) for text in texts]
 
 
 def paths(answers: Sequence[Tokens]) -> list[Tokens]:

@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechattr.lenses.decoding import BALOR, Decoding
-from mechattr.runtime.generation import Stream, is_stop
+from mechattr.runtime.model import Stream
 from mechattr.support.numerics import widen
 
 
@@ -41,5 +41,5 @@ class Contrast:
             ids = chosen[rows]
             if isinstance(self.decode, BALOR) and self.decode.mode == "divided":
                 ids = self.decode.choose(prior, [self.rngs[row] for row in rows])
-                self.ended[rows] |= is_stop(stream.view, ids)[:, None]
+                self.ended[rows] |= stream.is_stop(ids)[:, None]
             stream.append(ids)

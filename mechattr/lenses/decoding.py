@@ -10,9 +10,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechattr.runtime.generation import sample
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
+from mechattr.support.seeds import sample
 from mechattr.support.settings import Count, Settings, Share
 
 _NotNegative = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]

@@ -24,7 +24,6 @@ from mechattr.lenses.states import (
     states_at,
 )
 from mechattr.runtime.model import Model
-from mechattr.runtime.reading import unembed
 from mechattr.support.batches import progress, slices
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
@@ -64,17 +63,17 @@ def next_token_agreement(
         ids = _by_lens(reading, torch.stack([patch.states for patch in patches]))
     else:
         ids = [one.targets[0] for one in Reader(reading, prompt, None, 1).read(patches)]
-    rows, adapter = [], model.adapter
+    rows, processor = [], model.processor
     pairs = zip(examples, positions, strict=True)
     sweeps = (pending(Sweep(example, read=whole_logits, at=at)) for example, at in pairs)
     for text, logits in enumerate(model.run_each(sweeps)):
         log_p = widen(logits[0, 0]).log_softmax(dim=0)
         for layer, id_ in zip(chosen, ids[text * len(chosen) :], strict=False):
             hit = id_ == int(log_p.argmax())
-            if reading.adapter is not adapter:
+            if reading.processor is not processor:
                 word = spell(reading, id_)
                 hit = word == spell(model, int(log_p.argmax()))
-                id_ = prompts.continuation(adapter, prompts.bare([0]), word, "reading")[0]
+                id_ = prompts.continuation(processor, prompts.bare([0]), word, "reading")[0]
             rows.append((text, layer, int(hit), -float(log_p[id_])))
     return pd.DataFrame(rows, columns=["text", "layer", "precision", "surprisal"])
 
@@ -84,7 +83,7 @@ def _by_lens(model: Model, states: torch.Tensor) -> list[int]:
     ids: list[int] = []
     for attempt in slices(len(states), model.rows_at_once(1, 1), "states"):
         with attempt as rows:
-            ids += unembed(model, carrier, states[rows], first).argmax(dim=-1).flatten().tolist()
+            ids += model.unembed(carrier, states[rows], first).argmax(dim=-1).flatten().tolist()
     return ids
 
 

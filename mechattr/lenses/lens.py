@@ -19,7 +19,6 @@ from mechattr.lenses.mapping import StateMap, mapped
 from mechattr.lenses.states import as_example, is_vector, layers_of, spell, states_at
 from mechattr.lenses.writing import layer_after, promotion
 from mechattr.runtime.model import Model
-from mechattr.runtime.reading import unembed
 from mechattr.support.batches import slices
 from mechattr.support.display import Drawn
 from mechattr.support.errors import MechattrError
@@ -63,7 +62,7 @@ def logit_lens(
         example,
         chosen,
         read,
-        lambda rows: unembed(model, example, states[rows], read),
+        lambda rows: model.unembed(example, states[rows], read),
         k,
         name,
     )
@@ -78,7 +77,7 @@ def _of_one(model: Model, given: Any, k: int) -> "Lens":
         vector = torch.as_tensor(given).detach()
         if vector.shape != (cfg.d_model,):
             raise MechattrError(f"The vector is {list(vector.shape)}, and must be [{cfg.d_model}].")
-        logits = unembed(model, carrier, vector[None, None], first)
+        logits = model.unembed(carrier, vector[None, None], first)
         label, layer = "vector", cfg.n_layers - 1
     named = dataclasses.replace(carrier, labels=(label,))
     return _lens(model, named, [layer], first, lambda rows: logits, k, "Logit lens")

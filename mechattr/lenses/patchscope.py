@@ -224,5 +224,5 @@ def _log_probs(
         return [{} for _ in patches]
     listed = candidates.checked(answers)
     texts = [candidates.spaced(reader.prompt, answer) for answer in listed]
-    found = reader.log_probs(patches, candidates.encode(reader.adapter, reader.prompt, texts))
+    found = reader.log_probs(patches, candidates.encode(reader.processor, reader.prompt, texts))
     return [dict(zip(listed, row, strict=True)) for row in found.tolist()]

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.example import Example
+from mechattr.core.example import Example, by_length
 from mechattr.core.intervention import NO_EDITS, Edit, Intervention, Place, overwrite
 from mechattr.core.site import Site
 from mechattr.lenses.answers import Tokens, paths
@@ -15,8 +15,7 @@ from mechattr.lenses.contrast import Contrast
 from mechattr.lenses.decoding import BALOR, Decoding, as_decoding, patches_its_contrast
 from mechattr.lenses.scope import ScopePrompt, as_scope
 from mechattr.lenses.states import decoder
-from mechattr.runtime.generation import Stream, by_length, streams_per_batch
-from mechattr.runtime.model import Model
+from mechattr.runtime.model import Model, Stream
 from mechattr.support.batches import slices
 from mechattr.support.errors import MechattrError
 from mechattr.support.seeds import stream
@@ -40,18 +39,18 @@ class Reader:
         self, model: Model, prompt: ScopePrompt, decode: Decoding | None, max_tokens: int | None
     ) -> None:
         self.model, self.scope, self.decode = decoder(model), as_scope(prompt), as_decoding(decode)
-        self.adapter = model.adapter
+        self.processor = model.processor
         self.max_tokens = self.scope.max_tokens if max_tokens is None else max_tokens
         if self.max_tokens < 1:
             raise MechattrError("max_tokens must be at least 1.")
-        self.prompt, self.slots = self.scope.encode(self.adapter)
-        streams_per_batch(self.model, self.prompt, self.max_tokens)  # Refuses a long one at once.
+        self.prompt, self.slots = self.scope.encode(self.processor)
+        self.model.streams_at_once(self.prompt, self.max_tokens)  # Refuses a long one at once.
         self._plain: dict[str | None, Example] = {}
 
     @property
     def last_useful_layer(self) -> int:
         """A patch after the last block reaches no other position."""
-        last = self.adapter.cfg.n_layers - 1
+        last = self.processor.cfg.n_layers - 1
         return last if self.prompt.n_prompt - 1 in self.slots else last - 1
 
     def edits(self, patches: Sequence[Patch | None]) -> Intervention:
@@ -63,7 +62,7 @@ class Reader:
         if not real:
             return NO_EDITS
         layers = torch.tensor([patch.layer if patch else -1 for patch in patches])
-        device = self.adapter.embedding.device
+        device = self.model.device
         each = [(patch or real[0]).states.to(device) for patch in patches]
         states = torch.stack([own.expand(len(self.slots), -1) for own in each])
 
@@ -84,7 +83,7 @@ class Reader:
         for attempt in slices(len(patches), size, "readings"):
             with attempt as rows:
                 outputs += self._decode(patches[rows], first_logits)
-        return [prompts.with_target(self.adapter, self.prompt, ids) for ids in outputs]
+        return [prompts.with_target(self.processor, self.prompt, ids) for ids in outputs]
 
     def log_probs(
         self, patches: Sequence[Patch | None], answers: Sequence[Tokens]
@@ -117,22 +116,22 @@ class Reader:
             )
 
     def _batch_size(self, patches: Sequence[Patch | None], steps: int) -> int:
-        size = streams_per_batch(self.model, self.prompt, steps, self.slots[0])
+        size = self.model.streams_at_once(self.prompt, steps, self.slots[0])
         if not isinstance(self.decode, BALOR):
             return size
         if not patches_its_contrast(self.decode):
             for word in {patch.word for patch in patches if patch}:
-                size = min(size, streams_per_batch(self.model, self._with_word(word), steps))
+                size = min(size, self.model.streams_at_once(self._with_word(word), steps))
         return max(1, size // 2)
 
     def _with_word(self, word: str | None) -> Example:
         if word not in self._plain:
-            self._plain[word] = self.scope.with_word(self.adapter, word)
+            self._plain[word] = self.scope.with_word(self.processor, word)
         return self._plain[word]
 
     def _stream(self, patches: Sequence[Patch | None], steps: int) -> Stream:
         rows = [self.prompt] * len(patches)
-        return Stream(self.model, rows, steps, self.edits(patches), self.slots[0])
+        return self.model.stream(rows, steps, self.edits(patches), self.slots[0])
 
     def _contrast(self, patches: Sequence[Patch | None], steps: int) -> Contrast:
         real = {row: patch for row, patch in enumerate(patches) if patch}
@@ -143,7 +142,7 @@ class Reader:
             plain = {row: self._with_word(patch.word) for row, patch in real.items()}
             for rows in by_length(plain):
                 batch = [plain[row] for row in rows]
-                streams.append((rows, Stream(self.model, batch, steps, shared=_alike(batch))))
+                streams.append((rows, self.model.stream(batch, steps, shared=_alike(batch))))
         return Contrast(self.decode, streams, self._rngs("plain", patches))
 
     def _rngs(self, name: str, patches: Sequence[Patch | None]) -> list[torch.Generator]:

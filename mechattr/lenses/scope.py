@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from mechattr.adapters.adapter import Adapter
 from mechattr.core.example import Chat, Example
 from mechattr.lenses.states import positions_of
 from mechattr.support.errors import MechattrError
 from mechattr.support.settings import Count, Settings
 from mechattr.text import prompts
+from mechattr.text.processor import Processor
 
 PLACEHOLDER = "{x}"
 
@@ -47,19 +47,19 @@ class Scope(Settings):
         """For the answer of a first hop, which takes the last position: "The capital of"."""
         return cls(prompt, at=-1, max_tokens=20)
 
-    def encode(self, adapter: Adapter) -> tuple[Example, list[int]]:
+    def encode(self, processor: Processor) -> tuple[Example, list[int]]:
         """The prompt, and the positions to patch."""
         if self.at is not None:
-            example = prompts.encode(adapter, self._filled("x"))
+            example = prompts.encode(processor, self._filled("x"))
             where = (self.at, None) if isinstance(self.at, str) else (None, self.at)
             return example, positions_of(example, *where)
-        *before, _ = prompts.encode(adapter, self.prompt).text.split(PLACEHOLDER)
+        *before, _ = prompts.encode(processor, self.prompt).text.split(PLACEHOLDER)
         if not before:
             raise MechattrError(
                 "The prompt has no placeholder. Put {x} where the state goes, as in 'The color of "
                 "{x} is', or name a token with ma.Scope(prompt, at=...)."
             )
-        example, positions = prompts.encode(adapter, self._filled("x")), []
+        example, positions = prompts.encode(processor, self._filled("x")), []
         for end in itertools.accumulate(len(piece) + 1 for piece in before):
             first, stop = example.locate((end - 1, end))
             if example.trimmed_offsets(first) != (end - 1, end) or stop > first + 1:
@@ -70,14 +70,14 @@ class Scope(Settings):
             positions.append(first)
         return example, positions
 
-    def with_word(self, adapter: Adapter, word: str | None) -> Example:
+    def with_word(self, processor: Processor, word: str | None) -> Example:
         """What BALOR contrasts with: the word itself in the placeholder, with no context."""
         if self.at is not None or not word:
             raise MechattrError(
                 "BALOR needs a prompt with {x}, and the plain word to put there. If the source is "
                 "a vector or several positions, give that word as `plain`."
             )
-        return prompts.encode(adapter, self._filled(word))
+        return prompts.encode(processor, self._filled(word))
 
     def _filled(self, word: str) -> Any:
         if isinstance(self.prompt, str):

@@ -13,7 +13,6 @@ from mechattr.core.indices import Indices
 from mechattr.core.site import Site
 from mechattr.runtime.checks import require_model
 from mechattr.runtime.model import Model
-from mechattr.runtime.reading import read_each
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import finite
 from mechattr.text import prompts
@@ -22,19 +21,19 @@ from mechattr.text.prompts import Prompt
 
 def decoder(model: Model) -> Model:
     require_model(model)
-    if model.adapter.is_classifier:
+    if model.is_classifier:
         raise MechattrError("A classifier cannot put a state into words. Use a language model.")
     return model
 
 
 def layers_of(model: Model, layers: Indices) -> list[int]:
     """All of them for None. Raises, saying what exists, if one is out of range."""
-    return list(Site("resid_post", layers).names(decoder(model).adapter.layout))
+    return list(Site("resid_post", layers).names(decoder(model).layout))
 
 
 def as_example(model: Model, text: Prompt) -> Example:
     """An example keeps its target, so that the states of an output can be read too."""
-    return text if isinstance(text, Example) else prompts.encode(decoder(model).adapter, text)
+    return text if isinstance(text, Example) else prompts.encode(decoder(model).processor, text)
 
 
 def is_vector(source: object) -> bool:
@@ -69,12 +68,12 @@ def states_at(
     layers: Sequence[int],
 ) -> list[Float[Tensor, "layer _pos d_model"]]:
     """After every edit, and before the final norm even in the last layer."""
-    recorded = read_each(decoder(model), examples, Site("resid_post", layers))
+    recorded = decoder(model).read_each(examples, Site("resid_post", layers))
     found = {index: finite(states[:, positions[index]]) for index, states in recorded}
     return [found[index] for index in range(len(examples))]
 
 
 def spell(model: Model, id_: int) -> str:
     """One token as text, with its leading space. A piece of a character is shown by its id."""
-    text = prompts.with_target(model.adapter, prompts.bare([id_]), [id_]).labels[-1]
+    text = prompts.with_target(model.processor, prompts.bare([id_]), [id_]).labels[-1]
     return f"<{id_}>" if "\ufffd" in text else text

@@ -7,7 +7,6 @@ from torch import Tensor
 from mechattr.core.site import IN_THE_STREAM, NEURONS, Site, one_site
 from mechattr.runtime.checks import check_site
 from mechattr.runtime.model import Model
-from mechattr.runtime.reading import record, unembed
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import widen
 from mechattr.text import prompts
@@ -18,7 +17,7 @@ _CARRIER = prompts.bare([0])
 
 
 def one_feature(model: Model, site: Site) -> Site:
-    site, layout = one_site(site), model.adapter.layout
+    site, layout = one_site(site), model.layout
     check_site(model, [], site)
     heads = len(site.head_indices(layout)) if site.has_heads else 1
     if site.has_keys or len(site.names(layout)) * heads * len(site.feature_indices(layout)) > 1:
@@ -36,7 +35,7 @@ def writes_to_the_stream(site: Site) -> bool:
 
 def layer_after(model: Model, site: Site) -> int:
     """The first block whose output holds what the site writes."""
-    (layer,) = site.names(model.adapter.layout)
+    (layer,) = site.names(model.layout)
     return max(0, layer - 1) if site.kind == "resid_pre" else layer
 
 
@@ -55,7 +54,7 @@ def written(model: Model, site: Site) -> Float[Tensor, "d_model"]:
 
         def with_only(value: Tensor) -> Tensor:
             view = model.with_edits(whole.edit(lambda x: value, pointwise=True))
-            (found,) = record(view, [_CARRIER], [output]).values()
+            (found,) = view.record([_CARRIER], [output]).values()
             return widen(found).cpu()
 
         large = vector * vector.numel() ** 0.5 / vector.norm()
@@ -70,20 +69,20 @@ def promotion(model: Model, site: Site) -> Float[Tensor, "vocab"]:
     """
     vector = written(model, site)
     states = torch.stack([vector * len(vector) ** 0.5, 0 * vector])[:, None]
-    own, of_nothing = widen(unembed(model, _CARRIER, states, torch.tensor([0]))[:, 0]).cpu()
+    own, of_nothing = widen(model.unembed(_CARRIER, states, torch.tensor([0]))[:, 0]).cpu()
     return own - of_nothing - (own - of_nothing).mean()
 
 
 def _own_vector(model: Model, site: Site) -> Float[Tensor, "1 1 ..."]:
     """In the axes of its hook point."""
-    layout, whole = model.adapter.layout, Site(site.kind)
+    layout, whole = model.layout, Site(site.kind)
     heads = [len(whole.head_indices(layout))] if whole.has_heads else []
     vector = torch.zeros(1, 1, *heads, whole.width(layout))
     if site.basis is None:
         vector[(0, 0, *site.head_indices(layout)[: len(heads)], *site.feature_indices(layout))] = 1
         return vector
     # A decoder may depend on the vector that was encoded, so it is given a real one.
-    (x,) = record(model, [_CARRIER], [site]).values()
+    (x,) = model.record([_CARRIER], [site]).values()
     vectors, chosen = site.basis.vectors(x), torch.tensor(site.feature_indices(layout))
     with torch.no_grad():
         shift = site.basis.shift(vectors, chosen.to(x.device), vectors.new_ones(1, 1))

@@ -10,8 +10,7 @@ from torch import Tensor
 from mechattr.core.attribution import Attribution, on_all_positions
 from mechattr.core.example import Example
 from mechattr.core.site import Site
-from mechattr.runtime import reading
-from mechattr.runtime.attributing import BatchedMethod
+from mechattr.methods.base import BatchedMethod
 from mechattr.runtime.model import Model
 
 
@@ -41,7 +40,7 @@ class Rollout(BatchedMethod):
             mean = _over_heads(pattern)
             flow = (mean @ flow.to(mean) + flow.to(mean)) / 2
 
-        reading.watch(model, batch, Site("pattern"), mix)
+        model.watch(batch, Site("pattern"), mix)
         return _rows_read(batch, flow.cpu())
 
 
@@ -55,8 +54,8 @@ def mean_pattern(
         nonlocal total
         total = total.to(pattern.device) + _over_heads(pattern)
 
-    reading.watch(model, examples, site, add)
-    return total.cpu() / len(site.names(model.adapter.layout))
+    model.watch(examples, site, add)
+    return total.cpu() / len(site.names(model.layout))
 
 
 def _over_heads(pattern: Float[Tensor, "batch head query key"]) -> Float[Tensor, "batch query key"]:

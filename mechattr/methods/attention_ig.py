@@ -11,8 +11,8 @@ from mechattr.core.example import Example
 from mechattr.core.site import Site
 from mechattr.games.baselines import NEUTRAL, Baseline
 from mechattr.methods.attention import mean_pattern
+from mechattr.methods.base import method
 from mechattr.methods.integrated_gradients import IntegratedGradients
-from mechattr.runtime.attributing import method
 from mechattr.runtime.model import Model
 from mechattr.support.settings import Count, Settings
 

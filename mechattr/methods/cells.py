@@ -10,13 +10,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechattr.core.alignment import prompt_spans
-from mechattr.core.example import Example
+from mechattr.core.example import Example, require_one_question
 from mechattr.core.grid import Grid
 from mechattr.core.readouts import negative_kl
 from mechattr.core.site import Site
 from mechattr.core.sweeps import target_logits
 from mechattr.interventions.embeddings import first_true
-from mechattr.runtime.checks import check, check_site, require_one_question
+from mechattr.runtime.checks import check, check_site
 from mechattr.runtime.model import Examples, Model, as_examples
 from mechattr.support.errors import MechattrError, unknown
 from mechattr.support.numerics import finite
@@ -36,7 +36,7 @@ class Cells:
 
     @classmethod
     def of(cls, model: Model, examples: Examples, site: Site, axes: Sequence[str]) -> "Cells":
-        layout, listed = model.adapter.layout, checked(model, examples)
+        layout, listed = model.layout, checked(model, examples)
         axes = chosen_axes(model, listed, site, axes)
         entries: dict[str, list[Any]] = {"layer": list(site.names(layout))}
         entries["head"] = site.head_indices(layout)

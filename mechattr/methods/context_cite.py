@@ -18,7 +18,7 @@ from mechattr.core.units import Grouping, Units, group, output_units, sentences
 from mechattr.games.baselines import Removal
 from mechattr.games.likelihood import likelihood, source_units
 from mechattr.games.method import Players
-from mechattr.runtime.attributing import method
+from mechattr.methods.base import method
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
 from mechattr.support.limits import require_few_masks

@@ -6,7 +6,7 @@ import torch
 
 from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
-from mechattr.runtime.attributing import method
+from mechattr.methods.base import method
 from mechattr.runtime.model import Model
 from mechattr.support.seeds import stream
 from mechattr.support.settings import Settings

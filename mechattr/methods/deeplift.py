@@ -5,16 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from mechattr.adapters.undo import Undo
 from mechattr.core.example import Example
 from mechattr.core.sweeps import clean_run, together
 from mechattr.games import baselines
 from mechattr.games.baselines import NEUTRAL, Baseline
 from mechattr.interventions.embeddings import feed
-from mechattr.interventions.rescale import Rescale
+from mechattr.interventions.rules import rescaled_traces
 from mechattr.methods.gradient import GradientMethod
 from mechattr.methods.terms import Steps, Terms
-from mechattr.runtime.gradients import Rules, trace
 from mechattr.runtime.model import Model
 
 
@@ -41,12 +39,6 @@ class DeepLIFT(GradientMethod):
     def terms(self, model: Model, examples: Sequence[Example], names: Sequence[str]) -> Terms:
         starts = list(map(feed, baselines.embeddings_of_each(model, examples, self.baseline)))
         clean = model.run(together(map(clean_run, examples)))
-        rescale = Rescale()
-        rules = Rules(context=rescale, covers_readout=True)
-        with model.adapter.lock, Undo() as undo, undo:
-            if self.rules == "captum":
-                rescale.as_captum(model.adapter.modules, undo)
-            at_start = trace(model, examples, names, edits=starts, rules=rules, clean=clean)
-            rescale.replay()
-            actual = trace(model, examples, names, rules=rules, clean=clean)
+        as_captum = self.rules == "captum"
+        at_start, actual = rescaled_traces(model, examples, names, starts, clean, as_captum)
         return Terms.between(at_start, actual, Steps.one(actual))

@@ -14,7 +14,6 @@ from mechattr.interventions.embeddings import feed
 from mechattr.interventions.rules import gim_rules
 from mechattr.methods.gradient import GradientMethod
 from mechattr.methods.terms import Steps, Terms
-from mechattr.runtime.gradients import trace
 from mechattr.runtime.model import Model
 
 
@@ -40,10 +39,10 @@ class GIM(GradientMethod):
         return 1 if self.baseline is None else 2
 
     def terms(self, model: Model, examples: Sequence[Example], names: Sequence[str]) -> Terms:
-        run = trace(model, examples, names, rules=gim_rules(model.adapter, self.temperature))
+        run = model.trace(examples, names, rules=gim_rules(model, self.temperature))
         if self.baseline is None:
             return Terms.times_input(run)
         starts = baselines.embeddings_of_each(model, examples, self.baseline)
-        at_start = trace(model, examples, names, edits=list(map(feed, starts)), goes_back=False)
+        at_start = model.trace(examples, names, edits=list(map(feed, starts)), goes_back=False)
         # These rules do not conserve, so there is no rise for the scores to add up to.
         return dataclasses.replace(Terms.between(at_start, run, Steps.one(run)), rise=None)

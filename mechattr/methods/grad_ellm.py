@@ -10,18 +10,16 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechattr.adapters.capabilities import Capability
 from mechattr.core.attribution import Attribution, on_all_positions
 from mechattr.core.example import Example, sequences_of
 from mechattr.core.grid import Grid
+from mechattr.core.intervention import Capability
 from mechattr.core.readouts import Readout
 from mechattr.core.site import NEURONS, Site, after_w_o, hook_name
 from mechattr.interventions.rules import lacks_neurons, lrp_rules
-from mechattr.runtime.attributing import BatchedMethod
+from mechattr.methods.base import BatchedMethod
 from mechattr.runtime.checks import check
-from mechattr.runtime.gradients import NO_RULES
-from mechattr.runtime.head_gradients import Heads, head_gradients
-from mechattr.runtime.model import Model
+from mechattr.runtime.model import Heads, Model
 from mechattr.support.batches import Attempt
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import finite, to_host
@@ -142,12 +140,12 @@ class GradELLM(BatchedMethod):
     def _layers(self, model: Model, examples: list[Example]) -> Iterator[tuple[int, list[Flow]]]:
         """For one batch. A whole foil is another sequence, whose flow is subtracted."""
         sequences, owners = sequences_of(examples)
-        rules = NO_RULES
+        rules = None
         if self.rules == "lrp":
-            rules = lrp_rules(model.adapter, conservative=False, mlps=not lacks_neurons(model))
+            rules = lrp_rules(model, conservative=False, mlps=not lacks_neurons(model))
         points = self._points(model, _layers_below(model, examples[0]))
         by_attention = self.similarity == "attention"
-        for layer, heads in head_gradients(model, sequences, points, by_attention, rules):
+        for layer, heads in model.head_gradients(sequences, points, by_attention, rules):
             flows = [self._flow(*pair) for pair in zip(sequences, heads, strict=True)]
             for row, rival in zip(owners[len(examples) :], flows[len(examples) :], strict=True):
                 # A foil shares the prompt with its example, and nothing after it.
@@ -207,7 +205,7 @@ def _layers_below(model: Model, example: Example) -> int:
     before = ["embed", "resid_pre", "q", "k", "v"]
     if getattr(cfg, "parallel_attn_mlp", False):
         before += [*NEURONS, "mlp_out"]
-    count = max(site.names(model.adapter.layout)) + (site.kind not in before)
+    count = max(site.names(model.layout)) + (site.kind not in before)
     is_at_a_query = site.positions is None or site.position_indices(example).equal(
         example.read_positions
     )

@@ -16,13 +16,12 @@ from mechattr.core.grid import Grid
 from mechattr.core.readouts import Readout
 from mechattr.core.site import EMBED, Site, one_site
 from mechattr.core.units import Units
+from mechattr.methods.base import BatchedMethod, method
 from mechattr.methods.cells import Axes, chosen_axes
 from mechattr.methods.site_scores import SiteScores
 from mechattr.methods.terms import Terms
-from mechattr.runtime.attributing import BatchedMethod, method
 from mechattr.runtime.checks import check, where_it_fits
-from mechattr.runtime.gradients import Trace, trace
-from mechattr.runtime.model import Model
+from mechattr.runtime.model import Model, Trace
 from mechattr.support.batches import Attempt
 from mechattr.support.numerics import finite
 from mechattr.support.settings import describe, spelled_out
@@ -125,7 +124,7 @@ class GradientMethod(BatchedMethod):
         usual = ["layer", *["head"] * site.has_heads, "pos", *["feature"] * site.names_features]
         kept = chosen_axes(model, [example], site, axes or usual, besides="span")
         site = where_it_fits(model, site)
-        layout = model.adapter.layout
+        layout = model.layout
         names = site.names(layout)
         terms = self.terms(model, [example], list(dict.fromkeys([EMBED, *names.values()])))
         slopes = dict.fromkeys(names.values(), torch.zeros(()))
@@ -188,7 +187,7 @@ class Saliency(GradientMethod):
     norm: bool = True
 
     def terms(self, model: Model, examples: Sequence[Example], names: Sequence[str]) -> Terms:
-        return Terms.slope_alone(trace(model, examples, names))
+        return Terms.slope_alone(model.trace(examples, names))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,4 +195,4 @@ class InputXGradient(GradientMethod):
     """Each token's embedding times the gradient there (Shrikumar et al., arXiv 1605.01713)."""
 
     def terms(self, model: Model, examples: Sequence[Example], names: Sequence[str]) -> Terms:
-        return Terms.times_input(trace(model, examples, names))
+        return Terms.times_input(model.trace(examples, names))

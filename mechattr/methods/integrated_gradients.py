@@ -23,8 +23,7 @@ from mechattr.interventions.embeddings import feed, replace_embeddings
 from mechattr.methods.adaptive_path import Path, refined
 from mechattr.methods.gradient import LARGE_GAP, GradientMethod, check_completeness
 from mechattr.methods.terms import Steps, Terms
-from mechattr.runtime.gradients import Trace, trace
-from mechattr.runtime.model import Model
+from mechattr.runtime.model import Model, Trace
 from mechattr.support.batches import slices
 from mechattr.support.errors import MechattrError
 from mechattr.support.numerics import finite, widen
@@ -105,7 +104,7 @@ class IntegratedGradients(GradientMethod):
             (result,) = self._from_terms([example], [rows], terms)
         else:
             visible = example.visible[[stop - 1 for _, stop in rows.runs]]
-            scores = path.scores.to(widen(model.adapter.embedding[0]).dtype)
+            scores = path.scores.to(torch.promote_types(model.dtype, torch.float32))
             result = Attribution(example, on_all_positions(example, scores) * visible, rows=rows)
             check_completeness(result, path.scores.sum(dim=1), path.rise, "")
         result.checks["steps"] = len(path.nodes)
@@ -114,7 +113,7 @@ class IntegratedGradients(GradientMethod):
     def _path(self, model: Model, example: Example, rows: Units | None) -> Path:
         """With no `rows`, it is placed for the example's whole score."""
         start = widen(baselines.embeddings(model, example, self.baseline, self.special))
-        end, clean = model.adapter.embed(example.tokens), [model.run(clean_run(example))]
+        end, clean = model.embed_ids(example.tokens), [model.run(clean_run(example))]
         if rows is None:
             sums = example.total(torch.eye(len(example.targets)))[None]
         else:
@@ -127,7 +126,7 @@ class IntegratedGradients(GradientMethod):
 
         def at(nodes: Tensor) -> tuple[Tensor, Tensor]:
             line, steps = [_line(start, end, nodes)], range(len(nodes))
-            found = trace(model, [example], [EMBED], edits=line, variants=steps, clean=clean)
+            found = model.trace([example], [EMBED], edits=line, variants=steps, clean=clean)
             slopes = finite(found.of_each(along, sums[:, None])).transpose(0, 1)
             return found.values.detach().cpu().double() @ sums.double().T, slopes.cpu().double()
 
@@ -157,7 +156,7 @@ class IntegratedGradients(GradientMethod):
         weights: Float[Tensor, "node"],
     ) -> Terms:
         starts = baselines.embeddings_of_each(model, examples, self.baseline, self.special)
-        ends = [model.adapter.embed(example.tokens) for example in examples]
+        ends = [model.embed_ids(example.tokens) for example in examples]
         paths = [_line(widen(start), end, nodes) for start, end in zip(starts, ends, strict=True)]
         clean = model.run(together(map(clean_run, examples)))
         longest = max(len(example.tokens) for example in examples)
@@ -166,9 +165,9 @@ class IntegratedGradients(GradientMethod):
 
         def along(some: slice) -> Trace:
             steps = range(len(nodes))[some]
-            return trace(model, examples, names, edits=paths, variants=steps, clean=clean)
+            return model.trace(examples, names, edits=paths, variants=steps, clean=clean)
 
-        at = functools.partial(trace, model, examples, names, clean=clean, goes_back=False)
+        at = functools.partial(model.trace, examples, names, clean=clean, goes_back=False)
         return Terms.between(at(edits=list(map(feed, starts))), at(), Steps(along, weights, size))
 
     def _gap_advice(self) -> str:

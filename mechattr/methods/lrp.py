@@ -8,7 +8,6 @@ from mechattr.core.example import Example
 from mechattr.interventions.rules import lacks_neurons, lrp_rules
 from mechattr.methods.gradient import GradientMethod
 from mechattr.methods.terms import Terms
-from mechattr.runtime.gradients import trace
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
 
@@ -30,5 +29,5 @@ class AttnLRP(GradientMethod):
                 f"LRP's rule for MLPs does not fit this model, as {reason}. Use GIM or "
                 "InputXGradient."
             )
-        rules = lrp_rules(model.adapter, conservative=self.rules == "cp")
-        return Terms.times_input(trace(model, examples, names, rules=rules))
+        rules = lrp_rules(model, conservative=self.rules == "cp")
+        return Terms.times_input(model.trace(examples, names, rules=rules))

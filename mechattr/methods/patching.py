@@ -21,10 +21,8 @@ from mechattr.core.sweeps import Pending, together, totals
 from mechattr.interventions.patching import from_counterfactual, on_the_prompt, source_positions
 from mechattr.methods.cells import Axes, Cells, first_difference, to_patch
 from mechattr.runtime.checks import where_it_fits
-from mechattr.runtime.gradients import differentiable, pull_back, trace
 from mechattr.runtime.model import Examples, Model
-from mechattr.runtime.reading import active_features
-from mechattr.support.numerics import to_host, widen
+from mechattr.support.numerics import differentiable, pull_back, to_host, widen
 
 
 def activation_patching(
@@ -81,11 +79,12 @@ def attribution_patching(
         each = [cells.of_example(index) for index in indices]
         with differentiable():
             zeros = (
-                model.adapter.embedding.new_zeros(len(one.by_span), *one.shape) for one in each
+                torch.zeros(len(one.by_span), *one.shape, dtype=model.dtype, device=model.device)
+                for one in each
             )
             shares = [widen(own).requires_grad_() for own in zeros]
             edits = [_in_shares(*pair, source) for pair in zip(each, shares, strict=True)]
-            found = trace(model, batch, [], edits=edits, keep_graph=True)
+            found = model.trace(batch, [], edits=edits, keep_graph=True)
             slopes = pull_back(found.values, shares, found.totals.to(found.values))
         return [slope if restore else -slope for slope in to_host(slopes)]
 
@@ -116,8 +115,8 @@ def _cells(
     patched = [example.swapped() if restore else example for example in cells.examples]
     under = (edit for edit in model.intervention.edits if source == "edited" and not edit.source)
     others = [example.counterfactual for example in patched]
-    theirs = active_features(model.with_edits(Intervention(tuple(under))), others, site)
-    return cells.with_active(map(set.union, active_features(model, patched, site), theirs))
+    theirs = model.with_edits(Intervention(tuple(under))).active_features(others, site)
+    return cells.with_active(map(set.union, model.active_features(patched, site), theirs))
 
 
 def _one_at_a_time(model: Model, cells: Cells, example: Example, patch: Edit) -> Intervention:

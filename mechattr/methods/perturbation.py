@@ -13,7 +13,7 @@ from mechattr.games.index import Index
 from mechattr.games.kernel import kernel_shap
 from mechattr.games.method import GameMethod
 from mechattr.games.partition import partition_shap
-from mechattr.runtime.attributing import method
+from mechattr.methods.base import method
 from mechattr.runtime.model import Model
 from mechattr.support.batches import progress
 from mechattr.support.seeds import stream

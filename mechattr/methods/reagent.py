@@ -9,14 +9,13 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechattr.core.attribution import Attribution
-from mechattr.core.example import Example
+from mechattr.core.example import Example, require_prediction
 from mechattr.core.sweeps import Sweep, pending, target_logits
 from mechattr.games.method import Players
 from mechattr.games.tokens import TokenGame, token_game
 from mechattr.interventions.embeddings import replace_embeddings
+from mechattr.methods.base import method
 from mechattr.methods.samplers import uniform_tokens
-from mechattr.runtime.attributing import method
-from mechattr.runtime.checks import require_prediction
 from mechattr.runtime.model import Model
 from mechattr.support.batches import progress
 from mechattr.support.errors import MechattrError
@@ -117,7 +116,7 @@ class ReAGent(Settings):
         ids = drawn.where(replaced, example.tokens)
 
         def embedded(variants: Tensor, positions: Tensor) -> list[Tensor]:
-            return [model.adapter.embed(ids[variants[:, None], positions])]
+            return [model.embed_ids(ids[variants[:, None], positions])]
 
         def read(logits: Tensor) -> Tensor:
             p = widen(logits[:, 0]).softmax(dim=-1)

@@ -2,10 +2,10 @@
 
 from mechattr.core.readouts import Readout
 from mechattr.core.site import Site
+from mechattr.methods.base import Method
 from mechattr.methods.grad_ellm import GradELLM
 from mechattr.methods.lrp import AttnLRP
 from mechattr.methods.perturbation import Occlusion
-from mechattr.runtime.attributing import Method
 
 
 def recommended(is_classifier: bool = False, readout: Readout | None = None) -> Method:

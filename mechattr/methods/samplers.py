@@ -20,11 +20,11 @@ def uniform_tokens(
     model: Model, example: Example, replaced: Bool[Tensor, "batch pos"], rng: torch.Generator
 ) -> Int[Tensor, "batch pos"]:
     """Any token that is not special, each as likely as the others."""
-    adapter = model.adapter
+    processor = model.processor
     # The embedding may have spare rows that no token uses.
-    allowed = torch.ones(len(adapter.tokenizer or range(adapter.cfg.d_vocab)), dtype=torch.bool)
-    allowed[sorted(special_ids(adapter))] = False
-    ids = allowed[: adapter.cfg.d_vocab].nonzero()[:, 0]
+    allowed = torch.ones(len(processor.tokenizer or range(processor.cfg.d_vocab)), dtype=torch.bool)
+    allowed[sorted(special_ids(processor))] = False
+    ids = allowed[: processor.cfg.d_vocab].nonzero()[:, 0]
     return ids[torch.randint(len(ids), replaced.shape, generator=rng)]
 
 
@@ -47,7 +47,7 @@ class MaskedLM(Settings):
         rng: torch.Generator,
     ) -> Int[Tensor, "batch pos"]:
         filler, tokenizer = load_masked_lm(self.name)
-        theirs = model.adapter.tokenizer
+        theirs = model.processor.tokenizer
         if theirs is None:
             raise MechattrError("MaskedLM needs the explained model to have a tokenizer.")
         ids = example.tokens.repeat(len(replaced), 1)

@@ -5,9 +5,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechattr.core.address import Layout
-from mechattr.core.site import Site
+from mechattr.core.site import Site, sparse_values
 from mechattr.methods.terms import Terms
-from mechattr.runtime.reading import sparse_values
 
 
 class SiteScores:

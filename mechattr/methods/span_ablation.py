@@ -10,16 +10,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechattr.core.attribution import Attribution
-from mechattr.core.example import Example, Span
+from mechattr.core.example import Example, Span, require_prediction
 from mechattr.core.sweeps import target_logits
 from mechattr.core.units import group, sentences
 from mechattr.games.baselines import NEUTRAL, Baseline
 from mechattr.games.game import leave_one_out
 from mechattr.games.method import Players
 from mechattr.games.tokens import TokenGame
+from mechattr.methods.base import method
 from mechattr.methods.fillers import masked_lm_fill
-from mechattr.runtime.attributing import method
-from mechattr.runtime.checks import require_prediction
 from mechattr.runtime.model import Model
 from mechattr.support.batches import progress
 from mechattr.support.errors import MechattrError
@@ -112,7 +111,7 @@ class Infill(Perturbation):
             first, stop = runs[column]
             positions = first + (~example.special[first:stop]).nonzero()[:, 0]
             if ids := self._rewritten(model, example, runs[column])[: len(positions)]:
-                game.fill[positions[: len(ids)]] = model.adapter.embed(torch.tensor(ids))
+                game.fill[positions[: len(ids)]] = model.embed_ids(torch.tensor(ids))
         return super().drops(model, game)
 
     def _rewritten(self, model: Model, example: Example, run: Span) -> list[int]:
@@ -127,8 +126,8 @@ class Infill(Perturbation):
         if text == own:  # Generated ids need not be those that their text would get.
             return example.tokens[first:stop][~example.special[first:stop]].tolist()
         context = dataclasses.replace(prompts.bare([0]), text=before)
-        adapter = model.adapter
-        return prompts.continuation(adapter, context, text, "filling") if text.strip() else []
+        processor = model.processor
+        return prompts.continuation(processor, context, text, "filling") if text.strip() else []
 
 
 def _plain_text(example: Example, first: int, stop: int) -> str:

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.runtime.gradients import Trace
+from mechattr.runtime.model import Trace
 from mechattr.support.batches import Attempt, slices
 from mechattr.support.numerics import widen
 

@@ -13,9 +13,8 @@ from mechattr.core.example import Example
 from mechattr.core.intervention import Edit, Intervention, Place, overwrite
 from mechattr.core.site import Site, hook_name, layer_of
 from mechattr.core.sweeps import Sweep, pending, whole_logits
-from mechattr.runtime.attributing import method
+from mechattr.methods.base import method
 from mechattr.runtime.model import Model
-from mechattr.runtime.reading import record
 from mechattr.support.numerics import finite, widen
 from mechattr.support.settings import Settings
 
@@ -54,8 +53,9 @@ def _mixing(model: Model, example: Example, queries: Tensor) -> Float[Tensor, "l
     keys and values alone, so the positions before j and the first query are a cached prefix.
     """
     length, cfg = model.stop(example), model.hooked.cfg
-    clean = record(model, [example], [Site("v"), Site("resid_post")])
-    turns = widen(model.adapter.embedding.new_zeros(cfg.n_layers, len(queries), length))
+    clean = model.record([example], [Site("v"), Site("resid_post")])
+    shape = cfg.n_layers, len(queries), length
+    turns = widen(torch.zeros(shape, dtype=model.dtype, device=model.device))
     weights: list[Tensor] = []
 
     def key(place: Place) -> list[Tensor]:

@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from mechattr.core.example import Example
 from mechattr.core.score import Score
+from mechattr.methods.base import Method
 from mechattr.metrics.common import require_method
-from mechattr.runtime.attributing import Method
 from mechattr.runtime.model import Model
 from mechattr.support.settings import Count, Settings, describe
 
@@ -30,15 +30,14 @@ class Cost(Settings):
 
     def __call__(self, model: Model, method: Method, example: Example | None = None) -> Score:
         example = require_method(model, method, example)
-        adapter = model.adapter
-        forward, backward = adapter.usage.forward, adapter.usage.backward
+        forward, backward = model.usage.forward, model.usage.backward
         with _LiveTensors() as memory:
             method(model, example)
         details = {
-            "forward": adapter.usage.forward - forward,
-            "backward": adapter.usage.backward - backward,
+            "forward": model.usage.forward - forward,
+            "backward": model.usage.backward - backward,
             "peak_bytes": memory.peak,
-            "device": str(adapter.embedding.device),
+            "device": str(model.device),
             "tokens": len(example.tokens),
         }
         seconds = []

@@ -8,10 +8,10 @@ from typing import Any, TypeGuard
 from mechattr.core.attribution import Attribution
 from mechattr.core.score import Score
 from mechattr.core.sweeps import Pending, ready
+from mechattr.methods.base import stands_for_call
 from mechattr.metrics.common import SharedPasses, SharingMetric, require_attribution
 from mechattr.metrics.necessity import Necessity
 from mechattr.metrics.soft import PiSoftNC, PiSoftNS
-from mechattr.runtime.attributing import stands_for_call
 from mechattr.runtime.model import Model
 from mechattr.support.batches import progress
 from mechattr.support.errors import MechattrError

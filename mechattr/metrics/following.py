@@ -2,8 +2,7 @@
 
 from typing import Final, Literal
 
-from mechattr.core.example import Example
-from mechattr.runtime.checks import question_beyond_target
+from mechattr.core.example import Example, question_beyond_target
 from mechattr.support.errors import MechattrError
 
 Follow = Literal["example", "prediction", "readout"]

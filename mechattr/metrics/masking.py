@@ -28,9 +28,9 @@ def dropout(
 
     The points of a draw share its random numbers, which depend on `key` alone.
     """
-    adapter, text = reference.model.adapter, reference.example.user_text.nonzero()[:, 0]
+    model, text = reference.model, reference.example.user_text.nonzero()[:, 0]
     draws, points, _ = keep.shape
-    device, width = adapter.embedding.device, adapter.cfg.d_model
+    device, width = model.device, model.layout.d_model
 
     def replacement(variants: Tensor, positions: Tensor) -> list[Tensor]:
         own_draws, own_points = variants // points, variants % points

@@ -11,8 +11,8 @@ from mechattr.core.attribution import Attribution
 from mechattr.core.example import NO_FOIL, Example
 from mechattr.core.readouts import readout_name, reads_tokens
 from mechattr.core.score import Score
+from mechattr.methods.base import Method, attribute_one
 from mechattr.metrics.common import mean, require_method
-from mechattr.runtime.attributing import Method, attribute_one
 from mechattr.runtime.model import Model
 from mechattr.support.seeds import stream
 from mechattr.support.settings import Count, Settings, describe
@@ -91,15 +91,15 @@ class Specificity(Settings):
 
 
 def _unrelated_ids(model: Model, example: Example) -> Tensor:
-    adapter = model.adapter
+    processor = model.processor
     related = {*example.targets, *example.target_set}
-    if adapter.is_classifier:
-        size = len(adapter.cfg.classes)
+    if processor.is_classifier:
+        size = len(processor.cfg.classes)
     else:
         # A model's table is often padded with rows that no text has.
-        size = min(adapter.cfg.d_vocab, len(adapter.tokenizer or range(adapter.cfg.d_vocab)))
+        size = min(processor.cfg.d_vocab, len(processor.tokenizer or range(processor.cfg.d_vocab)))
         related |= {*example.tokens.tolist(), *example.foils, *example.foil_set}
-        related |= special_ids(adapter)
+        related |= special_ids(processor)
     ids = torch.arange(size)
     return ids[~torch.isin(ids, torch.tensor(sorted(related)))]
 

@@ -22,9 +22,9 @@ from mechattr.core.example import Example
 from mechattr.core.score import Score
 from mechattr.core.sweeps import target_logits
 from mechattr.games.baselines import Removal
+from mechattr.methods.base import Method
 from mechattr.metrics.common import by_word, mean, ranks, require_method
 from mechattr.metrics.rewordings import REWORDINGS
-from mechattr.runtime.attributing import Method
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
 from mechattr.support.seeds import stream
@@ -61,7 +61,7 @@ class BaselineStability(Settings):
                 f"{describe(method)} has no `baseline` to vary. IntegratedGradients, DeepLIFT, "
                 "Occlusion and the SHAP methods do."
             )
-        usual = ("mean", "eos", "zero") if model.adapter.is_causal else ("pad", "mask", "zero")
+        usual = ("mean", "eos", "zero") if model.is_causal else ("pad", "mask", "zero")
         variants = [with_settings(method, baseline=b) for b in self.baselines or usual]
         runs = [variant(model, example) for variant in variants]
         return _agreement(self, method, itertools.combinations(runs, 2), [])
@@ -104,15 +104,15 @@ def _prediction(model: Model, example: Example) -> tuple[Tensor, Tensor]:
 
 def _reworded(model: Model, example: Example, edit: Callable[[str], str]) -> Example:
     """The example with the last stretch of the user's text edited, and the same targets."""
-    adapter, text = model.adapter, example.user_text.tolist()
+    processor, text = model.processor, example.user_text.tolist()
     stop = len(text) - text[::-1].index(True)
     first = stop - [*text[:stop][::-1], False].index(False)
     old = example.text[example.offsets[first][0] : example.offsets[stop - 1][1]]
-    prompt = prompts.with_text(adapter, example, (first, stop), edit(old))
-    prompt = annotations.with_counterfactual(adapter, example, prompt).counterfactual
+    prompt = prompts.with_text(processor, example, (first, stop), edit(old))
+    prompt = annotations.with_counterfactual(processor, example, prompt).counterfactual
     if not example.is_classification:
-        prompt = prompts.with_target(adapter, prompt, example.targets)
-    adapter.check_fits(adapter.input_length(prompt), "The reworded example")
+        prompt = prompts.with_target(processor, prompt, example.targets)
+    processor.check_fits(processor.input_length(prompt), "The reworded example")
     same = """targets foils target_set foil_set whole_foil target_labels output readout
         counterfactual""".split()
     return dataclasses.replace(prompt, **{name: getattr(example, name) for name in same})

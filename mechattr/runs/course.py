@@ -44,7 +44,7 @@ class Course:
             with Cluster(1, self.cluster.address).workers(self.job, 1) as worker:
                 is_classifier = bool(worker.identities()[0].classes)
         else:
-            is_classifier = self.job.model.adapter.is_classifier
+            is_classifier = self.job.model.is_classifier
         method = recommended(is_classifier, self.job.task.readout)
         self.job.methods = {describe(method): method}
 

@@ -7,7 +7,6 @@ import torch
 
 from mechattr.core.example import Example, Span
 from mechattr.rows.task import Request, Task, require_space
-from mechattr.runtime import answers
 from mechattr.runtime.model import Model
 from mechattr.support.seeds import stream
 from mechattr.text import annotations, prompts
@@ -33,15 +32,11 @@ def examples_of(model: Model, task: Task, requests: Sequence[Request | Example])
 def _answered(model: Model, task: Task, requests: list[Request]) -> list[Example]:
     asked = [_prompt(model, task, request) for request in requests]
     foils = [request.foil for request in requests]
-    if model.adapter.is_classifier:
-        return answers.predicted_classes(model, asked, foils, task.readout)
     seeds = []
     for request, prompt in zip(requests, asked, strict=True):
         repeat = [request.repeat] if request.repeat else []
         seeds.append((stream(task.seed, prompt.tokens.tolist(), *repeat).initial_seed(),))
-    return answers.continuations(
-        model, asked, foils, task.max_tokens, task.temperature, seeds, task.readout
-    )
+    return model.answer(asked, foils, task.readout, task.max_tokens, task.temperature, seeds)
 
 
 def _prompt(model: Model, task: Task, request: Request) -> Example:
@@ -51,13 +46,13 @@ def _prompt(model: Model, task: Task, request: Request) -> Example:
         messages = [{"role": "user", "content": text}]
         if task.reply:
             messages.append({"role": "assistant", "content": task.reply})
-        prompt = prompts.encode(model.adapter, messages)
+        prompt = prompts.encode(model.processor, messages)
         # A template may trim the message.
         typed_at = prompt.offsets[int(prompt.user_text.nonzero()[0])][0]
         shift = prompt.text.find(text.strip(), typed_at) - (len(text) - len(text.lstrip()))
     else:
         whole = text if request.pair is None else prompts.Pair(text, request.pair)
-        prompt = prompts.encode(model.adapter, whole)
+        prompt = prompts.encode(model.processor, whole)
     length = len(prompt.text)
 
     def moved(piece: str | Span) -> str | Span:
@@ -72,7 +67,7 @@ def _prompt(model: Model, task: Task, request: Request) -> Example:
         prompt = dataclasses.replace(prompt, special=prompt.special | template)
     gold = [*map(moved, request.gold)] if is_chat else request.gold
     prompt = annotations.with_gold(prompt, gold)
-    if not model.adapter.is_classifier:
+    if not model.is_classifier:
         require_space(task.target, prompt.text, request.target, "target")
         require_space(task.foil, prompt.text, request.foil, "foil")
     return dataclasses.replace(prompt, id=request.id).reading(task.readout)

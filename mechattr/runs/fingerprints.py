@@ -27,7 +27,7 @@ from mechattr.core.basis import Basis
 from mechattr.core.intervention import Edit
 from mechattr.features.functions import FunctionCoder
 from mechattr.runs import functions
-from mechattr.runtime.view import View
+from mechattr.runtime.model import Model
 from mechattr.support.numerics import hash_tensors
 
 _SPELLED = (
@@ -149,10 +149,8 @@ class _Walk:
             case Edit():
                 values = (thing.change, thing.values) if thing.tensors is None else thing.tensors
                 return {"kind": thing.kind, "site": thing.site, "values": values}
-            case View():
-                adapter = thing.adapter
-                weights = of_tensors(adapter.weights)
-                return {"weights": weights, "edits": thing.intervention.edits}
+            case Model():
+                return {"weights": of_tensors(thing.weights), "edits": thing.intervention.edits}
             case FunctionCoder():
                 return {"functions": thing.functions, "centre": thing.centre, "site": thing.site}
             case Basis() if thing.digest():

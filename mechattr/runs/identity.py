@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import xxhash
 
-from mechattr.adapters.adapter import Adapter
 from mechattr.runs.fingerprints import Fingerprint, fingerprint, of_tensors, of_tokenizer
 from mechattr.runs.records import Header
 from mechattr.runtime.model import Model
@@ -34,15 +33,15 @@ class Identity:
 
     @classmethod
     def of(cls, model: Model) -> "Identity":
-        adapter = model.adapter
-        about = {**adapter.about, "edits": len(model.intervention.edits)}
-        about["is_classifier"] = adapter.is_classifier
-        if adapter.chat_options:
-            about["chat_options"] = adapter.chat_options
+        processor = model.processor
+        about = {**model.origin(), "edits": len(model.intervention.edits)}
+        about["is_classifier"] = processor.is_classifier
+        if processor.chat_options:
+            about["chat_options"] = processor.chat_options
         digests = {
-            "weights": [of_tensors(adapter.weights)],
-            "tokenizer": [of_tokenizer(adapter.tokenizer)],
-            **{name: [text] for name, text in _settings(adapter).items()},
+            "weights": [of_tensors(model.weights)],
+            "tokenizer": [of_tokenizer(processor.tokenizer)],
+            **{name: [text] for name, text in _settings(model).items()},
         }
         return cls(
             about,
@@ -50,7 +49,7 @@ class Identity:
             fingerprint(edits_of(model)),  # Before the probe, which a hook may keep count of.
             _probe(model),
             {name: metadata.version(name) for name in _LIBRARIES},
-            tuple(adapter.cfg.classes) if adapter.is_classifier else (),
+            tuple(processor.cfg.classes) if processor.is_classifier else (),
         )
 
     def answers_like(self, header: Header) -> bool:
@@ -64,13 +63,14 @@ class Identity:
         )
 
 
-def _settings(adapter: Adapter) -> dict[str, str]:
+def _settings(model: Model) -> dict[str, str]:
     """What a short probe cannot show, such as a sliding window, or whether text gets a BOS."""
-    config = {} if adapter.config is None else adapter.config.get_text_config().to_dict()
-    found = {"stop tokens": json.dumps(sorted(adapter.stop_ids))}
-    if adapter.tokenizer is not None:
-        found["first tokens"] = json.dumps(prompts.fixed_ids(adapter, 4).tokens.tolist())
-    for owner, settings in {"config": config, "cfg": vars(adapter.cfg)}.items():
+    processor, own = model.processor, getattr(model.original, "config", None)
+    config = {} if own is None else own.get_text_config().to_dict()
+    found = {"stop tokens": json.dumps(sorted(processor.stop_ids))}
+    if processor.tokenizer is not None:
+        found["first tokens"] = json.dumps(prompts.fixed_ids(processor, 4).tokens.tolist())
+    for owner, settings in {"config": config, "cfg": vars(processor.cfg)}.items():
         for name, value in settings.items():
             is_plain = isinstance(value, int | float | str | list | tuple | dict | None)
             if is_plain and not _CHANGES_NO_RESULT.search(name):
@@ -84,7 +84,7 @@ def edits_of(model: Model) -> dict[str, Any]:
     for number, edit in enumerate(model.intervention.edits):
         parts[f"kind or site of edit {number}"] = edit.kind, edit.site
         parts[f"values of edit {number}"] = edit
-    for number, (place, hook) in enumerate(model.adapter.user_hooks()):
+    for number, (place, hook) in enumerate(model.user_hooks()):
         parts[f"place of hook {number}"] = place
         parts[f"hook {number}"] = hook
     return parts

@@ -17,6 +17,7 @@ from mechattr.core.example import Example
 from mechattr.core.readouts import Readout
 from mechattr.core.score import Score
 from mechattr.core.sweeps import Pending, ready
+from mechattr.methods.base import Method, attribute_as, stands_for_call
 from mechattr.metrics.common import SharedPasses
 from mechattr.metrics.controls import control
 from mechattr.metrics.evaluate import Metric, as_score, judges_a_method, scoring, shares_passes
@@ -25,10 +26,8 @@ from mechattr.runs.examples import examples_of
 from mechattr.runs.guards import collecting_warnings, reason_for, recording, with_seed
 from mechattr.runs.identity import Identity
 from mechattr.runs.records import Explanation, Record, Result, readable
-from mechattr.runtime.attributing import Method, attribute_as, stands_for_call
 from mechattr.runtime.checks import require_model
 from mechattr.runtime.model import Model
-from mechattr.runtime.sweeps import tokens_in_window
 from mechattr.support.errors import warn
 from mechattr.support.seeds import stream
 
@@ -86,7 +85,7 @@ class Job:
         return record
 
     def trial(self, record: Record, request: Request | Example) -> Trial:
-        usage = self.model.adapter.usage
+        usage = self.model.usage
         forward, backward = usage.forward, usage.backward
         (record,) = self.process([(record, request)])
         return Trial(record, usage.forward - forward, usage.backward - backward)
@@ -102,7 +101,7 @@ class Job:
         What can share batches is done for all the rows first. The rest is done a row at a time, so
         that each can be stored as soon as it is whole.
         """
-        before = self.model.adapter.usage.tokens
+        before = self.model.usage.tokens
         batched = [name for name, method in self.methods.items() if _takes_many(method)]
         early = []
         if len(batched) == len(self.methods):  # A row's methods are scored together.
@@ -119,8 +118,8 @@ class Job:
                 self._score(own, [name for name in self.metrics if name not in early])
             yield record
         if self.reads_ahead:
-            spent = max(1, self.model.adapter.usage.tokens - before)
-            fitting = tokens_in_window(self.model) * len(works) // spent
+            spent = max(1, self.model.usage.tokens - before)
+            fitting = self.model.tokens_to_batch() * len(works) // spent
             self.rows_at_once = max(1, min(fitting, _MOST_ROWS))
 
     def _answer(self, works: Sequence[Work]) -> None:

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 
+from mechattr.methods.base import Method
 from mechattr.metrics.evaluate import Metric, usual_metrics
 from mechattr.rows.sources import Kind, rows_of
 from mechattr.rows.task import Task
@@ -13,7 +14,6 @@ from mechattr.runs.folder import Folder
 from mechattr.runs.job import Job
 from mechattr.runs.results import Run
 from mechattr.runs.workers import Cluster
-from mechattr.runtime.attributing import Method
 from mechattr.runtime.model import Model
 from mechattr.support import defaults
 from mechattr.support.errors import MechattrError, unknown

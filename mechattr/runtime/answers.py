@@ -19,7 +19,7 @@ def predicted_classes(
     sweeps = [Sweep(prompt, read=whole_logits, at=[prompt.read_at]) for prompt in prompts]
     found = zip(prompts, run(view, sweeps), foils, strict=True)
     return [
-        targets.with_class(view.adapter, prompt, int(logits.argmax()), foil, readout)
+        targets.with_class(view.processor, prompt, int(logits.argmax()), foil, readout)
         for prompt, logits, foil in found
     ]
 
@@ -36,7 +36,7 @@ def continuations(
     outputs = generation.generate(view, prompts, max_tokens, temperature, seeds)
     adapter, done = view.adapter, []
     for prompt, ids, foil in zip(prompts, outputs, foils, strict=True):
-        example = targets.with_answer(adapter, prompt, ids, foil, readout)
-        targets.warn_of_split_space(adapter, example, generated=True)
-        done.append(dataclasses.replace(example, cut_off=ids[-1] not in adapter.stop_ids))
+        example = targets.with_answer(adapter.processor, prompt, ids, foil, readout)
+        targets.warn_of_split_space(adapter.processor, example, generated=True)
+        done.append(dataclasses.replace(example, cut_off=ids[-1] not in adapter.processor.stop_ids))
     return done

@@ -6,9 +6,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from mechattr.adapters.capabilities import Capability
 from mechattr.core.example import Example
-from mechattr.core.intervention import Reach
+from mechattr.core.intervention import Capability, Reach
 from mechattr.runtime.view import View
 from mechattr.support.batches import Attempt, attempts
 
@@ -140,7 +139,7 @@ class Sizer:
 
 def cache_floats(view: View, length: int) -> int:
     cfg = view.adapter.cfg
-    return 2 * cfg.n_layers * length * view.adapter.layout.n_kv_heads * cfg.d_head
+    return 2 * cfg.n_layers * length * view.layout.n_kv_heads * cfg.d_head
 
 
 def _covering(one: Row, other: Row) -> Row:

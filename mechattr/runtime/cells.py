@@ -49,7 +49,7 @@ class Cells:
             positions=self.positions,
             order=self.order,
             keys=batch.stop,
-            is_causal=view.adapter.is_causal,
+            is_causal=view.is_causal,
             has_deletions=isinstance(self.part.example, Shortened),
             source=source,
         )
@@ -80,7 +80,7 @@ def _skips_first(view: View, edit: Edit) -> bool:
 
 def _runs(view: View, edits: Sequence[Edit]) -> list[int]:
     """Edits with one owner are a run until something else edits their hook point."""
-    layout, runs = view.adapter.layout, list(range(len(edits)))
+    layout, runs = view.layout, list(range(len(edits)))
     owners = [owner_of(edit) for edit in edits]
     latest: dict[object, int] = {}
     for turn, edit in enumerate(edits if any(owners) else ()):

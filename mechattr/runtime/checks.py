@@ -6,7 +6,6 @@ import torch
 
 from mechattr.core.example import Example
 from mechattr.core.intervention import NO_EDITS, Intervention, Reach
-from mechattr.core.readouts import readout_name, reads_tokens
 from mechattr.core.site import Site
 from mechattr.core.sweeps import Sweep, whole_logits
 from mechattr.runtime import passes
@@ -14,6 +13,7 @@ from mechattr.runtime.batch import Batch, Part
 from mechattr.runtime.groups import run
 from mechattr.runtime.view import View
 from mechattr.support.errors import MechattrError
+from mechattr.support.limits import MOST_CELLS
 from mechattr.support.numerics import widen
 from mechattr.text.prompts import is_spelled_alike
 
@@ -49,7 +49,7 @@ def check(model: View, example: Example) -> None:
 def check_site(model: View, examples: Sequence[Example], site: Site) -> None:
     """Raise unless the model has it. A dictionary is also measured, the first time."""
     model.require_neurons(site)
-    site.names(model.adapter.layout)
+    site.names(model.layout)
     if site.basis is not None:
         site.basis.vet(model, examples)
 
@@ -69,11 +69,11 @@ def require_own(model: View, example: Example) -> None:
         (example.targets and example.is_classification != adapter.is_classifier)
         or int(example.tokens.max()) >= adapter.cfg.d_vocab
         or max(read, default=0) >= outputs
-        or (example.targets and example.head != adapter.head)
-        or not is_spelled_alike(adapter, example)
+        or (example.targets and example.head != adapter.processor.head)
+        or not is_spelled_alike(adapter.processor, example)
     ):
         raise MechattrError("This example was made by another model. Make it with this one.")
-    adapter.check_fits(adapter.input_length(example), "The example")
+    adapter.processor.check_fits(adapter.processor.input_length(example), "The example")
 
 
 def check_edits(model: View, example: Example, more: Intervention = NO_EDITS) -> None:
@@ -84,7 +84,7 @@ def check_edits(model: View, example: Example, more: Intervention = NO_EDITS) ->
             if edit.site.basis is not None:
                 edit.site.basis.vet(model, [example])
     reach = more.reach if more.edits else model.reach
-    if reach > Reach.POSITION and not model.adapter.is_classifier:
+    if reach > Reach.POSITION and not model.is_classifier:
         _check_causal(model.with_edits(model.intervention + more), example)
 
 
@@ -108,50 +108,29 @@ def _check_causal(view: View, example: Example) -> None:
             )
 
 
-def require_one_question(examples: Sequence[Example]) -> None:
-    """Raise unless the scores of these examples can be averaged."""
-    kinds = {_kind_of_score(example): example for example in examples}
-    if len(kinds) > 1:
-        (one, first), (other, second), *_ = kinds.items()
+def require_room(view: View, examples: Sequence[Example], site: Site, advice: str) -> None:
+    """A dictionary's features, held with all their zeros, can be far larger than the model."""
+    if not site.is_sparse:
+        return
+    most = max(len(view.fed_positions(example, site)) for example in examples)
+    count = len(examples) * most * len(site.feature_indices(view.layout))
+    if count > MOST_CELLS:
         raise MechattrError(
-            f"These examples cannot be averaged: {first.prompt!r} reads {one}, and "
-            f"{second.prompt!r} {other}. Give all the same readout, and a foil to all or to none."
+            f"{site} has {count:,} values in these examples, and the limit is {MOST_CELLS:,}. "
+            f"{advice}"
         )
 
 
-def _kind_of_score(example: Example) -> str:
-    if not isinstance(example.readout, str):
-        return "a function" if example.readout_site is None else "a site"
-    if not example.has_foil:
-        return f"the {example.readout}"
-    # These two differences are the same number, where each answer is one token.
-    is_odds = example.readout in ("logit", "log_prob", "rivals")
-    return f"the {'log_prob' if is_odds else example.readout} less a foil's"
-
-
-def require_prediction(example: Example) -> None:
-    """For a method that has a measure of its own: raise if the example asks something else."""
-    if example.readout_site is not None:
-        raise MechattrError(
-            f"This method measures the prediction, so it cannot explain {example.readout_site}. "
-            "Use Occlusion, Perturbation or a gradient method."
-        )
-    if example.head != "softmax":
-        raise MechattrError(
-            "This method compares distributions over rival answers, and this model's outputs each "
-            "stand alone. Use Occlusion, Perturbation or a gradient method."
-        )
-    if question := question_beyond_target(example):
-        raise MechattrError(
-            f"This method measures the prediction, so it cannot explain {question}. Leave that "
-            "out, or use Occlusion, Perturbation or a gradient method."
-        )
-
-
-def question_beyond_target(example: Example) -> str | None:
-    """What the example asks that its target's probability does not answer, if anything."""
-    if example.has_foil:
-        return "the foil"
-    if not reads_tokens(example.readout):
-        return f"the readout {readout_name(example.readout)}"
-    return None
+def require_one_shape(view: View, examples: Sequence[Example], site: Site) -> None:
+    counts = {len(view.fed_positions(example, site)) for example in examples}
+    lengths = {view.processor.input_length(example) for example in examples}
+    if len(counts) > 1:
+        problem = f"{min(counts)} positions in one example and {max(counts)} in another"
+    elif site.has_keys and len(lengths) > 1:
+        problem = f"{min(lengths)} keys in one example and {max(lengths)} in another"
+    else:
+        return
+    raise MechattrError(
+        f"{site} has {problem}. Name positions that they all have, such as [-1] or a span, or give "
+        "pad=True to fill the shorter ones with zeros at the end."
+    )

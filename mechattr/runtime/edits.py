@@ -37,7 +37,7 @@ class _Value(NamedTuple):
 def hooks(
     view: View, batch: Batch, groups: Sequence[list[Cells]], sources: Sources, keep_graph: bool
 ) -> Iterator[Hook]:
-    layout, device = view.adapter.layout, view.adapter.embedding.device
+    layout, device = view.layout, view.adapter.embedding.device
     recodings: dict[object, Recoding] = {}
     for group in groups:
         edit, site = group[0].edit, group[0].edit.site
@@ -90,7 +90,7 @@ def _values(
         source = None if run is None else sources[run, name]
         values += edit.values(cells.place(view, batch, name, layer, source))
     if isinstance(edit.site, AllBut):
-        spared = edit.site.is_spared(view.adapter.layout, layer, part.example.whole)
+        spared = edit.site.is_spared(view.layout, layer, part.example.whole)
         values.append(spared[None, cells.positions])
     return values
 
@@ -121,7 +121,7 @@ def _step(
     )
     index = None
     if not (covers_all or (site.is_raw and site.positions is None)):
-        heads = None if site.heads is None else site.head_indices(view.adapter.layout)
+        heads = None if site.heads is None else site.head_indices(view.layout)
         index = _index([cells for cells, _ in members], heads)
 
     def applied(x: Tensor, features: Tensor | None) -> Tensor | None:
@@ -158,7 +158,7 @@ def _step(
 
 def _keys_seen(view: View, batch: Batch) -> Tensor:
     """How many of the first keys each query sees. It broadcasts to [row, head, query, key]."""
-    if view.adapter.is_causal:
+    if view.is_causal:
         return torch.arange(batch.offset + 1, batch.stop + 1)[:, None]
     return torch.tensor(batch.lengths)[:, None, None, None]
 

@@ -3,22 +3,21 @@
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechattr.adapters.capabilities import Capability
-from mechattr.core.example import Example
-from mechattr.core.intervention import NO_EDITS, Intervention
+from mechattr.core.example import Example, by_length
+from mechattr.core.intervention import NO_EDITS, Capability, Intervention
 from mechattr.runtime import passes
 from mechattr.runtime.batch import Batch, Part, Sources
 from mechattr.runtime.budget import Sizer
 from mechattr.runtime.view import View
 from mechattr.support.batches import in_order, progress, slices
-from mechattr.support.numerics import finite, widen
-from mechattr.support.seeds import stream
+from mechattr.support.numerics import finite
+from mechattr.support.seeds import sample, stream
 from mechattr.text import prompts
 
 Seed = tuple[int, ...]
@@ -44,7 +43,7 @@ class Stream:
         self.tokens = torch.stack([prompt.tokens for prompt in batch])
         # Sites resolve against the longest that an example can become.
         self.drafts = [
-            (prompts.with_target(view.adapter, prompt, [0] * max_tokens), list(rows))
+            (prompts.with_target(view.processor, prompt, [0] * max_tokens), list(rows))
             for prompt, rows in itertools.groupby(range(len(batch)), batch.__getitem__)
         ]
         self.shared = min(shared, batch[0].n_prompt - 1) if len(batch) > 1 else 0
@@ -85,24 +84,23 @@ class Stream:
         prompt = self.prompts[row]
         new = self.tokens[row, prompt.n_prompt :].tolist()
         padded = new + [0] * (self.max_tokens - len(new))
-        return prompts.with_target(self.view.adapter, prompt, padded)
+        return prompts.with_target(self.view.processor, prompt, padded)
+
+    def is_stop(self, ids: Int[Tensor, "*shape"]) -> Tensor:
+        return torch.isin(ids, torch.tensor(sorted(self.view.processor.stop_ids), dtype=torch.long))
 
     def finish(self, max_tokens: int, choose: Callable[[Tensor], Tensor]) -> list[list[int]]:
         """Each row's new ids, up to and including EOS. `choose` takes logits to ids."""
         n_prompt = self.tokens.shape[1]
         for _ in progress("generating", range(max_tokens)):
             self.append(choose(self.logits()))
-            ended = is_stop(self.view, self.tokens[:, n_prompt:])
+            ended = self.is_stop(self.tokens[:, n_prompt:])
             if ended.any(dim=1).all():
                 break
         kept = ended.cumsum(dim=1) - ended.long() == 0
         return [
             row[keep].tolist() for row, keep in zip(self.tokens[:, n_prompt:], kept, strict=True)
         ]
-
-
-def is_stop(view: View, ids: Int[Tensor, "*shape"]) -> Tensor:
-    return torch.isin(ids, torch.tensor(sorted(view.adapter.stop_ids), dtype=torch.long))
 
 
 def streams_per_batch(view: View, example: Example, max_tokens: int, shared: int = 0) -> int:
@@ -113,19 +111,11 @@ def streams_per_batch(view: View, example: Example, max_tokens: int, shared: int
     what = (
         f"The prompt ({example.n_prompt} tokens) with all but the last of {max_tokens} to generate"
     )
-    view.adapter.check_fits(example.n_prompt + max_tokens - 1, what)
+    view.processor.check_fits(example.n_prompt + max_tokens - 1, what)
     if not view.allows(Capability.PREFIX):
         return 1
     # Of all its positions, no more than the rest of the prompt is fed at once.
     return Sizer(view, "decoding").rows(example.n_prompt + max_tokens, 1, shared + max_tokens)
-
-
-def by_length(examples: dict[int, Example]) -> Iterator[list[int]]:
-    """The keys, in groups whose prompts are equally long."""
-    order = sorted(examples, key=lambda key: examples[key].n_prompt)
-    return (
-        list(group) for _, group in itertools.groupby(order, lambda key: examples[key].n_prompt)
-    )
 
 
 def generate(
@@ -159,13 +149,3 @@ def seeds_for(examples: Sequence[Example], seed: int) -> list[Seed]:
         seeds.append((seed, seen[prompt]) if seen[prompt] else (seed,))
         seen[prompt] += 1
     return seeds
-
-
-def sample(
-    logits: Float[Tensor, "batch vocab"], temperature: float, rngs: Sequence[torch.Generator]
-) -> Int[Tensor, "batch"]:
-    if temperature == 0:
-        return logits.argmax(dim=1)
-    weights = ((widen(logits) - logits.amax(dim=1, keepdim=True)) / temperature).softmax(-1)
-    drawn = zip(weights, rngs, strict=True)
-    return torch.cat([torch.multinomial(row, 1, generator=rng) for row, rng in drawn])

@@ -1,7 +1,7 @@
 """Gradients of examples' readouts at hook points, with none for the weights."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,17 +10,16 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechattr.adapters.capabilities import Capability
 from mechattr.adapters.hooks import Hook
 from mechattr.adapters.undo import Undo
 from mechattr.core.example import Example, less_foils, sequences_of
-from mechattr.core.intervention import NO_EDITS, Intervention
+from mechattr.core.intervention import NO_EDITS, Capability, Intervention
 from mechattr.core.site import UNEMBED_INPUT, Site
 from mechattr.runtime import budget, passes, reading
 from mechattr.runtime.batch import Batch, Part
 from mechattr.runtime.view import View
 from mechattr.support.batches import slices
-from mechattr.support.numerics import finite, widen
+from mechattr.support.numerics import differentiable, finite, pull_back
 
 
 class Rules(NamedTuple):
@@ -32,13 +31,6 @@ class Rules(NamedTuple):
 
 
 NO_RULES = Rules()
-
-
-@contextlib.contextmanager
-def differentiable() -> Iterator[None]:
-    """Gradients on, even in a script that has turned them off."""
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
 
 
 @dataclass
@@ -60,22 +52,6 @@ class Taps:
         return Hook(name, tap, first=True)
 
 
-def pull_back(
-    outputs: Tensor, inputs: Sequence[Tensor], weights: Tensor, batched: bool = False
-) -> list[Tensor]:
-    """The vector-Jacobian product, which is zero where edits have cut every path."""
-    found: Sequence[Tensor | None] = [None] * len(inputs)
-    if outputs.requires_grad:
-        found = torch.autograd.grad(
-            outputs, inputs, weights, retain_graph=True, allow_unused=True, is_grads_batched=batched
-        )
-    lead = weights.shape[:1] if batched else ()
-    return [
-        widen(x.new_zeros(*lead, *x.shape) if gradient is None else gradient)
-        for x, gradient in zip(inputs, found, strict=True)
-    ]
-
-
 @dataclass(frozen=True)
 class Trace:
     """A forward pass, kept for backward passes. Each example has as many rows as the others.
@@ -91,6 +67,8 @@ class Trace:
     values: Float[Tensor, "row target"]
     """0 past an example's last target."""
     taps: Mapping[str, Tensor]
+    watched: Mapping[str, Tensor]
+    """Activations after every edit, for each row of the batch."""
     final: Tensor | None
     """What is unembedded for each target, [batch_row, target, d_model], where that is known."""
 
@@ -108,6 +86,13 @@ class Trace:
         """The gradient of `model.score` at each activation, as [row, ...]."""
         (found,) = self._pull_back(lambda gradients, _: gradients, self.totals[None])
         return {name: gradient[0] for name, gradient in found.items()}
+
+    def of_sequences(self) -> list[Tensor]:
+        """As `of_total`, for each row of the batch, so with a whole foil's apart."""
+        found = pull_back(self.values, list(self.taps.values()), self.totals.to(self.values))
+        for part in self.batch.parts:
+            self.view.usage.add("backward", part.example, 1, part.stop)
+        return found
 
     def of_each(
         self,
@@ -157,7 +142,7 @@ class Trace:
                 results.append(reduce(gradients(some), some))
         used = by_row.any(dim=2).sum(dim=0)[self.owners]
         for part, rows in zip(self.batch.parts, self.batch.rows, strict=True):
-            self.view.adapter.usage.add("backward", part.example, int(used[rows].sum()), part.stop)
+            self.view.usage.add("backward", part.example, int(used[rows].sum()), part.stop)
         return results
 
     def _folded(self, name: str, gradient: Tensor) -> Tensor:
@@ -181,6 +166,7 @@ def trace(
     edits: Sequence[Intervention] | None = None,
     variants: Sequence[int] = (0,),
     rules: Rules = NO_RULES,
+    watch: Collection[str] = (),
     clean: Sequence[Tensor | None] | None = None,
     keep_graph: bool = False,
     goes_back: bool = True,
@@ -197,7 +183,12 @@ def trace(
         reads, site = sequence.read_positions.tolist(), sequence.readout_site
         parts.append(Part(sequence, view.stop(sequence), reads, edits[owner], variants, site))
     batch, taps, final = Batch(parts), Taps(are_live=goes_back), list[Tensor]()
-    hooks = [*rules.hooks, *map(taps.hook, names)]
+    watched: dict[str, Tensor] = {}
+
+    def watcher(name: str) -> Hook:
+        return Hook(name, lambda x: watched.update({name: x.detach()}), last=True, watches=True)
+
+    hooks = [*rules.hooks, *map(watcher, watch), *map(taps.hook, names)]
     if view.allows(Capability.UNEMBEDDING) and not any(part.site for part in parts):
         hooks.append(Hook(UNEMBED_INPUT, final.append, watches=True))
     with differentiable(), view.adapter.lock, Undo() as undo, undo:
@@ -216,11 +207,11 @@ def trace(
     rows = torch.tensor(owners)[:, None] * len(variants) + torch.arange(len(variants))
     last = final[0] if final and final[0].requires_grad else None
     found = {name: taps.found[name] for name in names}
-    return Trace(view, examples, batch, rows.flatten(), values, found, last)
+    return Trace(view, examples, batch, rows.flatten(), values, found, watched, last)
 
 
 def gradients_at(view: View, batch: Sequence[Example], site: Site) -> list[Tensor]:
     """The gradient of each example's score, as [layer, pos, (head,) width]."""
-    run = trace(view, batch, list(site.names(view.adapter.layout).values()))
+    run = trace(view, batch, list(site.names(view.layout).values()))
     layers = zip(run.activations.values(), run.of_total().values(), strict=True)
     return reading.addressed(view, batch, site, list(layers), site.slopes)

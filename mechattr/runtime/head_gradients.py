@@ -14,17 +14,17 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.adapters.capabilities import Capability
 from mechattr.adapters.hooks import Hook
 from mechattr.adapters.undo import Undo
 from mechattr.core.example import Example
+from mechattr.core.intervention import Capability
 from mechattr.core.site import hook_name
 from mechattr.runtime import passes
 from mechattr.runtime.batch import Batch, Part
-from mechattr.runtime.gradients import Rules, Taps, differentiable, pull_back, trace
+from mechattr.runtime.gradients import NO_RULES, Rules, Taps, trace
 from mechattr.runtime.shortcuts import at_reads
 from mechattr.runtime.view import View
-from mechattr.support.numerics import finite, widen
+from mechattr.support.numerics import differentiable, finite, pull_back, widen
 
 
 class Heads(NamedTuple):
@@ -38,12 +38,17 @@ class Heads(NamedTuple):
 
 
 def head_gradients(
-    view: View, examples: Sequence[Example], points: Mapping[int, str], patterns: bool, rules: Rules
+    view: View,
+    examples: Sequence[Example],
+    points: Mapping[int, str],
+    patterns: bool,
+    rules: Rules | None,
 ) -> Iterator[tuple[int, list[Heads]]]:
     """Each layer, with the heads of every example of one batch. None may have a whole foil.
 
     `points` names, for each layer, the hook point at which to take the gradient.
     """
+    rules = rules or NO_RULES
     reads_sites = any(example.readout_site for example in examples)
     in_one_pass = view.allows(Capability.ONE_BACKWARD) and not reads_sites
     parts = [Part(e, view.stop(e), e.read_positions.tolist()) for e in examples]
@@ -108,7 +113,7 @@ def _one_pass(view: View, batch: Batch, points: Mapping[int, str], rules: Rules)
         tapped = [taps.found[name] for name in points.values()]
         gradients = pull_back(values, tapped, torch.ones_like(values))
     for part in batch.parts:
-        view.adapter.usage.add("backward", part.example, 1, part.stop - batch.offset)
+        view.usage.add("backward", part.example, 1, part.stop - batch.offset)
     return gradients
 
 

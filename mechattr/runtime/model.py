@@ -1,18 +1,20 @@
-"""The user's view of a model."""
+"""`ma.load`, and the `Model` with its verbs. All other code runs a model through them."""
 
 import dataclasses
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, cast, overload
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechattr.adapters.adapter import Hooked
-from mechattr.adapters.loading import adapt
+from mechattr.adapters.converting import adapt
+from mechattr.adapters.loading import load_hooked
 from mechattr.core.example import Example, Piece, is_chat
-from mechattr.core.intervention import Edits, Intervention, as_intervention
+from mechattr.core.intervention import NO_EDITS, Edits, Intervention, as_intervention
 from mechattr.core.readouts import Readout
 from mechattr.core.site import Site, Sites, as_sites
 from mechattr.core.sweeps import Pending, T, target_logits
@@ -22,13 +24,18 @@ from mechattr.runtime import (
     budget,
     checks,
     generation,
-    gradients,
     groups,
     reading,
     scoring,
     sweeps,
 )
 from mechattr.runtime.budget import Work
+from mechattr.runtime.checks import require_one_shape, require_room
+from mechattr.runtime.generation import Stream
+from mechattr.runtime.gradients import Trace as Trace
+from mechattr.runtime.gradients import gradients_at, trace
+from mechattr.runtime.head_gradients import Heads as Heads
+from mechattr.runtime.head_gradients import head_gradients
 from mechattr.runtime.probes import PROBES
 from mechattr.runtime.shortcuts import Shortcuts, report
 from mechattr.runtime.view import View
@@ -42,19 +49,6 @@ from mechattr.text.prompts import Prompt
 from mechattr.text.targets import Answer
 
 Examples = Example | Iterable[Example]
-
-
-def as_examples(examples: Examples) -> list[Example]:
-    """Whatever is no example is left for the checks to name."""
-    is_several = isinstance(examples, Iterable) and not isinstance(examples, str)
-    listed: list[Any] = list(examples) if is_several else [examples]  # type: ignore[arg-type]
-    return [_with_question(example) for example in listed]
-
-
-def _with_question(example: Example) -> Example:
-    if isinstance(example, Example) and example.owner and not example.targets:
-        return example.owner.swapped()
-    return example
 
 
 class Model(View):
@@ -79,7 +73,7 @@ class Model(View):
             if value is not None and value < 1:
                 raise MechattrError(f"{name} must be at least 1, not {value}.")
         super().__init__(adapt(hooked), PROBES, batch_size, memory)
-        self.adapter.chat_options = template_options(self.adapter.tokenizer, chat_options)
+        self.processor.chat_options = template_options(self.processor.tokenizer, chat_options)
 
     def __repr__(self) -> str:
         cfg, edits = self.hooked.cfg, len(self.intervention.edits)
@@ -139,15 +133,15 @@ class Model(View):
         if id is not None:
             example = dataclasses.replace(example, id=str(id))
         if counterfactual is not None:
-            example = annotations.with_counterfactual(adapter, example, counterfactual)
+            example = annotations.with_counterfactual(adapter.processor, example, counterfactual)
         if adapter.is_classifier:
             if target is None:
-                return answers.predicted_classes(self, [example], [foil], readout)[0]
-            return targets.with_class(adapter, example, target, foil, readout)
+                return self.answer([example], [foil], readout)[0]
+            return targets.with_class(adapter.processor, example, target, foil, readout)
         if target is None:
             return self.generate(example, max_tokens=1, foil=foil, readout=readout)
-        example = targets.with_answer(adapter, example, target, foil, readout)
-        targets.warn_of_split_space(adapter, example, generated=False)
+        example = targets.with_answer(adapter.processor, example, target, foil, readout)
+        targets.warn_of_split_space(adapter.processor, example, generated=False)
         return example
 
     def examples(self, rows: Any, *, encoding: str = defaults.ENCODING) -> list[Example]:
@@ -159,7 +153,7 @@ class Model(View):
         made = []
         for number, row in enumerate(each_row(rows, encoding)):
             try:
-                arguments = arguments_of(row, self.adapter.is_classifier)
+                arguments = arguments_of(row, self.is_classifier)
                 try:
                     inspect.signature(self.example).bind(**arguments)
                 except TypeError as error:
@@ -225,9 +219,7 @@ class Model(View):
             room = adapter.cfg.n_ctx + 1 - max((start.n_prompt for start in starts), default=0)
             max_tokens = min(defaults.WHOLE_ANSWER, room)
         seeds, foils = generation.seeds_for(starts, seed), [foil] * len(starts)
-        done = answers.continuations(
-            self, starts, foils, max_tokens, float(temperature), seeds, readout
-        )
+        done = self.answer(starts, foils, readout, max_tokens, float(temperature), seeds)
         return done if several else done[0]
 
     def score(self, examples: Examples, *, grad: bool = False) -> Float[Tensor, "..."]:
@@ -267,14 +259,14 @@ class Model(View):
         """
         is_one = isinstance(examples, Example | str)
         given: list[Any] = [examples] if isinstance(examples, Example | str) else list(examples)
-        listed = [e if isinstance(e, Example) else prompts.encode(self.adapter, e) for e in given]
+        listed = [e if isinstance(e, Example) else prompts.encode(self.processor, e) for e in given]
         for example in listed:
             checks.require_own(self, example)
         site = self._one_site(listed, site, pad)
         if sparse and (site.is_raw or site.has_keys):
             raise MechattrError(f"{site.kind!r} has no axis of features. Leave out `sparse`.")
         if not sparse:
-            reading.require_room(self, listed, site, "Give sparse=True, or name features.")
+            require_room(self, listed, site, "Give sparse=True, or name features.")
         found = reading.stacked(in_order(dict(reading.read_each(self, listed, site, sparse))))
         if site.kind != "attn_scores":  # Those of the keys that a query cannot see are -inf.
             finite(found.values() if sparse else found)
@@ -291,14 +283,14 @@ class Model(View):
         """
         listed = self._checked(examples)
         site = self._one_site(listed, site, pad)
-        reading.require_room(self, listed, site, "Name features, or use a method's grid.")
+        require_room(self, listed, site, "Name features, or use a method's grid.")
         for example in listed:
             site.position_indices(example)
         view, each = self.reaching(site.least_reach), dict[int, Tensor]()
         for attempt in view.batches(listed, "backward"):
             with attempt as rows:
                 batch = [listed[row] for row in rows]
-                each.update(zip(rows, gradients.gradients_at(view, batch, site), strict=True))
+                each.update(zip(rows, gradients_at(view, batch, site), strict=True))
         found = reading.stacked(in_order(each))
         return finite(found[0] if isinstance(examples, Example) else found)
 
@@ -316,16 +308,19 @@ class Model(View):
         logits = reading.logits(self, example, rows)
         return logits if getattr(tokens, "ndim", 1) == 2 else logits[0]
 
-    def record(self, tokens: Prompt, *sites: Sites) -> Any:
+    def record(self, tokens: Prompt | Sequence[Example], *sites: Sites) -> Any:
         """An `ActivationCache`, with a batch axis, of the sites' layers after every edit.
 
         Whole hook points are kept, whatever a site's heads and positions, so that the cache
-        indexes like any other and can be patched from.
+        indexes like any other and can be patched from. A list of examples is one batch, padded on
+        the right.
         """
-        example, rows = self._rows(tokens)
         if not sites:
             raise MechattrError("Say what to record, as in model.record(tokens, ma.Site('z')).")
         listed: list[Site] = [site for group in sites for site in as_sites(group)]
+        if isinstance(tokens, list) and tokens and isinstance(tokens[0], Example):
+            return self.adapter.activation_cache(reading.record(self, tokens, listed))
+        example, rows = self._rows(tokens)
         for site in listed:
             site.position_indices(example)
         recorded = reading.record(self, [example], listed, rows)
@@ -362,6 +357,14 @@ class Model(View):
         """How many sequences of this length fit the budget, if so many positions are read."""
         return budget.Sizer(self, work).rows(length, reads)
 
+    def memory_budget(self) -> int:
+        """Bytes of activations that one batch may hold."""
+        return budget.memory(self)
+
+    def tokens_to_batch(self) -> int:
+        """Enough work to sort into full batches."""
+        return sweeps.tokens_in_window(self)
+
     def run(self, waiting: Pending[T], grad: bool = False) -> T:
         """Run the sweeps that a result waits for. With `grad`, it keeps its graph."""
         return waiting.finish(groups.run(self, waiting.sweeps, grad))
@@ -369,6 +372,63 @@ class Model(View):
     def run_each(self, waiting: Iterable[Pending[T]]) -> Iterator[T]:
         """Each result in turn, on the CPU. They share batches, and only a few wait at a time."""
         return sweeps.results(self, waiting)
+
+    def read_each(
+        self, examples: Sequence[Example], site: Site, sparse: bool = False
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Each example's index and what `read` gives for it, holding only a batch at a time."""
+        return reading.read_each(self, examples, site, sparse)
+
+    def active_features(self, examples: Sequence[Example], site: Site) -> list[set[int]]:
+        """For each example, those of a dictionary that are not 0, before or after their edits."""
+        return reading.active_features(self, examples, site)
+
+    def watch(
+        self, batch: Sequence[Example], site: Site, see: Callable[[int, Tensor], object]
+    ) -> None:
+        """Show `see` each layer and its activation, where all of them would be too much to hold."""
+        reading.watch(self, batch, site, see)
+
+    # These take the model first, and are told in full in their own files.
+    trace = trace
+    head_gradients = head_gradients
+
+    def embed_ids(self, ids: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape d_model"]:
+        """As `embed`, for ids of any shape and number."""
+        return self.adapter.embed(ids)
+
+    def unembed(
+        self, example: Example, states: Float[Tensor, "batch pos d_model"], at: Int[Tensor, "pos"]
+    ) -> Float[Tensor, "batch pos vocab"]:
+        """The logits with each row of `states` in the place of the last block's output."""
+        return reading.unembed(self, example, states, at)
+
+    def answer(
+        self,
+        prompts: Sequence[Example],
+        foils: Sequence[Answer | None],
+        readout: Readout | None,
+        max_tokens: int = 1,
+        temperature: float = 0.0,
+        seeds: Sequence[generation.Seed] = (),
+    ) -> list[Example]:
+        """Each prompt with the model's own class or continuation as its target."""
+        if self.is_classifier:
+            return answers.predicted_classes(self, prompts, foils, readout)
+        return answers.continuations(self, prompts, foils, max_tokens, temperature, seeds, readout)
+
+    def stream(
+        self,
+        batch: Sequence[Example],
+        max_tokens: int,
+        edits: Intervention = NO_EDITS,
+        shared: int = 0,
+    ) -> Stream:
+        """Prompts of one length, for a caller that chooses each next token itself."""
+        return Stream(self, batch, max_tokens, edits, shared)
+
+    def streams_at_once(self, prompt: Example, max_tokens: int, shared: int = 0) -> int:
+        return generation.streams_per_batch(self, prompt, max_tokens, shared)
 
     def _checked(self, examples: Examples) -> list[Example]:
         listed = as_examples(examples)
@@ -383,13 +443,13 @@ class Model(View):
         site.require_block()
         checks.check_site(self, examples, site)
         if not pad:
-            reading.require_one_shape(self, examples, site)
+            require_one_shape(self, examples, site)
         return site
 
     def _encode(
         self, prompt: Prompt, spans: Mapping[str, Piece] | None, readout: Readout | None
     ) -> Example:
-        example = prompts.encode(self.adapter, prompt)
+        example = prompts.encode(self.processor, prompt)
         annotations.require_no_characters(prompt, (spans or {}).values())
         return annotations.with_spans(example.reading(readout), spans)
 
@@ -397,12 +457,51 @@ class Model(View):
         """Any input as the example that sites resolve against, and a matrix of ids."""
         adapter = self.adapter
         if isinstance(tokens, str) or is_chat(tokens):
-            tokens = prompts.encode(adapter, tokens)
+            tokens = prompts.encode(adapter.processor, tokens)
         if isinstance(tokens, Example):
-            example, rows = tokens, [tokens.tokens[: adapter.input_length(tokens)].tolist()]
+            example, rows = (
+                tokens,
+                [tokens.tokens[: adapter.processor.input_length(tokens)].tolist()],
+            )
         else:
             listed = tokens if getattr(tokens, "ndim", 1) == 2 and len(tokens) else [tokens]
-            rows = [prompts.as_ids(adapter, row, "input") for row in listed]
+            rows = [prompts.as_ids(adapter.processor, row, "input") for row in listed]
             example = prompts.bare(rows[0])
-        adapter.check_fits(len(rows[0]))
+        adapter.processor.check_fits(len(rows[0]))
         return example, torch.tensor(rows)
+
+
+def load(
+    name: str | os.PathLike[str],
+    *,
+    device: str | torch.device | None = None,
+    device_map: str | Mapping[str, Any] | None = None,
+    dtype: str | torch.dtype = defaults.DTYPE,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    batch_size: int | None = None,
+    memory: int | None = None,
+    chat_options: Mapping[str, Any] | None = None,
+) -> Model:
+    """Open a causal language model, or a sequence classifier on one or on a BERT-style encoder.
+
+    Weights are unprocessed and come from safetensors only. BOS is added where the model's own
+    tokenizer adds it. `device` defaults to CUDA where there is one. A `device_map` such as "auto"
+    splits the model over several GPUs instead, as in `transformers`. Of a multimodal model only
+    the text tower is kept. The hooked model is refused unless it gives the plain one's logits.
+    """
+    hooked = load_hooked(name, device, device_map, dtype, revision, trust_remote_code)
+    return Model(hooked, batch_size=batch_size, memory=memory, chat_options=chat_options)
+
+
+def as_examples(examples: Examples) -> list[Example]:
+    """Whatever is no example is left for the checks to name."""
+    is_several = isinstance(examples, Iterable) and not isinstance(examples, str)
+    listed: list[Any] = list(examples) if is_several else [examples]  # type: ignore[arg-type]
+    return [_with_question(example) for example in listed]
+
+
+def _with_question(example: Example) -> Example:
+    if isinstance(example, Example) and example.owner and not example.targets:
+        return example.owner.swapped()
+    return example

@@ -137,7 +137,7 @@ def prefix(view: View, examples: Sequence[Example], stop: int, hooks: Sequence[H
 
 def whole(view: View, examples: Iterable[Example]) -> Batch:
     """All the tokens of each example, with no logits."""
-    return Batch([Part(example, view.adapter.input_length(example)) for example in examples])
+    return Batch([Part(example, view.processor.input_length(example)) for example in examples])
 
 
 def with_sources(view: View, wanted: Iterable[tuple[Part, Edit]], known: Sources) -> Sources:
@@ -145,7 +145,7 @@ def with_sources(view: View, wanted: Iterable[tuple[Part, Edit]], known: Sources
     missing: dict[Any, dict[SourceRun, set[str]]] = collections.defaultdict(dict)
     for part, edit in wanted:
         if (source := source_run(view, part, edit)) is not None:
-            for name in edit.site.names(view.adapter.layout).values():
+            for name in edit.site.names(view.layout).values():
                 if (source, name) not in known:
                     missing[source.under, source.first].setdefault(source, set()).add(name)
     sources = dict(known) if missing else known

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from mechattr.adapters.adapter import Adapter
-from mechattr.adapters.capabilities import Capability, Probe
+from mechattr.adapters.capabilities import Probe
 from mechattr.adapters.hooks import Hook
 from mechattr.core.example import Example
+from mechattr.core.intervention import Capability
 from mechattr.core.site import Site, hook_name
 from mechattr.runtime import passes
 from mechattr.runtime.batch import Batch, Part
@@ -92,7 +93,7 @@ def _layers(plain: View, fast: View, example: Example) -> tuple[Tensor, Tensor]:
 def _one_backward(plain: View, fast: View, example: Example) -> tuple[Tensor, Tensor]:
     """The gradient in the block before the last has been through one attention layer."""
     n_layers = plain.adapter.cfg.n_layers
-    points = Site("z", range(max(0, n_layers - 2), n_layers)).names(plain.adapter.layout)
+    points = Site("z", range(max(0, n_layers - 2), n_layers)).names(plain.layout)
 
     def gradients(view: View) -> Tensor:
         found = head_gradients(view, [example], points, False, NO_RULES)

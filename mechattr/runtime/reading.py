@@ -8,14 +8,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechattr.adapters.hooks import Hook
-from mechattr.core.address import Layout
 from mechattr.core.example import Example
-from mechattr.core.site import Site, hook_name
+from mechattr.core.site import Site, hook_name, sparse_values
 from mechattr.runtime import budget, passes
 from mechattr.runtime.batch import Batch, Part
 from mechattr.runtime.view import View
-from mechattr.support.errors import MechattrError
-from mechattr.support.limits import FEATURES_AT_ONCE, MOST_CELLS
 from mechattr.support.numerics import finite
 
 
@@ -23,7 +20,7 @@ def watch(
     view: View, examples: Sequence[Example], site: Site, see: Callable[[int, Tensor], object]
 ) -> None:
     """One pass over a batch, up to each last target. `see` gets each layer and its activation."""
-    layers = {name: layer for layer, name in site.names(view.adapter.layout).items()}
+    layers = {name: layer for layer, name in site.names(view.layout).items()}
     batch = Batch([Part(example, view.stop(example)) for example in examples])
     # TransformerLens 3 turns NaN attention into zeros, so only the stream shows an overflow.
     stream = hook_name("resid_post", max(layers.values()))
@@ -48,10 +45,10 @@ def record(
 
     `ids` are rows to feed in the place of the one example.
     """
-    names = {name: None for site in sites for name in site.names(view.adapter.layout).values()}
+    names = {name: None for site in sites for name in site.names(view.layout).values()}
     reads = None if any(site.is_raw for site in sites) else ()
     variants = range(1 if ids is None else len(ids))
-    parts = [Part(e, view.adapter.input_length(e), reads, variants=variants) for e in examples]
+    parts = [Part(e, view.processor.input_length(e), reads, variants=variants) for e in examples]
     return passes.record(view, Batch(parts, ids=ids), names, first)
 
 
@@ -62,15 +59,10 @@ def logits(
     part = Part(example, ids.shape[1], None, variants=range(len(ids)))
     with torch.no_grad():
         found = finite(passes.run(view, Batch([part], ids=ids)))
-    if not view.adapter.is_classifier:
+    if not view.is_classifier:
         return found
-    positions = [view.adapter.class_position(row) for row in ids.tolist()]
+    positions = [view.processor.class_position(row) for row in ids.tolist()]
     return found[range(len(ids)), positions, None]
-
-
-def positions_with_values(view: View, example: Example, site: Site) -> Int[Tensor, "pos"]:
-    positions = site.position_indices(example)
-    return positions[positions < view.adapter.input_length(example)]
 
 
 def addressed(
@@ -81,7 +73,7 @@ def addressed(
     take: Callable[..., Tensor],
 ) -> list[Tensor]:
     """Each example's [layer, pos, (head,) width]: `take` of each layer's tensors for a batch."""
-    positions = [positions_with_values(view, example, site) for example in examples]
+    positions = [view.fed_positions(example, site) for example in examples]
     # A batch stops at the last position read. Later ones have no gradient.
     fed = [own[own < site.by_position(layers[0][0]).shape[1]] for own in positions]
     counts = torch.tensor(list(map(len, fed)))
@@ -93,7 +85,7 @@ def addressed(
     for example, own, count in zip(examples, positions, counts.tolist(), strict=True):
         shape = [len(layers), len(own), *joined.shape[2:]]
         if site.has_keys:
-            shape[-1] = view.adapter.input_length(example)
+            shape[-1] = view.processor.input_length(example)
         found.append(_resized(joined.narrow_copy(1, first, count), shape))
         first += count
     return found
@@ -110,7 +102,7 @@ def read_each(
     for example in examples:
         site.position_indices(example)
 
-    take = functools.partial(sparse_values, view.adapter.layout, site) if sparse else site.values
+    take = functools.partial(sparse_values, view.layout, site) if sparse else site.values
 
     def values(batch: Sequence[Example]) -> list[Tensor]:
         layers = [[x] for x in record(view, batch, [site], first=first).values()]
@@ -118,55 +110,21 @@ def read_each(
             return addressed(view, batch, site, layers, take)
 
     if site.is_sparse and not sparse:
-        view = view.with_room_for(len(site.feature_indices(view.adapter.layout)))
+        view = view.with_room_for(len(site.feature_indices(view.layout)))
     for attempt in budget.example_batches(view, examples, "kept"):
         with attempt as rows:
             yield from zip(rows, values([examples[row] for row in rows]), strict=True)
 
 
-def sparse_values(layout: Layout, site: Site, x: Float[Tensor, "1 pos ..."]) -> Tensor:
-    """`site.values(x)`, with only a few positions held densely at a time."""
-    at_once = max(1, FEATURES_AT_ONCE // site.width(layout))
-    return torch.cat([site.values(some).to_sparse() for some in x.split(at_once, dim=1)], dim=1)
-
-
 def active_features(view: View, examples: Sequence[Example], site: Site) -> list[set[int]]:
     """For each example, those of a dictionary's site that are not 0, before or after its edits."""
-    features = site.feature_indices(view.adapter.layout)
+    features = site.feature_indices(view.layout)
     active: list[set[int]] = [set() for _ in examples]
     for first in (False, True) if view.intervention.edits else (False,):
         for index, values in read_each(view, examples, site, sparse=True, first=first):
             columns = values.coalesce().indices()[-1].unique().tolist()
             active[index].update(features[column] for column in columns)
     return active
-
-
-def require_room(view: View, examples: Sequence[Example], site: Site, advice: str) -> None:
-    """A dictionary's features, held with all their zeros, can be far larger than the model."""
-    if not site.is_sparse:
-        return
-    most = max(len(positions_with_values(view, example, site)) for example in examples)
-    count = len(examples) * most * len(site.feature_indices(view.adapter.layout))
-    if count > MOST_CELLS:
-        raise MechattrError(
-            f"{site} has {count:,} values in these examples, and the limit is {MOST_CELLS:,}. "
-            f"{advice}"
-        )
-
-
-def require_one_shape(view: View, examples: Sequence[Example], site: Site) -> None:
-    counts = {len(positions_with_values(view, example, site)) for example in examples}
-    lengths = {view.adapter.input_length(example) for example in examples}
-    if len(counts) > 1:
-        problem = f"{min(counts)} positions in one example and {max(counts)} in another"
-    elif site.has_keys and len(lengths) > 1:
-        problem = f"{min(lengths)} keys in one example and {max(lengths)} in another"
-    else:
-        return
-    raise MechattrError(
-        f"{site} has {problem}. Name positions that they all have, such as [-1] or a span, or give "
-        "pad=True to fill the shorter ones with zeros at the end."
-    )
 
 
 def stacked(slices: Sequence[Tensor]) -> Tensor:
@@ -203,6 +161,6 @@ def unembed(
         return x
 
     last = Hook(hook_name("resid_post", view.adapter.cfg.n_layers - 1), replace)
-    part = Part(example, view.adapter.input_length(example), positions.tolist())
+    part = Part(example, view.processor.input_length(example), positions.tolist())
     with torch.no_grad():
         return finite(passes.run(view, Batch([part]), [last]))

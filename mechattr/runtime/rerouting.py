@@ -12,13 +12,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechattr.adapters.hooks import Hook
-from mechattr.adapters.wiring import Output, Wiring
 from mechattr.core.alignment import aligned
 from mechattr.core.edges import Edges, Rerouting, Stage
 from mechattr.core.site import Site
+from mechattr.core.wiring import BETWEEN_ENDS, Output, Wiring, in_pieces, require_additive
 from mechattr.runtime.batch import Batch, Sources
 from mechattr.runtime.cells import Cells
-from mechattr.runtime.outputs import BETWEEN_ENDS, in_pieces, require_additive
 from mechattr.runtime.sources import source_run
 from mechattr.runtime.view import View
 from mechattr.support.errors import MechattrError
@@ -41,7 +40,7 @@ def hooks(
     own_parts = {cells.part for cells in group}
     if any(isinstance(c.edit.site, Rerouting) and c.part in own_parts for c in others):
         raise MechattrError("A model runs one circuit at a time. Keep the edges of both in one.")
-    is_in_doubt = view.adapter.has_user_hooks() or any(map(_may_cut_edges, others))
+    is_in_doubt = view.has_user_hooks() or any(map(_may_cut_edges, others))
     return _Circuit(view, batch, wiring, group, sources, keep_graph).hooks(is_in_doubt)
 
 
@@ -87,7 +86,7 @@ def _reading(
 def _shifts(view: View, batch: Batch, wiring: Wiring, group: list[Cells]) -> list[Hook]:
     like, found = widen(view.adapter.embedding[:0]), []
     shape = (sum(batch.sizes), batch.stop - batch.offset)
-    for number, name in group[0].edit.site.names(view.adapter.layout).items():
+    for number, name in group[0].edit.site.names(view.layout).items():
         stage = wiring.graph.stages[number]
         shift = like.new_zeros(*shape, wiring.graph.d_model)
         who = torch.zeros(*shape, len(stage.destinations), dtype=torch.bool)
@@ -120,7 +119,7 @@ class _Circuit:
         keep_graph: bool,
     ) -> None:
         self.wiring, like = wiring, widen(view.adapter.embedding[:0])
-        n_rows, names = sum(batch.sizes), group[0].edit.site.names(view.adapter.layout).values()
+        n_rows, names = sum(batch.sizes), group[0].edit.site.names(view.layout).values()
         kept = like.new_zeros(n_rows, *wiring.graph.is_edge.shape)
         self.is_used = torch.zeros_like(wiring.graph.is_edge)
         picks, stored = torch.full((n_rows, batch.stop - batch.offset), -1), 0

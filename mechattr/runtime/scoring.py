@@ -12,10 +12,10 @@ from mechattr.core.example import Example
 from mechattr.core.intervention import NO_EDITS, Intervention
 from mechattr.core.sweeps import together, totals
 from mechattr.runtime.checks import check_edits
-from mechattr.runtime.gradients import differentiable
 from mechattr.runtime.sweeps import results
 from mechattr.runtime.view import View
 from mechattr.support.errors import MechattrError
+from mechattr.support.numerics import differentiable
 
 
 def scores(view: View, examples: Sequence[Example], grad: bool) -> Float[Tensor, "example"]:

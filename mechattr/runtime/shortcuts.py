@@ -11,8 +11,8 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from mechattr.adapters.capabilities import Capability
 from mechattr.adapters.hooks import Hook
+from mechattr.core.intervention import Capability
 from mechattr.core.site import EMBED, UNEMBED_INPUT, hook_name
 from mechattr.runtime.batch import Batch
 from mechattr.runtime.view import View
@@ -57,7 +57,7 @@ def last_mlp_only_at_reads(
     is_needed = any(".attn." not in name and "resid_pre" not in name for name in inside)
     if is_needed or reads.shape[1] >= width or not view.allows(Capability.LAST_MLP):
         return []
-    if not view.adapter.is_causal:
+    if not view.is_causal:
         return [Hook(block + "hook_resid_mid", lambda x: x[:, :1])]
     # Each position takes the output of a read there, or else a row of zeros that is added last.
     count = reads.shape[1]

@@ -30,7 +30,7 @@ class SiteReadouts:
         self.hooks = [
             Hook(name, functools.partial(self._see, site, torch.cat(own)), last=True, watches=True)
             for site, own in cells.items()
-            for name in site.names(view.adapter.layout).values()
+            for name in site.names(view.layout).values()
         ]
 
     def values(self) -> dict[Part, Float[Tensor, "variant read"]]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from mechattr.adapters.capabilities import Capability
 from mechattr.core.example import Derived, Example, Shortened
+from mechattr.core.intervention import Capability
 from mechattr.core.site import Site
 from mechattr.core.sweeps import Sweep
 from mechattr.runtime import budget
@@ -69,12 +69,12 @@ class Input:
 
 def planned(view: View, sweeps: Sequence[Sweep], grad: bool) -> list[Input]:
     inputs: dict[Hashable, Input] = collections.defaultdict(Input)
-    cuts = not view.adapter.is_classifier and view.allows(Capability.PADDING)
+    cuts = not view.is_classifier and view.allows(Capability.PADDING)
     for sweep in sweeps:
         example = sweep.example
         every = (example.read_positions if sweep.site else example.predicting_positions).tolist()
         reads = every[sweep.targets] if sweep.at is None else list(sweep.at)
-        stop = view.adapter.input_length(example)
+        stop = view.processor.input_length(example)
         last = (reads or every)[-1]
         plan = Plan(sweep, reads, last + 1 if cuts else stop, [0] * sweep.edits.variants, 0)
         inputs[_input_key(example), sweep.under].plans.append(plan)
@@ -97,7 +97,7 @@ def _input_key(example: Example) -> Hashable:
 
 def _start_late(view: View, one: Input) -> None:
     """Start each variant at its first change, if that saves more than the clean pass costs."""
-    layout, example = view.adapter.layout, one.sweep.example
+    layout, example = view.layout, one.sweep.example
     starts, layers = [], []
     for plan in one.plans:
         last = (plan.reads or [plan.stop - 1])[-1]

@@ -4,16 +4,22 @@ import copy
 from collections.abc import Mapping
 from typing import Any, Self
 
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
 from mechattr.adapters import capabilities
-from mechattr.adapters.adapter import Adapter
-from mechattr.adapters.capabilities import Capability, Probe
-from mechattr.adapters.wiring import Wiring
+from mechattr.adapters.adapter import Adapter, Usage
+from mechattr.adapters.capabilities import Probe
+from mechattr.core.address import Layout
 from mechattr.core.all_but import AllBut
 from mechattr.core.edges import Rerouting, has_circuit
 from mechattr.core.example import Example
-from mechattr.core.intervention import NO_EDITS, Intervention, Reach
+from mechattr.core.intervention import NO_EDITS, Capability, Intervention, Reach
 from mechattr.core.site import NEURONS, Site
+from mechattr.core.wiring import Wiring
 from mechattr.support.errors import MechattrError
+from mechattr.text.processor import Processor
 
 
 class View:
@@ -32,6 +38,51 @@ class View:
         """Its batches need room for them, though it has none among its own edits."""
         self.sweeps_features = 0
         """Likewise for this many of a dictionary's features at each position."""
+
+    @property
+    def layout(self) -> Layout:
+        return self.adapter.layout
+
+    @property
+    def processor(self) -> Processor:
+        return self.adapter.processor
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.adapter.is_classifier
+
+    @property
+    def is_causal(self) -> bool:
+        return self.adapter.is_causal
+
+    @property
+    def device(self) -> torch.device:
+        """That of the embeddings, if the model is split over several."""
+        return self.adapter.embedding.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.adapter.embedding.dtype
+
+    @property
+    def original(self) -> Any:
+        """The Hugging Face model inside, or the hooked one if there is none."""
+        return self.adapter.original
+
+    @property
+    def weights(self) -> list[torch.nn.Parameter]:
+        return self.adapter.weights
+
+    @property
+    def usage(self) -> Usage:
+        return self.adapter.usage
+
+    def has_user_hooks(self) -> bool:
+        return self.adapter.has_user_hooks()
+
+    def user_hooks(self) -> list[tuple[str, Any]]:
+        """Each that was added to `model.hooked`, with the name of the module that it is on."""
+        return self.adapter.user_hooks()
 
     def with_edits(self, intervention: Intervention) -> Self:
         """The same model and budget, under these edits in place of its own."""
@@ -115,8 +166,13 @@ class View:
     def stop(self, example: Example, last_read: int | None = None) -> int:
         """How many of its tokens to feed, by default in order to read every target."""
         if self.adapter.is_classifier or not self.allows(Capability.PADDING):
-            return self.adapter.input_length(example)
+            return self.processor.input_length(example)
         return len(example.tokens) - 1 if last_read is None else last_read + 1
+
+    def fed_positions(self, example: Example, site: Site) -> Int[Tensor, "pos"]:
+        """Those of the site's positions that have an activation."""
+        positions = site.position_indices(example)
+        return positions[positions < self.processor.input_length(example)]
 
     def origin(self) -> dict[str, Any]:
         """The model and the edits, as a result records them."""

@@ -1,6 +1,7 @@
 """Precision, and numbers that are not numbers."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -66,3 +67,26 @@ def mismatch(
 def spread(logits: Tensor) -> Tensor:
     """Rival logits may share a large shift, which rounds coarsely and says nothing."""
     return logits if logits.shape[-1] == 1 else logits - logits.mean(dim=-1, keepdim=True)
+
+
+@contextlib.contextmanager
+def differentiable() -> Iterator[None]:
+    """Gradients on, even in a script that has turned them off."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def pull_back(
+    outputs: Tensor, inputs: Sequence[Tensor], weights: Tensor, batched: bool = False
+) -> list[Tensor]:
+    """The vector-Jacobian product, which is zero where edits have cut every path."""
+    found: Sequence[Tensor | None] = [None] * len(inputs)
+    if outputs.requires_grad:
+        found = torch.autograd.grad(
+            outputs, inputs, weights, retain_graph=True, allow_unused=True, is_grads_batched=batched
+        )
+    lead = weights.shape[:1] if batched else ()
+    return [
+        widen(x.new_zeros(*lead, *x.shape) if gradient is None else gradient)
+        for x, gradient in zip(inputs, found, strict=True)
+    ]

@@ -6,11 +6,11 @@ import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
-from mechattr.adapters.adapter import Adapter
 from mechattr.core.example import Example, Piece, is_chat
 from mechattr.core.units import group, words
 from mechattr.support.errors import MechattrError
 from mechattr.text import prompts
+from mechattr.text.processor import Processor
 
 
 def with_spans(example: Example, spans: Mapping[str, Piece] | None) -> Example:
@@ -38,10 +38,10 @@ def with_gold(example: Example, gold: str | range | Sequence[Piece]) -> Example:
 
 
 def with_counterfactual(
-    adapter: Adapter, example: Example, counterfactual: prompts.Prompt
+    processor: Processor, example: Example, counterfactual: prompts.Prompt
 ) -> Example:
     """Attach a prompt to patch from, carrying over the spans whose place in it is certain."""
-    other = prompts.encode(adapter, counterfactual)
+    other = prompts.encode(processor, counterfactual)
     starts, stops = _matching_cuts(example, other) if example.spans else ({}, {})
     spans = {
         name: (starts[first], stops[stop])

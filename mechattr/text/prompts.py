@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from mechattr.adapters.adapter import Adapter
 from mechattr.core.example import NO_FOIL, Chat, Example, Span, is_chat
 from mechattr.core.indices import is_mask
 from mechattr.support.errors import MechattrError, QuestionWarning, warn
 from mechattr.text.chats import markers_in, render_chat
+from mechattr.text.processor import Processor
 
 _PLAIN_WORD = re.compile(r"\s*[A-Za-z]+")  # Which no tokenizer normalises beyond its case.
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -37,55 +37,55 @@ class Pair:
 Prompt = str | Ids | Chat | Example | Pair
 
 
-def encode(adapter: Adapter, prompt: Prompt) -> Example:
+def encode(processor: Processor, prompt: Prompt) -> Example:
     """A prompt as an example that has no target yet."""
     if isinstance(prompt, Example):
         return prompt.without_target()
     if isinstance(prompt, Pair):
-        return _pair(adapter, prompt)
+        return _pair(processor, prompt)
     if is_chat(prompt):
-        options, is_judged = adapter.chat_options, adapter.is_classifier
-        text, typed = render_chat(_tokenizer(adapter), prompt, options, is_judged)
-        ids, offsets = _tokenize(adapter, text, add_special=False)
+        options, is_judged = processor.chat_options, processor.is_classifier
+        text, typed = render_chat(_tokenizer(processor), prompt, options, is_judged)
+        ids, offsets = _tokenize(processor, text, add_special=False)
         template = [not any(max(a, c) < min(b, d) for c, d in typed) for a, b in offsets]
-        return _prompt(adapter, ids, text, offsets, template)
+        return _prompt(processor, ids, text, offsets, template)
     if isinstance(prompt, str):
         if not prompt:
             raise MechattrError("The prompt is empty. Give some text to explain.")
-        ids, offsets = _tokenize(adapter, prompt, add_special=True)
-        marks = markers_in(adapter.tokenizer, prompt, adapter.chat_options)
+        ids, offsets = _tokenize(processor, prompt, add_special=True)
+        marks = markers_in(processor.tokenizer, prompt, processor.chat_options)
         template = [any(c <= a < b <= d for c, d in marks) for a, b in offsets]
-        example = _prompt(adapter, ids, prompt, offsets, template)
+        example = _prompt(processor, ids, prompt, offsets, template)
         if example.segments:
             warn(
-                f"The text holds {adapter.tokenizer.sep_token}, so it is read as a pair of "
+                f"The text holds {processor.tokenizer.sep_token}, so it is read as a pair of "
                 "sentences. Give the second as `pair` instead.",
                 QuestionWarning,
             )
         return example
-    ids = as_ids(adapter, prompt, "prompt")
-    adapter.check_fits(len(ids), "The prompt")
-    _require_unpadded(adapter, ids)
-    text, offsets = _decode(adapter, [], ids, "")
-    return _prompt(adapter, ids, text, offsets, [False] * len(ids))
+    ids = as_ids(processor, prompt, "prompt")
+    processor.check_fits(len(ids), "The prompt")
+    _require_unpadded(processor, ids)
+    text, offsets = _decode(processor, [], ids, "")
+    return _prompt(processor, ids, text, offsets, [False] * len(ids))
 
 
-def _require_unpadded(adapter: Adapter, ids: list[int]) -> None:
+def _require_unpadded(processor: Processor, ids: list[int]) -> None:
     """One row of a padded batch comes without its mask, so the model would read the padding.
 
     Decoders are often padded with EOS, which may be their BOS too. One BOS is no padding, and nor
     is the EOS that ends a classifier's text. A decoder's head skips padding on the right by itself.
     """
-    tokenizer = adapter.tokenizer
+    tokenizer = processor.tokenizer
     if tokenizer is None:
         return
     bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
     pads = {tokenizer.pad_token_id, eos}
     left, right = (list(itertools.takewhile(pads.__contains__, x)) for x in (ids, ids[::-1]))
     is_padded = left not in ([], [bos])
-    if not adapter.is_classifier:
+    if not processor.is_classifier:
         is_padded |= bool(right)
-    elif not adapter.is_causal:
+    elif not processor.is_causal:
         is_padded |= right not in ([], [eos])
     if is_padded and len(left) < len(ids):
         raise MechattrError(
@@ -94,19 +94,19 @@ def _require_unpadded(adapter: Adapter, ids: list[int]) -> None:
         )
 
 
-def _pair(adapter: Adapter, pair: Pair) -> Example:
+def _pair(processor: Processor, pair: Pair) -> Example:
     """Its text is the two sentences with a space between, and each is a span."""
-    if not adapter.is_classifier:
+    if not processor.is_classifier:
         raise MechattrError("Only a classifier takes a pair. Join the two texts into one prompt.")
     sentences = pair.first, pair.second
     if not all(isinstance(one, str) and one.strip() for one in sentences):
         raise MechattrError(f"A pair is two texts, neither of them empty, and not {sentences!r}.")
-    own = [_tokenize(adapter, one, add_special=False) for one in sentences]
-    if any(getattr(adapter.tokenizer, "sep_token_id", None) in ids for ids, _ in own):
+    own = [_tokenize(processor, one, add_special=False) for one in sentences]
+    if any(getattr(processor.tokenizer, "sep_token_id", None) in ids for ids, _ in own):
         raise MechattrError(
-            f"A sentence of the pair holds {adapter.tokenizer.sep_token}. Remove it."
+            f"A sentence of the pair holds {processor.tokenizer.sep_token}. Remove it."
         )
-    found = adapter.tokenizer(*sentences, verbose=False)
+    found = processor.tokenizer(*sentences, verbose=False)
     owners, shift = found.sequence_ids(), len(pair.first) + 1
     # The space goes to the second sentence's first token.
     second = [(a + shift - (a == 0), b + shift) for a, b in own[1][1]]
@@ -115,7 +115,7 @@ def _pair(adapter: Adapter, pair: Pair) -> Example:
         offsets.append((cursor, cursor) if owner is None else next(remaining[owner]))
         cursor = offsets[-1][1]
     example = _prompt(
-        adapter, found["input_ids"], " ".join(sentences), offsets, [False] * len(owners)
+        processor, found["input_ids"], " ".join(sentences), offsets, [False] * len(owners)
     )
     spans = {
         name: (owners.index(number), owners.index(number) + owners.count(number))
@@ -125,16 +125,16 @@ def _pair(adapter: Adapter, pair: Pair) -> Example:
     return dataclasses.replace(example, spans=spans)
 
 
-def in_pieces(adapter: Adapter, prompt: Prompt) -> list[Example]:
+def in_pieces(processor: Processor, prompt: Prompt) -> list[Example]:
     """A text of any length as examples that fit the context. A blank one gives none."""
     if not isinstance(prompt, str):
-        return [encode(adapter, prompt)]
-    _, offsets = _tokenize(adapter, prompt, add_special=False, any_length=True)
+        return [encode(processor, prompt)]
+    _, offsets = _tokenize(processor, prompt, add_special=False, any_length=True)
     # A piece gets special tokens of its own, and may be tokenised a little differently.
-    size = max(1, adapter.cfg.n_ctx - _ROOM_IN_A_PIECE)
+    size = max(1, processor.cfg.n_ctx - _ROOM_IN_A_PIECE)
     cuts = [0, *(start for start, _ in offsets[size::size]), len(prompt)]
     pieces = (prompt[start:end] for start, end in itertools.pairwise(cuts))
-    return [encode(adapter, piece) for piece in pieces if piece.strip()]
+    return [encode(processor, piece) for piece in pieces if piece.strip()]
 
 
 def bare(ids: Sequence[int], targets: Sequence[int] = ()) -> Example:
@@ -153,14 +153,14 @@ def bare(ids: Sequence[int], targets: Sequence[int] = ()) -> Example:
     )
 
 
-def fixed_ids(adapter: Adapter, length: int) -> Example:
+def fixed_ids(processor: Processor, length: int) -> Example:
     """Arbitrary ids that begin as any text does, to measure the model on."""
-    markers = [] if adapter.tokenizer is None or not adapter.is_causal else _markers(adapter)
-    ids = [*markers, *(7919 * step % adapter.cfg.d_vocab for step in range(1, length + 1))]
-    return bare(ids[: min(length, adapter.cfg.n_ctx)])
+    markers = [] if processor.tokenizer is None or not processor.is_causal else _markers(processor)
+    ids = [*markers, *(7919 * step % processor.cfg.d_vocab for step in range(1, length + 1))]
+    return bare(ids[: min(length, processor.cfg.n_ctx)])
 
 
-def as_ids(adapter: Adapter, value: object, what: str) -> list[int]:
+def as_ids(processor: Processor, value: object, what: str) -> list[int]:
     ids: Any = value.tolist() if hasattr(value, "tolist") else value
     ids = [ids] if isinstance(ids, int | bytes) else ids  # Bytes are not a list of ids.
     if isinstance(ids, list) and len(ids) == 1 and isinstance(ids[0], list):
@@ -174,45 +174,45 @@ def as_ids(adapter: Adapter, value: object, what: str) -> list[int]:
     if not ids:
         raise MechattrError(f"The {what} is empty. Give at least one token.")
     for id_ in (min(ids), max(ids)):
-        if not 0 <= id_ < adapter.cfg.d_vocab:
+        if not 0 <= id_ < processor.cfg.d_vocab:
             raise MechattrError(
-                f"The {what} holds id {id_}; ids are 0 to {adapter.cfg.d_vocab - 1}."
+                f"The {what} holds id {id_}; ids are 0 to {processor.cfg.d_vocab - 1}."
             )
     return ids
 
 
-def continuation(adapter: Adapter, prompt: Example, text: object, what: str) -> list[int]:
+def continuation(processor: Processor, prompt: Example, text: object, what: str) -> list[int]:
     """The ids that follow the prompt's own and spell `text`, adding nothing at the join."""
     if not isinstance(text, str):
-        return as_ids(adapter, text, what)
+        return as_ids(processor, text, what)
     # Alone, a SentencePiece tokenizer would put a space first; after an anchor it does not.
     for anchor in (prompt.text[-32:], "\n", ""):
-        head, _ = _tokenize(adapter, anchor, add_special=False)
-        joined, _ = _tokenize(adapter, anchor + text, add_special=False)
+        head, _ = _tokenize(processor, anchor, add_special=False)
+        joined, _ = _tokenize(processor, anchor + text, add_special=False)
         if joined[: len(head)] == head:
             break
-    return as_ids(adapter, joined[len(head) :], what)
+    return as_ids(processor, joined[len(head) :], what)
 
 
-def splits_a_token(adapter: Adapter, prompt: str, following: str) -> bool:
+def splits_a_token(processor: Processor, prompt: str, following: str) -> bool:
     """Whether the two texts, tokenised as one, would have a token across their join."""
-    head, _ = _tokenize(adapter, prompt[-32:], add_special=False)
-    joined, _ = _tokenize(adapter, prompt[-32:] + following, add_special=False)
+    head, _ = _tokenize(processor, prompt[-32:], add_special=False)
+    joined, _ = _tokenize(processor, prompt[-32:] + following, add_special=False)
     return joined[: len(head)] != head
 
 
-def with_target(adapter: Adapter, prompt: Example, ids: Sequence[int]) -> Example:
+def with_target(processor: Processor, prompt: Example, ids: Sequence[int]) -> Example:
     """Append target tokens, with no foil."""
     before = prompt.tokens.tolist()
-    text, offsets = _decode(adapter, before, list(ids), prompt.text)
-    labels = _labels(adapter, ids, text, offsets)
+    text, offsets = _decode(processor, before, list(ids), prompt.text)
+    labels = _labels(processor, ids, text, offsets)
     return dataclasses.replace(
         prompt,
         tokens=torch.tensor([*before, *ids]),
         text=text,
         offsets=(*prompt.offsets, *offsets),
         labels=(*prompt.labels, *labels),
-        special=torch.cat([prompt.special, torch.tensor(_special(adapter, ids))]),
+        special=torch.cat([prompt.special, torch.tensor(_special(processor, ids))]),
         targets=tuple(ids),
         foils=(NO_FOIL,) * len(ids),
         target_labels=tuple(labels),
@@ -220,19 +220,19 @@ def with_target(adapter: Adapter, prompt: Example, ids: Sequence[int]) -> Exampl
     )
 
 
-def labels_after(adapter: Adapter, prompt: Example, ids: Sequence[int]) -> list[str]:
+def labels_after(processor: Processor, prompt: Example, ids: Sequence[int]) -> list[str]:
     """The text of each of `ids`, if they followed the prompt."""
-    return _labels(adapter, ids, *_decode(adapter, prompt.tokens.tolist(), list(ids), ""))
+    return _labels(processor, ids, *_decode(processor, prompt.tokens.tolist(), list(ids), ""))
 
 
-def with_text(adapter: Adapter, example: Example, run: Span, text: str) -> Example:
+def with_text(processor: Processor, example: Example, run: Span, text: str) -> Example:
     """The prompt alone, with a run of its tokens rewritten and the others untouched."""
     old, (first, stop) = example.without_target(), run
     start, end = old.offsets[first][0], old.offsets[stop - 1][1]
-    ids, offsets = _tokenize(adapter, text, add_special=False)
+    ids, offsets = _tokenize(processor, text, add_special=False)
     shift = start + len(text) - end
     return _prompt(
-        adapter,
+        processor,
         [*old.tokens[:first].tolist(), *ids, *old.tokens[stop:].tolist()],
         old.text[:start] + text + old.text[end:],
         [
@@ -244,18 +244,18 @@ def with_text(adapter: Adapter, example: Example, run: Span, text: str) -> Examp
     )
 
 
-def _tokenizer(adapter: Adapter) -> Any:
-    if not getattr(adapter.tokenizer, "is_fast", False):
+def _tokenizer(processor: Processor) -> Any:
+    if not getattr(processor.tokenizer, "is_fast", False):
         raise MechattrError("This model has no tokenizer that gives offsets. Pass token ids.")
-    return adapter.tokenizer
+    return processor.tokenizer
 
 
-def _require_near_fit(adapter: Adapter, text: str) -> None:
+def _require_near_fit(processor: Processor, text: str) -> None:
     """A text far past the context is refused before all of it is tokenised."""
-    count, context = 0, adapter.cfg.n_ctx
+    count, context = 0, processor.cfg.n_ctx
     for start in range(0, len(text) - _CHARACTERS_AT_ONCE, _CHARACTERS_AT_ONCE):
         piece = text[start : start + _CHARACTERS_AT_ONCE]
-        count += len(adapter.tokenizer.encode(piece, add_special_tokens=False, verbose=False))
+        count += len(processor.tokenizer.encode(piece, add_special_tokens=False, verbose=False))
         if count > 2 * context:
             raise MechattrError(
                 f"The text has {len(text):,} characters and over {count:,} tokens, but the model's "
@@ -264,18 +264,18 @@ def _require_near_fit(adapter: Adapter, text: str) -> None:
 
 
 def _tokenize(
-    adapter: Adapter, text: str, add_special: bool, any_length: bool = False
+    processor: Processor, text: str, add_special: bool, any_length: bool = False
 ) -> tuple[list[int], list[Span]]:
-    tokenizer = _tokenizer(adapter)
+    tokenizer = _tokenizer(processor)
     if _HALF_A_CHARACTER.search(text):
         raise MechattrError("The text holds bytes that are not valid UTF-8. Save it as UTF-8.")
     if not any_length:
-        _require_near_fit(adapter, text)
+        _require_near_fit(processor, text)
     # TransformerLens may make a decoder's tokenizer add BOS; its config says whether to.
-    wrap = add_special and adapter.is_classifier
+    wrap = add_special and processor.is_classifier
     found = tokenizer(text, add_special_tokens=wrap, return_offsets_mapping=True, verbose=False)
     ids, offsets = list(found["input_ids"]), list(found["offset_mapping"])
-    markers = _markers(adapter) if add_special and not wrap else []
+    markers = _markers(processor) if add_special and not wrap else []
     if ids[: len(markers)] != markers:
         ids, offsets = [*markers, *ids], [(0, 0)] * len(markers) + offsets
     return ids, _tiled(text, offsets)
@@ -300,25 +300,25 @@ def _tiled(text: str, offsets: list[Span]) -> list[Span]:
     return tiled
 
 
-def _markers(adapter: Adapter) -> list[int]:
+def _markers(processor: Processor) -> list[int]:
     """What a decoder's text begins with: BOS, or whatever else its tokenizer puts first."""
-    bos = adapter.tokenizer.bos_token_id
-    usual = [bos] if adapter.cfg.default_prepend_bos and bos is not None else []
-    return list(getattr(adapter.cfg, "markers", None) or usual)
+    bos = processor.tokenizer.bos_token_id
+    usual = [bos] if processor.cfg.default_prepend_bos and bos is not None else []
+    return list(getattr(processor.cfg, "markers", None) or usual)
 
 
 def _decode(
-    adapter: Adapter, before: list[int], ids: list[int], text: str
+    processor: Processor, before: list[int], ids: list[int], text: str
 ) -> tuple[str, list[Span]]:
     """`text` followed by the text of `ids`, and their offsets. Byte pieces share a character."""
     offsets: list[Span] = []
     whole, done = [*before, *ids], len(before)
-    hidden = _special(adapter, whole)
+    hidden = _special(processor, whole)
     for stop in range(done + 1, len(whole) + 1):
         # A few tokens of context tell the tokenizer whether a leading space is real.
         context = max(0, done - 4)
         old, new = (
-            _spell(adapter, whole[context:end], hidden[context:end]) for end in (done, stop)
+            _spell(processor, whole[context:end], hidden[context:end]) for end in (done, stop)
         )
         if new.endswith("\ufffd") and stop < len(whole) and not hidden[stop] and stop - done < 8:
             continue
@@ -328,55 +328,57 @@ def _decode(
     return text, offsets
 
 
-def _spell(adapter: Adapter, ids: list[int], hidden: list[bool]) -> str:
-    if adapter.tokenizer is None:
+def _spell(processor: Processor, ids: list[int], hidden: list[bool]) -> str:
+    if processor.tokenizer is None:
         return "".join(f" {id_}" for id_ in ids)
     shown = [id_ for id_, hide in zip(ids, hidden, strict=True) if not hide]
-    return adapter.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
+    return processor.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
 
 
-def is_spelled_alike(adapter: Adapter, example: Example) -> bool:
+def is_spelled_alike(processor: Processor, example: Example) -> bool:
     """Whether this tokenizer reads most of a few of the example's ids as their labels do."""
-    if adapter.tokenizer is None:
+    if processor.tokenizer is None:
         return True
     pairs = zip(example.tokens.tolist(), example.labels, strict=True)
     words = ((id_, label.strip()) for id_, label in pairs if _PLAIN_WORD.fullmatch(label))
     alike = [
-        adapter.tokenizer.decode([id_]).strip().removeprefix("##").casefold() == word.casefold()
+        processor.tokenizer.decode([id_]).strip().removeprefix("##").casefold() == word.casefold()
         for id_, word in itertools.islice(words, _WORDS_COMPARED)
-        if id_ != adapter.tokenizer.unk_token_id
+        if id_ != processor.tokenizer.unk_token_id
     ]
     return 2 * sum(alike) >= len(alike)
 
 
-def special_ids(adapter: Adapter) -> set[int]:
-    tokenizer = adapter.tokenizer
+def special_ids(processor: Processor) -> set[int]:
+    tokenizer = processor.tokenizer
     if tokenizer is None:
         return set()
     added = {id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
     # [UNK] stands for something that the user wrote.
     marks = (added | set(tokenizer.all_special_ids)) - {tokenizer.unk_token_id}
-    marks |= set(getattr(adapter.cfg, "markers", ()))
+    marks |= set(getattr(processor.cfg, "markers", ()))
     return (marks | {tokenizer.bos_token_id, tokenizer.eos_token_id}) - {None}
 
 
-def _special(adapter: Adapter, ids: Sequence[int]) -> list[bool]:
-    marks = special_ids(adapter)
+def _special(processor: Processor, ids: Sequence[int]) -> list[bool]:
+    marks = special_ids(processor)
     return [id_ in marks for id_ in ids]
 
 
-def _labels(adapter: Adapter, ids: Sequence[int], text: str, offsets: list[Span]) -> list[str]:
+def _labels(processor: Processor, ids: Sequence[int], text: str, offsets: list[Span]) -> list[str]:
     return [
-        text[start:end] or adapter.tokenizer.convert_ids_to_tokens(id_) or f"<{id_}>"
+        text[start:end] or processor.tokenizer.convert_ids_to_tokens(id_) or f"<{id_}>"
         for id_, (start, end) in zip(ids, offsets, strict=True)
     ]
 
 
 def _prompt(
-    adapter: Adapter, ids: list[int], text: str, offsets: list[Span], template: list[bool]
+    processor: Processor, ids: list[int], text: str, offsets: list[Span], template: list[bool]
 ) -> Example:
-    adapter.check_fits(len(ids), "The prompt")
-    special = torch.tensor(_special(adapter, ids), dtype=torch.bool) | torch.tensor(template).bool()
+    processor.check_fits(len(ids), "The prompt")
+    special = (
+        torch.tensor(_special(processor, ids), dtype=torch.bool) | torch.tensor(template).bool()
+    )
     if special.all():
         raise MechattrError(
             "The prompt is empty but for special tokens. Give some text to explain."
@@ -386,10 +388,10 @@ def _prompt(
         n_prompt=len(ids),
         text=text,
         offsets=tuple(offsets),
-        labels=tuple(_labels(adapter, ids, text, offsets)),
+        labels=tuple(_labels(processor, ids, text, offsets)),
         special=special,
         readout_is_default=True,
-        segments=adapter.segments(ids),
-        head=adapter.head,
-        read_at=adapter.class_position(ids),
+        segments=processor.segments(ids),
+        head=processor.head,
+        read_at=processor.class_position(ids),
     )

@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Sequence
 
-from mechattr.adapters.adapter import Adapter
 from mechattr.core.example import NO_FOIL, Example
 from mechattr.core.readouts import DEFAULT_READOUT, AnyOf, Readout
 from mechattr.rows.labels import class_index
 from mechattr.support.errors import MechattrError, QuestionWarning, warn
 from mechattr.text import prompts
+from mechattr.text.processor import Processor
 
 Answer = str | prompts.Ids | AnyOf
 """A target or a foil: text or ids, a class by name or number, or a set of them."""
@@ -16,21 +16,21 @@ _NAMES_SHOWN = 3
 
 
 def with_answer(
-    adapter: Adapter,
+    processor: Processor,
     prompt: Example,
     target: Answer,
     foil: Answer | None,
     readout: Readout | None = None,
 ) -> Example:
     """A decoder's example. The first member of a set stands for it in the text."""
-    target_set = _token_set(adapter, prompt, target, "target")
-    ids = target_set[:1] or prompts.continuation(adapter, prompt, target, "target")
-    adapter.check_fits(prompt.n_prompt + len(ids) - 1, "The prompt with all but its last target")
-    example = prompts.with_target(adapter, prompt, ids)
+    target_set = _token_set(processor, prompt, target, "target")
+    ids = target_set[:1] or prompts.continuation(processor, prompt, target, "target")
+    processor.check_fits(prompt.n_prompt + len(ids) - 1, "The prompt with all but its last target")
+    example = prompts.with_target(processor, prompt, ids)
     if target_set:
-        label = _token_set_label(adapter, prompt, target_set)
+        label = _token_set_label(processor, prompt, target_set)
         example = dataclasses.replace(example, target_set=target_set, target_labels=(label,))
-    return _with_readout(_with_foil(adapter, prompt, example, foil), readout)
+    return _with_readout(_with_foil(processor, prompt, example, foil), readout)
 
 
 def _with_readout(example: Example, named: Readout | None) -> Example:
@@ -40,17 +40,19 @@ def _with_readout(example: Example, named: Readout | None) -> Example:
     return example.reading(named)
 
 
-def _with_foil(adapter: Adapter, prompt: Example, example: Example, foil: Answer | None) -> Example:
+def _with_foil(
+    processor: Processor, prompt: Example, example: Example, foil: Answer | None
+) -> Example:
     """Token i of the foil is paired with token i of the target, whose last takes the rest."""
     if foil is None:
         return example
-    if foil_set := _token_set(adapter, prompt, foil, "foil"):
+    if foil_set := _token_set(processor, prompt, foil, "foil"):
         foils: Sequence[int] = foil_set[:1]
-        rivals = [_token_set_label(adapter, prompt, foil_set)]
+        rivals = [_token_set_label(processor, prompt, foil_set)]
     else:
-        foils = prompts.continuation(adapter, prompt, foil, "foil")
-        adapter.check_fits(prompt.n_prompt + len(foils) - 1, "The prompt with most of its foil")
-        pieces, last = prompts.labels_after(adapter, prompt, foils), len(example.targets) - 1
+        foils = prompts.continuation(processor, prompt, foil, "foil")
+        processor.check_fits(prompt.n_prompt + len(foils) - 1, "The prompt with most of its foil")
+        pieces, last = prompts.labels_after(processor, prompt, foils), len(example.targets) - 1
         rivals = [_shown(piece) for piece in (*pieces[:last], "".join(pieces[last:])) if piece]
     labels = example.target_labels
     pairs = [f"{own} vs {rival}" for own, rival in zip(labels, rivals, strict=False)]
@@ -70,21 +72,21 @@ def _with_foil(adapter: Adapter, prompt: Example, example: Example, foil: Answer
     return example
 
 
-def _token_set(adapter: Adapter, prompt: Example, given: Answer, what: str) -> tuple[int, ...]:
+def _token_set(processor: Processor, prompt: Example, given: Answer, what: str) -> tuple[int, ...]:
     """The distinct ids of an `any_of`, and nothing for any other target or foil."""
     if not isinstance(given, AnyOf):
         return ()
     found = []
     for member in given.members:
-        ids = prompts.continuation(adapter, prompt, member, what)
+        ids = prompts.continuation(processor, prompt, member, what)
         if len(ids) > 1:
             raise MechattrError(
                 f"Each member of ma.any_of must be one token, but {member!r} is "
-                f"{prompts.labels_after(adapter, prompt, ids)}. Check its leading space, or give "
+                f"{prompts.labels_after(processor, prompt, ids)}. Check its leading space, or give "
                 "its first token."
             )
         found.append(ids[0])
-    return _distinct(found, adapter.cfg.d_vocab)
+    return _distinct(found, processor.cfg.d_vocab)
 
 
 def _distinct(ids: Sequence[int], possible: int) -> tuple[int, ...]:
@@ -98,8 +100,8 @@ def _shown(label: str) -> str:
     return label.strip() or repr(label)
 
 
-def _token_set_label(adapter: Adapter, prompt: Example, ids: Sequence[int]) -> str:
-    labels = [prompts.labels_after(adapter, prompt, [id_])[0] for id_ in ids[:_NAMES_SHOWN]]
+def _token_set_label(processor: Processor, prompt: Example, ids: Sequence[int]) -> str:
+    labels = [prompts.labels_after(processor, prompt, [id_])[0] for id_ in ids[:_NAMES_SHOWN]]
     return _set_label(labels, len(ids))
 
 
@@ -110,14 +112,14 @@ def _set_label(labels: Sequence[str], size: int) -> str:
 
 
 def with_class(
-    adapter: Adapter,
+    processor: Processor,
     prompt: Example,
     target: Answer,
     foil: Answer | None,
     readout: Readout | None = None,
 ) -> Example:
-    own, name = _classes(adapter, target)
-    rivals, rival_name = ((NO_FOIL,), "") if foil is None else _classes(adapter, foil)
+    own, name = _classes(processor, target)
+    rivals, rival_name = ((NO_FOIL,), "") if foil is None else _classes(processor, foil)
     if set(own) == set(rivals):
         raise MechattrError(f"The target and the foil are both {name!r}. Change one.")
     example = dataclasses.replace(
@@ -132,27 +134,27 @@ def with_class(
     return _with_readout(example, readout)
 
 
-def _classes(adapter: Adapter, given: Answer) -> tuple[tuple[int, ...], str]:
+def _classes(processor: Processor, given: Answer) -> tuple[tuple[int, ...], str]:
     """The indices of a class or a set of them, and its name."""
-    classes = adapter.cfg.classes
+    classes = processor.cfg.classes
     if not isinstance(given, AnyOf):
         index = class_index(classes, given)
         return (index,), classes[index]
-    if adapter.head != "softmax":
+    if processor.head != "softmax":
         raise MechattrError("This model's outputs are not rivals, so they do not add. Choose one.")
     indices = _distinct([class_index(classes, label) for label in given.members], len(classes))
     return indices, _set_label([classes[index] for index in indices], len(indices))
 
 
-def warn_of_split_space(adapter: Adapter, example: Example, generated: bool) -> None:
+def warn_of_split_space(processor: Processor, example: Example, generated: bool) -> None:
     """Most tokenizers join a space to the next word, so a prompt that ends in one is unnatural."""
-    if not example.prompt.endswith(" ") or not getattr(adapter.tokenizer, "is_fast", False):
+    if not example.prompt.endswith(" ") or not getattr(processor.tokenizer, "is_fast", False):
         return
     following = example.output
     # What a model writes after a stray space is odd too, and says nothing of what was meant.
     if generated and not following[:1].isdigit():
         following = "is"
-    if prompts.splits_a_token(adapter, example.prompt, following):
+    if prompts.splits_a_token(processor, example.prompt, following):
         warn(
             "The prompt ends in a space, which this tokenizer would join to the next word. The "
             "model has rarely seen them apart, so its answer will be odd or improbable. Remove the "

@@ -35,12 +35,12 @@ def attention(model: Model, example: Example | str, heads: Sites) -> View:
     """
     require_model(model)
     if not isinstance(example, Example):
-        example = prompts.encode(model.adapter, example)
+        example = prompts.encode(model.processor, example)
     chosen = _heads(model, heads)
     units = characters(example)
     # A character of several tokens is a query at its last one, where all of it has been seen.
     lasts = torch.tensor(units.cuts[1:]) - 1
-    fed = model.adapter.input_length(example)
+    fed = model.processor.input_length(example)
     queries = [
         lasts[torch.isin(lasts, site.position_indices(example)) & (lasts < fed)] for site in chosen
     ]
@@ -66,7 +66,7 @@ def attention(model: Model, example: Example | str, heads: Sites) -> View:
             1, units.owners[:fed], by_token
         )
         rows = units.owners[own].tolist()
-        if model.adapter.is_causal:
+        if model.is_causal:
             weights[torch.arange(len(units)) > units.owners[own][:, None]] = torch.nan
         if rows:
             last = max(0, int((own < example.n_prompt).sum()) - 1)  # It predicts the answer.
@@ -112,7 +112,7 @@ def _finding(site: Site, weights: Float[Tensor, "key"], query: str, keys: Sequen
 
 
 def _heads(model: Model, heads: Sites) -> list[Site]:
-    layout, found = model.adapter.layout, []
+    layout, found = model.layout, []
     for site in as_sites(heads):
         site.require_block()
         if not site.has_heads or (site.kind in ("k", "v") and layout.n_kv_heads != layout.n_heads):

@@ -29,7 +29,7 @@ def test_it_is_the_recommended_method_on_the_log_odds(llama, tmp_path):
 
 
 def test_no_metrics_means_one_pass_and_no_verdict(llama):
-    usage = llama.adapter.usage
+    usage = llama.usage
     before = usage.forward
     found = ma.explain(llama, PROMPT, " is green", metrics=[])
     assert (usage.forward - before, found.scores, len(found.verdict)) == (1, (), 0)

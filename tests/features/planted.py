@@ -40,7 +40,7 @@ class Planted:
 
 
 def pair(model, prompt=PROMPT, other=OTHER, **options):
-    target = 0 if model.adapter.is_classifier else " is"
+    target = 0 if model.is_classifier else " is"
     return model.example(prompt, target, counterfactual=other, **{"readout": "logit"} | options)
 
 

@@ -15,7 +15,7 @@ SITE = ma.Site("post", layers=LAYER, features=NEURONS)
 def test_the_layout_knows_every_width(family):
     model = tiny.model(family)
     for kind in ("embed", "q", "k", "v", "z", "pre", "post", "mlp_out", "resid_post"):
-        assert model.read("The sky", kind).shape[-1] == ma.Site(kind).width(model.adapter.layout)
+        assert model.read("The sky", kind).shape[-1] == ma.Site(kind).width(model.layout)
 
 
 def test_reading_and_gradients_equal_transformers(llama):
@@ -79,13 +79,13 @@ def test_a_layers_neurons_are_ranked_in_one_backward_pass(llama, rank):
     example, layer = pair(llama), ma.Site("post", layers=LAYER)
     x, gradient = llama_gradient(example, "neurons")
     llama.gradients(example, SITE)
-    before = llama.adapter.usage.backward
+    before = llama.usage.backward
     if rank == "grid":
         grid = ma.InputXGradient().grid(llama, example, layer, axes=["feature"])
     else:
         grid = ma.attribution_patching(llama, example, layer, axes=["feature"])
         x = x - llama_run(example.swapped(), at="neurons")[1]
-    assert llama.adapter.usage.backward - before <= 1
+    assert llama.usage.backward - before <= 1
     expected = (x * gradient).sum(dim=0)
     assert_close(grid.scores, expected, atol=1e-5, rtol=1e-4)
     (best,) = grid.top(1)

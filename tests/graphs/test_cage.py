@@ -114,7 +114,7 @@ def test_small_and_impossible_graphs_say_so(llama, bert):
         ma.cage(llama, llama.example("Hi", OUTPUT), ma.Random())
     with pytest.warns(ma.MechattrWarning, match="no credit goes through the output"):
         ma.cage(llama, chat(llama), ma.ContextCite())
-    example, forward = llama.example(PROMPT, OUTPUT), llama.adapter.usage.forward
+    example, forward = llama.example(PROMPT, OUTPUT), llama.usage.forward
     for arguments, options, message in [
         ((llama, llama.example(PROMPT, "</s>")), {}, "output is empty"),
         ((llama, llama.example(PROMPT, " \n")), {}, "output is empty"),
@@ -126,7 +126,7 @@ def test_small_and_impossible_graphs_say_so(llama, bert):
     ]:
         with pytest.raises(ma.MechattrError, match=message):
             ma.cage(*arguments, **options)
-    assert llama.adapter.usage.forward == forward
+    assert llama.usage.forward == forward
 
 
 def test_graphs_and_their_metrics_go_through_a_run(llama, tmp_path):

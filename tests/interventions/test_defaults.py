@@ -57,7 +57,7 @@ def test_an_edit_of_attention_lets_in_no_padding_and_no_later_token(family, edit
     short, long = tiny.example(model, "a dull film"), tiny.example(model)
     assert_close(model.score([short, long])[0], model.score(short), **LOOSE)
     assert_close(model.read(short, PATTERN).sum(dim=-1).mean(), torch.tensor(1.0), **LOOSE)
-    if model.adapter.is_causal:
+    if model.is_causal:
         assert_close(model.logits(short.tokens[:3]), model.logits(short)[:3], **LOOSE)
 
 
@@ -120,7 +120,7 @@ def test_an_interrupt_at_any_line_leaves_the_model_as_it_was(name):
         modules = model.adapter.modules
         hooks = [(len(m._forward_hooks), len(m._forward_pre_hooks)) for m in modules]
         attributes = [(m.training, "forward" in vars(m), "has_hooks" in vars(m)) for m in modules]
-        return hooks, attributes, [weight.requires_grad for weight in model.adapter.weights]
+        return hooks, attributes, [weight.requires_grad for weight in model.weights]
 
     def run_until(stop):
         """Gives the number of lines that ran in the files which change the model."""

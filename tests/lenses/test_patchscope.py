@@ -104,7 +104,7 @@ def test_balor_is_plain_decoding_with_no_push_or_no_difference(decoder):
 
 def test_in_divided_mode_the_push_ends_with_the_plain_text(llama, monkeypatch):
     stop = llama.example(PROMPT.format(x="grass")).targets[0]
-    monkeypatch.setattr(type(llama.adapter), "stop_ids", {2, stop})
+    monkeypatch.setattr(type(llama.processor), "stop_ids", {2, stop})
     decode = ma.BALOR(4, "divided")
     found = ma.patchscope(llama, SOURCE, "grass", PROMPT, layer=0, max_tokens=5, decode=decode)
     assert found.tokens == slow("llama", 0, 0, 4, "divided", stops=[stop])

@@ -11,7 +11,7 @@ from tests import tiny
 @pytest.mark.parametrize("conservative", [False, True])
 def test_the_rules_leave_the_logits_alone(family, conservative):
     model = tiny.model(family)
-    examples, rules = [tiny.example(model)], lrp_rules(model.adapter, conservative)
+    examples, rules = [tiny.example(model)], lrp_rules(model, conservative)
     ruled = trace(model, examples, ["hook_embed"], rules=rules)
     assert_close(ruled.values, trace(model, examples, ["hook_embed"]).values)
 

@@ -121,7 +121,7 @@ def test_a_copy_saves_a_word_from_being_refuted_beside_another_that_matters():
 
 def test_a_long_prompt_is_searched_in_a_fixed_number_of_passes():
     model, _, _ = planted.case("gpt2", context=1024, strength=200)
-    usage, passes = model.adapter.usage, []
+    usage, passes = model.usage, []
     for length in (100, 300, 1000):
         words = [f" {word}" for word in "one two three four five six".split()] * (length // 6)
         words[cause := length // 3] = " good"
@@ -135,7 +135,7 @@ def test_a_long_prompt_is_searched_in_a_fixed_number_of_passes():
 
 
 def test_explanations_of_one_example_share_their_passes(llama):
-    example, usage = llama.example(PROMPT), llama.adapter.usage
+    example, usage = llama.example(PROMPT), llama.usage
     attributions = [method(llama, example) for method in (ma.Saliency(), ma.Occlusion())] * 3
     before = usage.forward
     alone = [ma.Necessity()(llama, one).value for one in attributions]

@@ -83,7 +83,7 @@ def test_each_mask_has_its_own_shuffle_at_the_same_cost():
     """With one token kept, a mask scores 1 if that is the cause, and otherwise 0."""
     model, example, cause = planted.case("gpt2")
     truth = ma.Attribution(example, torch.eye(len(example.tokens))[None, cause])
-    metric, usage = ma.SoftNS(draws=400), model.adapter.usage
+    metric, usage = ma.SoftNS(draws=400), model.usage
     counts = [usage.forward]
     own = metric(model, truth)
     counts.append(usage.forward)

@@ -127,9 +127,9 @@ def test_evaluate_shares_the_clean_and_zero_passes(llama):
         [attribution, attribution.shuffled()],
         [ma.PiSoftNC.small(), ma.PiSoftNS.small()],
     )
-    before = llama.adapter.usage.forward
+    before = llama.usage.forward
     table = ma.evaluate(llama, attributions, metrics)
-    assert llama.adapter.usage.forward - before == 2 + 2 * 2 * 3 * 20
+    assert llama.usage.forward - before == 2 + 2 * 2 * 3 * 20
     assert [[s.value for s in row] for row in table] == [
         pytest.approx([m(llama, a).value for m in metrics], abs=1e-6) for a in attributions
     ]

@@ -140,7 +140,7 @@ def test_attributions_of_one_example_share_their_passes(llama):
     attributions = [scored(values) for values in itertools.permutations([1, 2, 3])]
     metrics, usage = (
         [ma.TopKDrop(k=1), ma.LDS(), ma.TopKDrop(k=2, baseline="eos")],
-        llama.adapter.usage,
+        llama.usage,
     )
     before = usage.forward
     table = ma.evaluate(llama, attributions, metrics)

@@ -130,7 +130,7 @@ def test_a_thousand_prompts_stream_through_and_none_is_kept(llama, tmp_path):
 
 
 def test_adding_computes_only_what_is_missing(llama, unbroken, tmp_path):
-    methods, metrics, usage = SETTINGS["methods"], SETTINGS["metrics"], llama.adapter.usage
+    methods, metrics, usage = SETTINGS["methods"], SETTINGS["metrics"], llama.usage
     ma.run(
         llama,
         TEXTS,

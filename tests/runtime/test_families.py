@@ -119,9 +119,9 @@ def test_padded_scores_equal_each_example_alone(family):
         tiny.plain_values(weights, e, tiny.plain_embeddings(weights, e)[None]).sum()
         for e in examples
     ]
-    before = model.adapter.usage.forward
+    before = model.usage.forward
     close(model.score(examples), torch.stack(alone))
-    assert model.adapter.usage.forward - before == 3
+    assert model.usage.forward - before == 3
 
 
 def test_load_opens_a_folder(family, tmp_path):

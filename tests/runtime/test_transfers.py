@@ -19,7 +19,7 @@ class Transfers(TorchFunctionMode):
     def __init__(self, model):
         super().__init__()
         self.count = 0
-        self.on_device = WeakIdKeyDictionary(dict.fromkeys(model.adapter.weights))
+        self.on_device = WeakIdKeyDictionary(dict.fromkeys(model.weights))
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         result, name = func(*args, **kwargs or {}), getattr(func, "__name__", "")

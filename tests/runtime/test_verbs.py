@@ -20,7 +20,7 @@ def close(ours, theirs):
 
 def examples_of(model):
     """Of unequal lengths, and in a decoder with 3, 1 and 2 targets."""
-    targets = [None] * 3 if model.adapter.is_classifier else [" is green .", " movie", " up down"]
+    targets = [None] * 3 if model.is_classifier else [" is green .", " movie", " up down"]
     rows = zip(PROMPTS, targets, OTHERS, ["sky is", "dull film", "five six"], strict=True)
     return [
         model.example(prompt, target, counterfactual=other, spans={"pair": pair}, readout="logit")

@@ -9,73 +9,42 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.adapters.hooks import Hook
-from mechattr.adapters.wiring import Output, Wiring
+from mechattr.circuits.pairs import Written
 from mechattr.core.address import NamedPoint
 from mechattr.core.alignment import aligned
 from mechattr.core.edges import Stage
 from mechattr.core.example import Example, sequences_of
 from mechattr.core.intervention import Edit, Intervention, Place
 from mechattr.core.site import Site
-from mechattr.core.sweeps import clean_run
-from mechattr.runtime import passes
-from mechattr.runtime.gradients import Rules, pull_back, trace
-from mechattr.runtime.outputs import in_pieces, require_additive
-from mechattr.runtime.sweeps import results
-from mechattr.runtime.view import View
+from mechattr.core.sweeps import clean_run, together
+from mechattr.core.wiring import Output, Wiring, in_pieces
+from mechattr.runtime.model import Model
 from mechattr.support.numerics import finite, widen
 
 _POINTS_AT_ONCE = 8
 """Of a path. Each keeps a copy of the stream for every layer until the edges are scored."""
 
 
-@dataclass(frozen=True)
-class Written:
-    """Each source's output in a batch of sequences, and their final stream."""
-
-    outputs: list[Output]
-    stream: Float[Tensor, "row pos d_model"]
-
-    @classmethod
-    def of(cls, view: View, wiring: Wiring, sequences: Sequence[Example]) -> "Written":
-        last, points = wiring.graph.stages[-1].stream, wiring.graph.source_points
-        seen = passes.record(view, passes.whole(view, sequences), [*points, last])
-        return cls([wiring.output(name, seen[name]) for name in points], finite(seen[last]))
-
-    def at(self, rows: Int[Tensor, "row"], positions: Int[Tensor, "row pos"]) -> "Written":
-        cells = rows[:, None], positions
-        return Written([one.holding(one.x[cells]) for one in self.outputs], self.stream[cells])
-
-    def gaps(self, view: View, other: "Written") -> list[Output]:
-        """Its outputs less the other's."""
-        pairs = zip(self.outputs, other.outputs, strict=True)
-        gaps = [own.holding(own.x - theirs.x) for own, theirs in pairs]
-        if view.intervention.edits or view.adapter.has_user_hooks():
-            total = torch.stack([gap.total().to(self.stream.device) for gap in gaps]).sum(dim=0)
-            require_additive(total, self.stream, other.stream)
-        return gaps
-
-
 def edge_slopes(
-    view: View, wiring: Wiring, examples: Sequence[Example], points: Sequence[float] | None
+    model: Model, wiring: Wiring, examples: Sequence[Example], points: Sequence[float] | None
 ) -> Float[Tensor, "source destination"]:
     """Each source's gap times each destination's gradient, summed over one batch of examples.
 
     The gradient is that of the clean run, or the mean over `points` of the line from the
     counterfactual's input (0) to the example's (1).
     """
-    gaps = _gaps(view, wiring, sequences_of(examples)[0])
-    clean = None if points is None else list(results(view, map(clean_run, examples)))
+    gaps = _gaps(model, wiring, sequences_of(examples)[0])
+    clean = None if points is None else model.run(together(map(clean_run, examples)))
     points, graph = points or [1.0], wiring.graph
     total = gaps[0].x.new_zeros(graph.is_edge.shape)
     for first in range(0, len(points), _POINTS_AT_ONCE):
         readers = [_Readers(wiring, stage) for stage in graph.stages]
         for point in points[first : first + _POINTS_AT_ONCE]:
             edits = [_shifted((point - 1) * gap) for gap in gaps[0].total()[: len(examples)]]
-            _add_pass(view, examples, edits, clean, readers)
+            _add_pass(model, examples, edits, clean, readers)
         for one in readers:
             gradients, stage = one.gradients(), one.stage
             wanted = graph.is_edge[:, stage.destinations.start]
@@ -85,18 +54,18 @@ def edge_slopes(
     return finite(total / len(points)).cpu()
 
 
-def _gaps(view: View, wiring: Wiring, sequences: Sequence[Example]) -> list[Output]:
+def _gaps(model: Model, wiring: Wiring, sequences: Sequence[Example]) -> list[Output]:
     """At the positions that a traced batch feeds. Its padding has no gradient."""
-    width, rows = max(map(view.stop, sequences)), torch.arange(len(sequences))
+    width, rows = max(map(model.stop, sequences)), torch.arange(len(sequences))
 
     def padded(each: list[Tensor]) -> Tensor:
         return torch.nn.utils.rnn.pad_sequence(each, batch_first=True)[:, :width]
 
-    own = padded([torch.arange(view.stop(sequence)) for sequence in sequences])
-    theirs = padded([aligned(sequence)[: view.stop(sequence)] for sequence in sequences])
-    clean = Written.of(view, wiring, sequences).at(rows, own)
-    corrupted = Written.of(view, wiring, [one.swapped() for one in sequences]).at(rows, theirs)
-    return clean.gaps(view, corrupted)
+    own = padded([torch.arange(model.stop(sequence)) for sequence in sequences])
+    theirs = padded([aligned(sequence)[: model.stop(sequence)] for sequence in sequences])
+    clean = Written.of(model, wiring, sequences).at(rows, own)
+    corrupted = Written.of(model, wiring, [one.swapped() for one in sequences]).at(rows, theirs)
+    return clean.gaps(model, corrupted)
 
 
 def _shifted(shift: Float[Tensor, "pos d_model"]) -> Intervention:
@@ -111,26 +80,19 @@ def _add(x: Tensor, hook: NamedPoint, shift: Tensor) -> Tensor:
 
 
 def _add_pass(
-    view: View,
+    model: Model,
     examples: Sequence[Example],
     edits: Sequence[Intervention],
     clean: Sequence[Tensor | None] | None,
     readers: Sequence["_Readers"],
 ) -> None:
-    streams: dict[str, Tensor] = {}
-
-    def keep(name: str) -> Hook:
-        return Hook(name, lambda x: streams.update({name: x.detach()}), last=True, watches=True)
-
-    watchers = [keep(name) for name in {one.stage.stream for one in readers}]
     names = [name for one in readers for name in one.stage.inputs]
-    run = trace(view, examples, names, edits=edits, rules=Rules(watchers), clean=clean)
-    found = iter(pull_back(run.values, list(run.taps.values()), run.totals.to(run.values)))
-    for part in run.batch.parts:
-        view.adapter.usage.add("backward", part.example, 1, part.stop)
+    streams = {one.stage.stream for one in readers}
+    run = model.trace(examples, names, edits=edits, watch=streams, clean=clean)
+    found = iter(run.of_sequences())
     for one in readers:
         own = list(itertools.islice(found, len(one.stage.inputs)))
-        one.add(widen(streams[one.stage.stream]), own)
+        one.add(widen(run.watched[one.stage.stream]), own)
 
 
 @dataclass

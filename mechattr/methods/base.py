@@ -71,7 +71,7 @@ def method(call: Call) -> Call:
     @functools.wraps(call)
     def checked(self: object, model: Model, example: Example, *more: object) -> Attribution:
         check(model, example)
-        usage = model.adapter.usage
+        usage = model.usage
         forward, backward = usage.forward, usage.backward
         result = call(self, model, example, *more)
         _sign(result, self, model, usage.forward - forward, usage.backward - backward)
@@ -114,7 +114,7 @@ class BatchedMethod(Settings):
             dataclasses.replace(e, tokens=e.tokens.clone()) if uses[id(e.tokens)] > 1 else e
             for e in examples
         ]
-        usage = model.adapter.usage
+        usage = model.usage
         outer, usage.by_input = usage.by_input, collections.Counter()
         try:
             results, passes = self.explain(model, own), usage.by_input
