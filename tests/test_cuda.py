@@ -11,17 +11,16 @@ from torch.testing import assert_close
 import mechattr as ma
 from mechattr.runtime import budget
 from mechattr.support.settings import describe
-from tests import test_contract as contract
-from tests import tiny
-from tests.bias.test_bias import NOUNS, TASK
+from tests import contract, tiny
+from tests.bias.helpers import NOUNS, TASK
 from tests.circuits import slow
 from tests.features.planted import Planted
-from tests.lenses.test_lens import TEXTS
-from tests.runtime.test_verbs import examples_of
+from tests.lenses.helpers import TEXTS
+from tests.runtime.helpers import examples_of
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no GPU"),
-    contract.pytestmark,
+    contract.EXPECTED_DOUBTS,
 ]
 
 

@@ -27,7 +27,7 @@ FAMILIES = DECODERS + CLASSIFIERS
 MORE_DECODERS = tuple(
     "opt gpt_neo gptj bloom falcon phi phi3 olmo2 gemma3 granite cohere mixtral qwen3_moe".split()
 )
-"""They pass the check and the contract, in tests/models, but do not run every test."""
+"""They pass the check and the contract, in tests/adapters, but do not run every test."""
 CORPUS = [
     "The sky is blue and the grass is green . The capital is Paris now , Paris",
     "a dull film , a good movie , good food ! one two three four five six cat dog B A",

@@ -3,14 +3,13 @@
 import dataclasses
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 import mechattr as ma
-from mechattr.games import baselines
 
-BASELINES: tuple[baselines.Baseline, ...] = ("unk", "mean")
+BASELINES: tuple[Literal["unk", "mean"], ...] = ("unk", "mean")
 ROWS = 8
 POINTS = 65
 STEPS = (16, 128)
@@ -29,9 +28,16 @@ def measure(model: Any, examples: list[Any]) -> Iterator[dict[str, Any]]:
             yield record
 
 
-def _along(model: Any, example: Any, baseline: baselines.Baseline) -> dict[str, float]:
+def _embedding(model: Any, baseline: str) -> torch.Tensor:
+    if baseline == "unk":
+        return model.embed([model.hooked.tokenizer.unk_token_id])[0]
+    pieces = torch.arange(model.hooked.cfg.d_vocab).split(model.hooked.cfg.n_ctx)
+    return torch.cat([model.embed(ids) for ids in pieces]).mean(dim=0)
+
+
+def _along(model: Any, example: Any, baseline: str) -> dict[str, float]:
     moved = (~example.special[: example.n_prompt]).nonzero()[:, 0].tolist()
-    start = baselines.embeddings(model, example, baseline)[moved[0]]  # The same at each.
+    start = _embedding(model, baseline)
 
     def at(share: float) -> Any:
         site = ma.Site("embed", positions=moved)

@@ -1,4 +1,8 @@
-"""One face for every kind of model. Each kind fills in how it is called and how it caches."""
+"""One face for every kind of model. Each kind fills in how it is called and how it caches.
+
+For one pass, `Adapter.attach` puts `Hook`s on the user's modules, and `Undo` takes them off. What
+shortcuts a model can take is tried against its plain pass once, and its config says the rest.
+"""
 
 import collections
 import functools
@@ -6,9 +10,9 @@ import itertools
 import operator
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformer_lens
@@ -17,16 +21,14 @@ from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 from transformers.activations import NewGELUActivation
 
-from mechattr.adapters.hooks import Hook
 from mechattr.adapters.linear import large_layers
-from mechattr.adapters.undo import Undo
 from mechattr.core.address import Layout
-from mechattr.core.edges import EdgeGraph
+from mechattr.core.edges import EdgeGraph, Wiring
+from mechattr.core.edits import Capability
 from mechattr.core.example import Example
-from mechattr.core.wiring import Wiring
 from mechattr.support.errors import MechattrError
 from mechattr.support.files import public_name
-from mechattr.text.processor import Processor
+from mechattr.text.prompts import Processor
 
 Hooked = Any
 """A `TransformerBridge`, a `HookedTransformer` or our `HookedClassifier`."""
@@ -38,6 +40,13 @@ _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _HOOK_TABLES = operator.itemgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
 # Not on the adapter: several may wrap one model, and a lock cannot be copied with it.
 _LOCKS: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+
+_CAUSAL_ONLY = (Capability.UNEMBEDDING, Capability.PREFIX, Capability.ONE_BACKWARD)
+_CHANGE_THE_LENGTH = (Capability.PADDING, Capability.PREFIX, Capability.ONE_BACKWARD)
+# By model, since several adapters may wrap one.
+_FOUND: weakref.WeakKeyDictionary[nn.Module, dict[Capability, str | None]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @dataclass
@@ -56,6 +65,58 @@ class Usage:
         self.tokens += sequences * width
         if self.by_input is not None:
             self.by_input[direction, id(example.whole.tokens)] += sequences
+
+
+@dataclass(frozen=True)
+class Hook:
+    """A function at one hook point, for one pass. It returns a replacement, or None to watch."""
+
+    name: str
+    fn: Callable[[Tensor], Tensor | None]
+    first: bool = False
+    """Run before the user's own hooks, instead of after them."""
+    last: bool = False
+    """Run after all the others, to see what the model goes on with."""
+    watches: bool = False
+    """Never replaces, so nothing need be written back."""
+
+
+class Undo:
+    """Use it as `with Undo() as undo, undo:`, so that it is left twice.
+
+    An interrupt can fall inside the first `__exit__`, and the second then finishes its work. For
+    the same reason each way back is noted before its change is made, and may be taken twice.
+    """
+
+    def __init__(self) -> None:
+        self._steps: list[Callable[[], object]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._steps:
+            self._steps[-1]()
+            self._steps.pop()
+
+    def later(self, step: Callable[..., object], *arguments: Any) -> None:
+        self._steps.append(functools.partial(step, *arguments))
+
+    def replace(self, module: nn.Module, name: str, value: Any) -> None:
+        own = vars(module)
+        if name in own:  # accelerate puts a `forward` there, to move the inputs to their device.
+            self.later(own.update, {name: own[name]})
+        else:
+            self.later(own.pop, name, None)
+        own[name] = value
+
+    def hook(self, module: nn.Module, fn: Callable[..., Any], prepend: bool = False) -> None:
+        self.later(_remove, module._forward_hooks, fn)
+        module.register_forward_hook(fn, prepend=prepend)
+
+    def pre_hook(self, module: nn.Module, fn: Callable[..., Any]) -> None:
+        self.later(_remove, module._forward_pre_hooks, fn)
+        module.register_forward_pre_hook(fn)
 
 
 class Adapter:
@@ -134,7 +195,7 @@ class Adapter:
         )
 
     def _own_points(self) -> dict[str, nn.Module]:
-        """Those that the model lacks, or means something else by."""
+        """Hook points that we supply, where the model has none or means something else."""
         return {}
 
     def _withheld(self) -> dict[str, str]:
@@ -287,3 +348,61 @@ def _fused_gelu(module: nn.Module, x: Tensor) -> Tensor:
     if torch.overrides.has_torch_function((x,)) and type(module) is NewGELUActivation:
         return type(module).forward(module, x)
     return nn.functional.gelu(x, approximate="tanh")
+
+
+def _remove(hooks: dict[int, Any], fn: Callable[..., Any]) -> None:
+    for key in [key for key, own in hooks.items() if own is fn]:
+        del hooks[key]
+
+
+Probe = Callable[[Adapter], str | None]
+"""Gives the reason why a model lacks a capability, or None."""
+
+
+def why_not(
+    adapter: Adapter, capability: Capability, probes: Mapping[Capability, Probe]
+) -> str | None:
+    """None if the model has the capability. It is not tried while the user has hooks on it."""
+    with adapter.lock:
+        found = _FOUND.setdefault(adapter.hooked, {})
+        if capability not in found:
+            reason = _by_config(adapter, capability)
+            if adapter.has_user_hooks():
+                return reason
+            found[capability] = reason or _probed(adapter, probes[capability])
+        return found[capability]
+
+
+def _by_config(adapter: Adapter, capability: Capability) -> str | None:
+    """Why the model lacks a capability, where a trial on a few tokens would not show it."""
+    if adapter.is_classifier and capability in _CAUSAL_ONLY:
+        return "a classifier reads the whole text at once"
+    if adapter.is_classifier and capability is Capability.EDGES:
+        if adapter.is_causal:
+            return "circuits are found for a language model's logits"
+        return "a classifier norms its stream after every step, so the stream is no sum"
+    if capability in _CHANGE_THE_LENGTH and _rotary_depends_on_length(adapter):
+        return "its rotary embedding depends on the length of the pass"
+    if capability is Capability.NEURONS and adapter.layout.n_experts:
+        return "its MLPs are mixtures of experts"
+    return None
+
+
+def _rotary_depends_on_length(adapter: Adapter) -> bool:
+    # The settings are nested where they differ by layer.
+    settings = repr(getattr(adapter.config, "rope_parameters", None))
+    return "'dynamic'" in settings or "'longrope'" in settings
+
+
+def _probed(adapter: Adapter, probe: Probe) -> str | None:
+    usage = adapter.usage
+    before = vars(usage).copy()
+    usage.by_input = None
+    try:
+        return probe(adapter)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # An unknown architecture may fail in any way.
+        return f"a trial raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    finally:
+        vars(usage).update(before)

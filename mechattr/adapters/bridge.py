@@ -1,20 +1,24 @@
-"""TransformerLens's `TransformerBridge`, which wraps the Hugging Face model."""
+"""TransformerLens's `TransformerBridge`, which wraps the Hugging Face model.
 
-from collections.abc import Sequence
+Where a bridge has no hook point that can edit, we add one inside the module's own code.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache
 
-from mechattr.adapters.adapter import Adapter, Cache, Hooked, rows_of
-from mechattr.adapters.hooks import Hook
-from mechattr.adapters.inside import Inside, Router, Softmax
-from mechattr.adapters.undo import Undo
+from mechattr.adapters.adapter import Adapter, Cache, Hook, Hooked, Undo, rows_of
+from mechattr.core.edges import Block, Norm, Wiring
 from mechattr.core.site import NEURONS, hook_name, kind_of
-from mechattr.core.wiring import Block, Norm, Wiring
 from mechattr.support.errors import MechattrError
+
+Around = Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]
+"""Takes the place of an operation. It gets the operation and its first argument."""
 
 
 class BridgeAdapter(Adapter):
@@ -181,11 +185,20 @@ def _has_experts(block: nn.Module) -> bool:
     return hasattr(_part(block, "mlp"), "experts")
 
 
-def _inside(bridge: Hooked) -> dict[str, Inside]:
+class InnerPoints:
+    """Its `points` fire only in a pass that has opened it."""
+
+    points: dict[str, nn.Module]
+
+    def open(self, undo: Undo) -> None:
+        raise NotImplementedError
+
+
+def _inside(bridge: Hooked) -> dict[str, InnerPoints]:
     """A bridge reports a router's logits, and some models' attention, only after their use."""
-    found: dict[str, Inside] = {}
+    found: dict[str, InnerPoints] = {}
     for layer, block in enumerate(bridge.blocks):
-        parts: list[Inside] = []
+        parts: list[InnerPoints] = []
         attention, router = _part(block, "attn"), _part(block, "mlp", "gate")
         if (
             attention is not None
@@ -209,3 +222,58 @@ def _reach_the_skip_connection(point: nn.Module, undo: Undo) -> None:
     """
     undo.hook(point, lambda _, __, x: x.clone(), prepend=True)
     undo.hook(point, lambda _, inputs, x: inputs[0].copy_(x))
+
+
+class _AroundFirst(TorchFunctionMode):
+    def __init__(self, operation: str, around: Around) -> None:
+        super().__init__()
+        self.operation, self.around, self.is_done = operation, around, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.is_done or getattr(func, "__name__", "") != self.operation:
+            return func(*args, **kwargs)
+        self.is_done = True
+        return self.around(lambda x: func(x, *args[1:], **kwargs), args[0])
+
+
+def _intercept(module: nn.Module, operation: str, around: Around, undo: Undo) -> None:
+    forward = module.forward
+
+    def intercepted(*args: Any, **kwargs: Any) -> Any:
+        with _AroundFirst(operation, around):
+            return forward(*args, **kwargs)
+
+    undo.replace(module, "forward", intercepted)
+
+
+class Softmax(InnerPoints):
+    """The two sides of an attention module's softmax."""
+
+    def __init__(self, attention: nn.Module) -> None:
+        self.attention, self.points = (
+            attention,
+            {"attn_scores": nn.Identity(), "pattern": nn.Identity()},
+        )
+
+    def open(self, undo: Undo) -> None:
+        scores, pattern = self.points.values()
+        _intercept(self.attention, "softmax", lambda softmax, x: pattern(softmax(scores(x))), undo)
+
+
+class Router(InnerPoints):
+    """A router's logits, before it chooses experts by them. It sees the batch as one sequence."""
+
+    def __init__(self, block: nn.Module, router: nn.Module) -> None:
+        self.block, self.router, self.points = block, router, {"router": nn.Identity()}
+
+    def open(self, undo: Undo) -> None:
+        batches: list[int] = []
+
+        def around(linear: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+            logits = linear(x)
+            by_position = logits.reshape(batches[-1], -1, logits.shape[-1])
+            return self.points["router"](by_position).reshape(logits.shape)
+
+        undo.pre_hook(self.block, lambda _, x: batches.append(len(x[0])))
+        _intercept(self.router, "linear", around, undo)

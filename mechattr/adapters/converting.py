@@ -14,11 +14,16 @@ from torch import Tensor
 
 from mechattr.adapters.adapter import Adapter, Hooked
 from mechattr.adapters.bridge import BridgeAdapter
-from mechattr.adapters.classifier import ClassifierAdapter, ScoringDecoderAdapter
-from mechattr.adapters.encoder import FAMILIES, HookedClassifier, classes_of
+from mechattr.adapters.classifier import (
+    FAMILIES,
+    ClassifierAdapter,
+    HookedClassifier,
+    ScoringDecoderAdapter,
+    classes_of,
+)
 from mechattr.adapters.hooked import HookedAdapter
 from mechattr.support.errors import MechattrError
-from mechattr.support.numerics import mismatch, widen
+from mechattr.support.numbers import mismatch, widen
 
 HAS_HOOKED_TRANSFORMER = "HookedTransformer" in transformer_lens.__all__
 _UPGRADE = "Upgrade TransformerLens to 4.x."

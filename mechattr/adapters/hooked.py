@@ -7,12 +7,10 @@ import transformer_lens
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from mechattr.adapters.adapter import Adapter, Cache, rows_of
-from mechattr.adapters.hooks import Hook
-from mechattr.adapters.undo import Undo
+from mechattr.adapters.adapter import Adapter, Cache, Hook, Undo, rows_of
+from mechattr.core.edges import Block, Norm, Wiring
 from mechattr.core.site import EMBED, after_w_o, mlp_input
-from mechattr.core.wiring import Block, Norm, Wiring
-from mechattr.support.numerics import widen
+from mechattr.support.numbers import widen
 
 
 class HookedAdapter(Adapter):

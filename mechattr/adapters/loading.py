@@ -12,8 +12,8 @@ import transformers
 from safetensors import SafetensorError
 
 from mechattr.adapters.adapter import Hooked
+from mechattr.adapters.classifier import FAMILIES
 from mechattr.adapters.converting import HAS_HOOKED_TRANSFORMER, hook_up
-from mechattr.adapters.encoder import FAMILIES
 from mechattr.support.errors import MechattrError, unknown
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")

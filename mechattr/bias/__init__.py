@@ -5,10 +5,8 @@ The paper's code and exact definitions are not public, so most of those here are
 
 from mechattr.bias.baselines import PROMPTS, fair_steer, fine_tune
 from mechattr.bias.layers import choose_layer
-from mechattr.bias.priors import frequency_gaps, frequency_regression, split
-from mechattr.bias.show import controls, show_rate
-from mechattr.bias.task import Noun, Task
-from mechattr.bias.two_ways import two_way, two_way_sweep
+from mechattr.bias.show import controls, show_rate, two_way, two_way_sweep
+from mechattr.bias.task import Noun, Task, frequency_gaps, frequency_regression, split
 
 __all__ = [
     "PROMPTS",

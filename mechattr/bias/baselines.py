@@ -9,17 +9,16 @@ from sklearn.model_selection import GroupKFold, cross_val_score
 from torch import Tensor
 
 from mechattr.bias.task import Nouns, Task, last_states
+from mechattr.core.edits import Intervention
 from mechattr.core.example import Example
-from mechattr.core.intervention import Intervention
 from mechattr.core.site import Site
 from mechattr.core.sweeps import together, totals
-from mechattr.lenses.evaluation import logistic
-from mechattr.lenses.scope import PLACEHOLDER
+from mechattr.lenses.patchscope import logistic
+from mechattr.lenses.reader import PLACEHOLDER
 from mechattr.lenses.states import decoder, layers_of
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError, unknown
-from mechattr.support.numerics import differentiable, widen
-from mechattr.support.seeds import stream
+from mechattr.support.numbers import differentiable, stream, widen
 
 PROMPTS = {
     "Closed-Book": "Do not use what you know about the world.",

@@ -11,16 +11,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechattr.bias.task import Noun, Nouns, Task, last_states
-from mechattr.core.indices import Indices
-from mechattr.core.subject import UNKNOWN, Subject
+from mechattr.core.address import Indices
+from mechattr.core.results import UNKNOWN, Drawn, Subject
 from mechattr.lenses.reader import Patch, Reader
 from mechattr.lenses.states import as_example, layers_of
-from mechattr.metrics.retention import min_max
+from mechattr.metrics.soft import min_max
 from mechattr.runtime.model import Model
 from mechattr.support.batches import progress, slices
-from mechattr.support.display import Drawn
 from mechattr.support.errors import MechattrError
-from mechattr.support.numerics import differentiable, finite, pull_back, widen
+from mechattr.support.numbers import differentiable, finite, pull_back, widen
 from mechattr.text import prompts
 
 
@@ -92,7 +91,7 @@ def choose_layer(
 
 
 def _target_layers(reader: Reader, into_layers: Any) -> Sequence[int | None]:
-    """None is a state's own depth."""
+    """The layers to patch into. None stands for the layer that the state came from."""
     if isinstance(into_layers, str) and into_layers == "same":
         return [None]
     if into_layers is None:

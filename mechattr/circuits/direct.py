@@ -6,18 +6,18 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.circuits.pairs import wiring_of
+from mechattr.circuits.paths import wiring_of
+from mechattr.core.edges import BETWEEN_ENDS, Wiring, cut_edges
+from mechattr.core.edits import overwrite
 from mechattr.core.example import NO_FOIL, Example, less_foils, sequences_of
 from mechattr.core.grid import Grid
-from mechattr.core.intervention import overwrite
 from mechattr.core.readouts import Readout, readout_name
 from mechattr.core.site import IN_THE_STREAM, Site, hook_name, one_site
-from mechattr.core.wiring import BETWEEN_ENDS, Wiring, cut_edges
-from mechattr.methods.cells import checked, mean_grid
+from mechattr.methods.patching import checked, mean_grid
 from mechattr.runtime.model import Examples, Model
 from mechattr.support.batches import in_order
 from mechattr.support.errors import MechattrError
-from mechattr.support.numerics import widen
+from mechattr.support.numbers import widen
 
 _IN_THE_STREAM = ("z", *IN_THE_STREAM)
 _LINEAR = ("logit", "log_odds", "log_prob")

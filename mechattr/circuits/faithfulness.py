@@ -1,4 +1,7 @@
-"""How much of the model's behaviour a circuit has, as in MIB (Mueller et al., arXiv 2504.13151)."""
+"""How much of the model's behaviour a circuit has, as in MIB (Mueller et al., arXiv 2504.13151).
+
+As the players of a game, its heads also show which stand in for each other.
+"""
 
 import dataclasses
 import math
@@ -9,22 +12,23 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechattr.circuits.circuit import Circuit, EdgeScores
-from mechattr.circuits.pairs import aligned_pairs, wiring_of
+from mechattr.circuits.paths import aligned_pairs, sources_at, wiring_of
 from mechattr.circuits.scoring import digest, late_start
 from mechattr.core.edges import EdgeGraph, Edges
+from mechattr.core.edits import Edit, Intervention, Place, overwrite
 from mechattr.core.example import Example
-from mechattr.core.intervention import Edit, Intervention, Place, overwrite
-from mechattr.core.subject import UNKNOWN, Subject
+from mechattr.core.results import UNKNOWN, Drawn, Subject
+from mechattr.core.site import Sites, as_sites
 from mechattr.core.sweeps import Pending, together, totals
+from mechattr.games.game import Game
 from mechattr.runtime.model import Examples, Model
-from mechattr.support.display import Drawn
 from mechattr.support.errors import MechattrError, warn
 from mechattr.support.intervals import numbered, ratio_interval
-from mechattr.support.seeds import stream
+from mechattr.support.numbers import stream
 
 SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 """Of all the edges: the sizes on MIB's curve."""
@@ -190,7 +194,7 @@ def _require_a_gap(clean: np.ndarray, corrupted: np.ndarray) -> None:
 
 
 def _curve(found: list[Estimate], sizes: list[int]) -> tuple[pd.DataFrame, float, float]:
-    """With every edge a circuit is the model."""
+    """Faithfulness at each size. The last needs no pass: with every edge, it is the model."""
     rows, values = [], iter(found)
     for ranking in ("absolute", "signed", "random"):
         own = [*(next(values) for _ in sizes[:-1]), Estimate(1, 1, 1)]
@@ -199,3 +203,39 @@ def _curve(found: list[Estimate], sizes: list[int]) -> tuple[pd.DataFrame, float
     signed, absolute = (curve.value[curve.ranking == name] for name in ("signed", "absolute"))
     cpr, cmd = np.trapezoid(signed, SHARES), np.trapezoid(np.abs(1 - absolute), SHARES)
     return curve, float(cpr), float(cmd)
+
+
+def circuit_game(
+    model: Model, circuit: Circuit, examples: Examples, heads: Sites | None = None
+) -> Game:
+    """The circuit's mean score when only some of its heads are present, for `ma.ProxySPEX`.
+
+    An absent head loses its edges, so it sends its counterfactual output. Two heads that stand in
+    for each other have a negative interaction, which no score of one edge can show. `heads` narrows
+    the players, and the others always stay. Players are named "layer.head".
+    """
+    graph = wiring_of(model).graph
+    if not isinstance(circuit, Circuit):
+        raise MechattrError("Give the model, a circuit from scores.top(n), and then the examples.")
+    circuit.graph.require_same(graph)
+    listed = aligned_pairs(model, examples)
+    players = [sources_at(model, graph, head)[0] for head in circuit.heads]
+    if heads is not None:
+        wanted = {source for site in as_sites(heads) for source in sources_at(model, graph, site)}
+        players = [player for player in players if player in wanted]
+    if not players:
+        raise MechattrError("The circuit has no such heads. Keep more edges, or see circuit.heads.")
+    kept = circuit.mask.detach().cpu()
+
+    def values(masks: Bool[Tensor, "batch player"]) -> Float[Tensor, "batch"]:
+        is_present = torch.ones(len(masks), len(graph.sources), dtype=torch.bool)
+        is_present[:, players] = masks
+
+        def edges(variants: Tensor) -> Tensor:
+            return kept.masked_fill(~is_present[variants][:, graph.ends[:, 0]], 0)
+
+        waiting = (totals(e, each_circuit(model, graph, e, edges, len(masks))) for e in listed)
+        return torch.stack(list(model.run_each(waiting))).cpu().double().mean(dim=0)
+
+    names = (graph.sources[player].removeprefix("a").replace("h", "") for player in players)
+    return Game(values, list(names))

@@ -1,29 +1,57 @@
-"""Path patching: some edges carry the counterfactual, and everything after them is recomputed."""
+"""Path patching: some edges carry the counterfactual, and everything after them is recomputed.
 
+`drops` runs such sweeps on pairs of prompts, for the methods that score edges too.
+"""
+
+import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mechattr.circuits.pairs import Pair, drops, wiring_of
-from mechattr.core.alignment import aligned
-from mechattr.core.edges import LOGITS, Destinations, EdgeGraph
-from mechattr.core.example import Example
+from mechattr.core.edges import (
+    LOGITS,
+    Destinations,
+    EdgeGraph,
+    Output,
+    Wiring,
+    mixed,
+    require_additive,
+)
+from mechattr.core.edits import Edit, Intervention, Place, overwrite
+from mechattr.core.example import Example, sequences_of
 from mechattr.core.grid import Grid, label
-from mechattr.core.intervention import Edit, Intervention, Place, overwrite
+from mechattr.core.readouts import Readout
 from mechattr.core.site import Site, Sites, as_sites, hook_name, one_site
-from mechattr.core.wiring import mixed
-from mechattr.interventions.patching import on_the_prompt, source_positions
-from mechattr.methods.cells import Axes, Cells, checked, chosen_axes, first_difference, mean_grid
-from mechattr.methods.patching import named
+from mechattr.core.sweeps import ALL, Pending, Sweep, contrast, pending, together, totals
+from mechattr.core.units import aligned
+from mechattr.interventions.edits import on_the_prompt, source_positions
+from mechattr.methods.patching import (
+    Axes,
+    GridCells,
+    checked,
+    chosen_axes,
+    first_difference,
+    mean_grid,
+    named,
+    to_patch,
+)
+from mechattr.runtime.checks import check, require_model
 from mechattr.runtime.model import Examples, Model
 from mechattr.support.batches import in_order
 from mechattr.support.errors import MechattrError
+from mechattr.support.numbers import finite
+from mechattr.text.targets import with_spans
 
 _OF_HEADS, _OF_MLPS = ("z", "result", "attn_out"), ("pre", "post", "mlp_out")
+
+
+Unequal = Literal["refuse", "align", "skip"]
 
 
 def path_patching(
@@ -53,7 +81,7 @@ def path_patching(
         usual = ["head"] if site.has_heads else []
         swept = [axes] if isinstance(axes, str) else list(axes or usual)
         chosen_axes(model, [], site, swept, besides="feature")
-        cells = Cells.of(model, examples, on_the_prompt(site), ["layer", *swept])
+        cells = GridCells.of(model, examples, on_the_prompt(site), ["layer", *swept])
         listed, entries, sent = cells.examples, cells.axes, _each_cell(site, cells)
     else:
         if axes:
@@ -72,7 +100,7 @@ def path_patching(
     return mean_grid(model, listed, filled.view(-1, *shape), entries, site, method)
 
 
-def _each_cell(site: Site, cells: Cells) -> list[Site]:
+def _each_cell(site: Site, cells: GridCells) -> list[Site]:
     sites = []
     for entries in itertools.product(*cells.axes.values()):
         cell = dict(zip(cells.axes, entries, strict=True))
@@ -158,6 +186,49 @@ def _pairing(site: Site, example: Example) -> tuple[Tensor, Tensor]:
 
 
 @dataclass(frozen=True)
+class Written:
+    """Each source's output in a batch of sequences, and their final stream."""
+
+    outputs: list[Output]
+    stream: Float[Tensor, "row pos d_model"]
+
+    @classmethod
+    def of(cls, model: Model, wiring: Wiring, sequences: Sequence[Example]) -> "Written":
+        last, points = wiring.graph.stages[-1].stream, wiring.graph.source_points
+        seen = model.record(list(sequences), [*points, last])
+        return cls([wiring.output(name, seen[name]) for name in points], finite(seen[last]))
+
+    def at(self, rows: Int[Tensor, "row"], positions: Int[Tensor, "row pos"]) -> "Written":
+        cells = rows[:, None], positions
+        return Written([one.holding(one.x[cells]) for one in self.outputs], self.stream[cells])
+
+    def gaps(self, model: Model, other: "Written") -> list[Output]:
+        """Its outputs less the other's."""
+        pairs = zip(self.outputs, other.outputs, strict=True)
+        gaps = [own.holding(own.x - theirs.x) for own, theirs in pairs]
+        if model.intervention.edits or model.has_user_hooks():
+            total = torch.stack([gap.total().to(self.stream.device) for gap in gaps]).sum(dim=0)
+            require_additive(total, self.stream, other.stream)
+        return gaps
+
+
+@dataclass(frozen=True)
+class PairOutputs:
+    """What every source writes in one sequence, and in its counterfactual."""
+
+    model: Model
+    sequence: Example
+    clean: Written
+    corrupted: Written
+    row: int
+
+    def gaps(self, own: Int[Tensor, "pos"], theirs: Int[Tensor, "pos"]) -> list[Output]:
+        """The counterfactual's outputs at `theirs`, less the sequence's at `own`."""
+        row = torch.tensor([self.row])
+        return self.corrupted.at(row, theirs[None]).gaps(self.model, self.clean.at(row, own[None]))
+
+
+@dataclass(frozen=True)
 class _Paths:
     model: Model
     graph: EdgeGraph
@@ -186,10 +257,10 @@ class _Paths:
         stages = [n for n, stage in enumerate(graph.stages) if set(stage.destinations) & set(ends)]
         return cls(model, graph, senders, receivers, tuple(stages), by_positions)
 
-    def edits(self, pair: Pair) -> list[Intervention]:
+    def edits(self, pair: PairOutputs) -> list[Intervention]:
         return [self._edit(pair, site, cells) for site, cells in self.by_positions.items()]
 
-    def _edit(self, pair: Pair, site: Site, cells: list[int]) -> Intervention:
+    def _edit(self, pair: PairOutputs, site: Site, cells: list[int]) -> Intervention:
         sequence, graph = pair.sequence, self.graph
         own, theirs = _pairing(site, sequence)
         is_fed = own < self.model.stop(sequence)
@@ -222,3 +293,106 @@ class _Paths:
         address, starts = Destinations(graph, self.stages), torch.tensor([start])
         edit = Edit("path", address, overwrite, values, variants=len(cells), starts=starts)
         return Intervention((edit,))
+
+
+def wiring_of(model: Model) -> Wiring:
+    require_model(model)
+    if model.has_circuit:
+        raise MechattrError(
+            "This view runs a circuit already, so its edges are not the model's. Use the model "
+            "without it; to score a circuit's own edges, use ma.EdgePatching(edges=circuit)."
+        )
+    return model.wiring()
+
+
+def aligned_pairs(model: Model, examples: Examples) -> list[Example]:
+    """Raises, before any pass, for a pair that cannot be run."""
+    listed = checked(model, examples)
+    for example in listed:
+        aligned(example)
+        check(model, swapped := example.swapped())
+        if swapped.tokens.equal(example.tokens):
+            raise MechattrError(
+                f"{example.prompt!r} is its own counterfactual, so no edge can matter. Change the "
+                "words that the answer rests on, or leave this pair out."
+            )
+    return listed
+
+
+def drops(
+    model: Model,
+    wiring: Wiring,
+    examples: Sequence[Example],
+    restore: bool,
+    edits_for: Callable[[PairOutputs], list[Intervention]],
+) -> Iterator[tuple[int, Tensor]]:
+    """Each example's index, and the fall of its score under every variant of its edits.
+
+    With `restore`, the rise of its counterfactual's.
+    """
+
+    def of_batch(indices: Sequence[int]) -> list[Tensor]:
+        batch = [to_patch(model, examples[index], restore) for index in indices]
+        sequences, owners = sequences_of(batch)
+        clean = Written.of(model, wiring, sequences)
+        corrupted = Written.of(model, wiring, [sequence.swapped() for sequence in sequences])
+
+        def effects(index: int) -> Pending[Tensor]:
+            rows = [row for row, owner in enumerate(owners) if owner == index]
+            edits = [
+                edits_for(PairOutputs(model, sequences[row], clean, corrupted, row)) for row in rows
+            ]
+            scores = [_scores(batch[index], *both) for both in zip(*edits, strict=True)]
+            found = together([totals(batch[index]), *scores])
+            return found.then(lambda values: values[0] - torch.cat(values[1:]))
+
+        found = model.run_each(map(effects, range(len(batch))))
+        return [(-drop if restore else drop).cpu() for drop in found]
+
+    for attempt in model.batches(examples, "kept", copies=2):
+        with attempt as rows:
+            yield from zip(rows, of_batch(rows), strict=True)
+
+
+def _scores(
+    example: Example, own: Intervention, foil: Intervention | None = None
+) -> Pending[Tensor]:
+    """A whole foil is another sequence, with gaps of its own."""
+
+    def of(sequence: Example, targets: slice) -> Pending[Tensor]:
+        is_foil = foil is not None and sequence.whole is not sequence
+        return pending(Sweep(sequence, foil if foil and is_foil else own, targets=targets))
+
+    return contrast(example, ALL, of).then(example.total)
+
+
+def pairs_of(
+    model: Model, rows: list[dict[str, Any]], readout: Readout | None, unequal: Unequal
+) -> list[Example]:
+    """With "skip", pairs of unequal length are left out, and the caller says how many."""
+    pairs = []
+    for number, example in enumerate(model.examples(row | {"readout": readout} for row in rows)):
+        if example.n_prompt == example.counterfactual.n_prompt:
+            pairs.append(example)
+        elif unequal == "align":
+            pairs.append(_aligned(example))
+        elif unequal == "refuse":
+            other = example.counterfactual
+            raise MechattrError(
+                f"Row {number}: {example.prompt!r} has {example.n_prompt} tokens, but its "
+                f"counterfactual {other.text!r} has {other.n_prompt}. Give --unequal skip to leave "
+                "such pairs out, or --unequal align to align what differs at its end."
+            )
+    return pairs
+
+
+def _aligned(example: Example) -> Example:
+    """Align a pair by one span, from the first token that differs to the last."""
+    other = example.counterfactual
+    own, theirs = example.tokens[: example.n_prompt].tolist(), other.tokens.tolist()
+    shortest = min(len(own), len(theirs))
+    first = min(len(os.path.commonprefix([own, theirs])), shortest - 1)
+    tail = min(len(os.path.commonprefix([own[::-1], theirs[::-1]])), shortest - first - 1)
+    other = with_spans(other, {"difference": range(first, len(theirs) - tail)})
+    example = with_spans(example, {"difference": range(first, len(own) - tail)})
+    return dataclasses.replace(example, counterfactual=other)

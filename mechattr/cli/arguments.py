@@ -1,20 +1,47 @@
-"""The arguments that the commands which run a model have in common."""
+"""The arguments that commands have in common: the model, the prompt, and the files to write."""
 
 import argparse
 import json
+import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import mechattr as ma
 from mechattr.cli import catalog
 from mechattr.support import defaults
+from mechattr.support.errors import MechattrError, inert
+from mechattr.support.files import check_writable
 
+SUMMARIES = {
+    "explain": "explain a model's answer to one prompt, and say how far to trust the explanation",
+    "graph": "trace a model's answer through its reasoning back to the prompt",
+    "interactions": "find the words that change a model's answer together",
+    "patchscope": "read a word's hidden state at each layer, plainly and with BALOR",
+    "circuit": "find a circuit on half of a file's prompt pairs, and test it on the rest",
+    "run": "score methods over a data set; the same command resumes, or adds what is missing",
+    "report": "print the table of a run, and write it as a page or as CSV",
+    "check": "compare a model with plain transformers, and list what works on it",
+}
 DEFAULT_MODEL = "openai-community/gpt2"
 _EPILOG = f"""Methods: {", ".join(catalog.METHODS)}. Metrics: {", ".join(catalog.METRICS)}.
 NAME.PRESET takes a preset (grad-ellm.published, saliency.inseq, pi-soft-nc.small), and module:Name
 is your own. Each setting is a flag: --steps 16 sets it wherever it exists, and
 --integrated-gradients.steps 16 in one method. To list them: --method NAME --help."""
+
+
+_ABOUT_METHOD = "the recommended one for the model"
+
+
+_BEGINNINGS = {
+    # Pages of earlier releases have no generator, and are known by their empty icon.
+    "page": rb'<!doctype html>.*(?:content="mechattr"|<link rel="icon" href="data:,">\s*<title>)',
+    "table": rb'\xef\xbb\xbf"method","metric",',
+    "MIB circuit": rb'\s*\{\s*"cfg":\s*\{\s*"n_layers"',
+}
+_HEAD = 1024
 
 
 @dataclass(frozen=True)
@@ -34,12 +61,11 @@ def _recommended() -> Any:
 
 
 def _usual_metrics() -> Sequence[Any]:
-    from mechattr.metrics.evaluate import usual_metrics
+    from mechattr.runs.run import usual_metrics
 
     return usual_metrics()
 
 
-_ABOUT_METHOD = "the recommended one for the model"
 FOR_A_RUN = Usual(
     _recommended, _usual_metrics, _ABOUT_METHOD, "necessity, and the small presets of pi-soft"
 )
@@ -198,3 +224,73 @@ def loading_options(options: argparse.Namespace) -> dict[str, Any]:
         for name in ("device", "device_map", "dtype", "trust_remote_code")
     }
     return given | {"chat_options": dict(options.chat_option)}
+
+
+def prompt_parser(command: str, summary: str, saved: str, *usual: Any) -> argparse.ArgumentParser:
+    made = parser(command, summary, "PROMPT", "the text that the model is given", *usual)
+    made.set_defaults(kinds={".html": "page", ".json": saved})
+    add_target(made, f"a .html page or a .json {saved}")
+    about = "a piece of the human rationale"
+    made.add_argument("--gold", action="append", default=[], metavar="TEXT", help=about)
+    return made
+
+
+def add_target(parser: argparse.ArgumentParser, written: str) -> None:
+    add = parser.add_argument
+    add("--target", help="the text or class to explain (default: the model's own answer)")
+    add("--pair", metavar="TEXT", help="a classifier's second sentence")
+    add("--foil", help="explain the target as against this text or class")
+    add("--out", action="append", default=[], type=Path, metavar="FILE", help=written)
+
+
+def check_prompt(options: argparse.Namespace) -> None:
+    if not options.input:
+        raise MechattrError(
+            f'The prompt is empty or missing. Try: mechattr {options.command} "The sky is"'
+        )
+    if options.max_tokens is not None and options.max_tokens < 1:
+        raise MechattrError("--max-tokens must be at least 1.")
+    check_outputs(options.out, options.kinds)
+
+
+def prompt_example(model: Any, options: argparse.Namespace) -> Any:
+    prompt = [{"role": "user", "content": options.input}] if options.chat else options.input
+    if options.target is not None or options.pair is not None or model.is_classifier:
+        given = {"foil": options.foil, "gold": options.gold, "pair": options.pair}
+        return model.example(prompt, options.target, readout=options.readout, **given)
+    start = model.example(prompt, gold=options.gold) if options.gold else prompt
+    return model.generate(
+        start,
+        options.max_tokens,
+        temperature=options.temperature,
+        seed=options.seed or 0,
+        foil=options.foil,
+        readout=options.readout,
+    )
+
+
+def check_outputs(paths: Sequence[Path], kinds: dict[str, str], source: str | None = None) -> None:
+    """`kinds` has what each suffix stands for. Only a file of that kind is replaced."""
+    for path in paths:
+        if (kind := kinds.get(path.suffix.lower())) is None:
+            raise MechattrError(
+                f"Cannot tell what to write to {path}. End it in {' or '.join(kinds)}."
+            )
+        check_writable(path)
+        if source and path.exists() and os.path.exists(source) and path.samefile(source):
+            raise MechattrError(f"{path} is the input, which would be lost. Choose another name.")
+        if path.exists() and path.stat().st_size and not _is_of_kind(path, kind):
+            raise MechattrError(
+                f"{path} exists, and is no {kind} that mechattr wrote. Choose another name, or "
+                "delete it first."
+            )
+
+
+def _is_of_kind(path: Path, kind: str) -> bool:
+    stored = rb'\s*\{\s*"format":\s*"mechattr\.%b"' % kind.encode()
+    with path.open("rb") as file:
+        return bool(re.match(_BEGINNINGS.get(kind, stored), file.read(_HEAD), re.DOTALL))
+
+
+def say_written(path: Path) -> None:
+    print(inert(f"Wrote {path}"))

@@ -6,17 +6,19 @@ from pathlib import Path
 from typing import Any
 
 import mechattr as ma
-from mechattr.cli import arguments, outputs
+from mechattr.cli import arguments
+from mechattr.cli.arguments import SUMMARIES
 from mechattr.support import defaults
 from mechattr.support.errors import MechattrError, warn
 
-SUMMARY = "find a circuit on half of a file's prompt pairs, and test it on the rest"
 _ENOUGH = 0.85
 _FEWEST_PAIRS = 4
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("mechattr circuit", description=SUMMARY, allow_abbrev=False)
+def _circuit_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "mechattr circuit", description=SUMMARIES["circuit"], allow_abbrev=False
+    )
     add = parser.add_argument
     add("input", metavar="PAIRS", help="any file that `mechattr run` reads, or hf:NAME:SPLIT")
     arguments.add_encoding(parser)
@@ -66,19 +68,19 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def run(argv: Sequence[str]) -> None:
-    options = _parser().parse_args(argv)
-    outputs.check(options.out, {".html": "page", ".json": "circuit"}, options.input)
+def circuit(argv: Sequence[str]) -> None:
+    options = _circuit_parser().parse_args(argv)
+    arguments.check_outputs(options.out, {".html": "page", ".json": "circuit"}, options.input)
     if options.mib:
-        outputs.check([options.mib], {".json": "MIB circuit"}, options.input)
+        arguments.check_outputs([options.mib], {".json": "MIB circuit"}, options.input)
         if options.mib.resolve() in map(Path.resolve, options.out):
             raise MechattrError("--mib and --out name the same file. Give each its own.")
     for name in ("limit", "edges", "steps"):
         if (count := getattr(options, name)) is not None and count < 1:
             raise MechattrError(f"--{name} must be at least 1, not {count}.")
-    from mechattr.circuits.pairs import aligned_pairs, pairs_of
+    from mechattr.circuits.paths import aligned_pairs, pairs_of
     from mechattr.cli import terminal
-    from mechattr.rows.task import read_pairs
+    from mechattr.data.task import read_pairs
     from mechattr.viz.circuits import summary
 
     templates = ("text_column", "template", "target", "foil")
@@ -110,10 +112,10 @@ def run(argv: Sequence[str]) -> None:
     for path in options.out:
         if path.suffix.lower() == ".json":
             circuit.save(path)
-            outputs.say_written(path)
+            arguments.say_written(path)
     if options.mib:
         circuit.write_mib(options.mib)
-        outputs.say_written(options.mib)
+        arguments.say_written(options.mib)
     strongest = circuit.frame().sort_values("score", key=abs, ascending=False).head(10)
     lines = [[source, end, f"{score:+.3g}"] for source, end, score in strongest.to_numpy()]
     terminal.lines([["source", "destination", "score"], *lines], f"\n{circuit}")
@@ -124,7 +126,7 @@ def run(argv: Sequence[str]) -> None:
     for path in options.out:
         if path.suffix.lower() == ".html":
             (ma.viz.circuit(circuit) + ma.viz.faithfulness(found)).write_html(path)
-            outputs.say_written(path)
+            arguments.say_written(path)
 
 
 def _require_enough(count: int) -> None:
@@ -139,7 +141,7 @@ def _halves(examples: list[Any], seed: int) -> tuple[list[Any], list[Any]]:
     """The pairs that share a prompt stay together, or it would not be held out."""
     import torch
 
-    from mechattr.support.seeds import stream
+    from mechattr.support.numbers import stream
 
     by_prompt: dict[str, list[Any]] = {}
     for example in examples:

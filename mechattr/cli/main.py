@@ -11,10 +11,27 @@ from collections.abc import Iterator, Sequence
 from importlib import metadata
 from typing import Any
 
-from mechattr.cli import check, circuit, explain, graph, interactions, patchscope, report, run
+import mechattr as ma
+from mechattr.cli import arguments
+from mechattr.cli.arguments import SUMMARIES
+from mechattr.cli.circuit import circuit
+from mechattr.cli.commands import explain, graph, interactions, patchscope
+from mechattr.cli.runs import report, run
 from mechattr.support.errors import MechattrError, MechattrWarning, inert
 
-_COMMANDS: dict[str, Any] = {
+
+def check(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("mechattr check", description=SUMMARIES["check"])
+    parser.add_argument("name", nargs="?", metavar="MODEL", help="a hub name or a folder")
+    arguments.add_model(parser)
+    options = parser.parse_args(argv)
+    found = ma.check(options.name or options.model, **arguments.loading_options(options))
+    print(found)
+    if not found.passed:
+        raise MechattrError("This model differs from plain transformers where it is marked WRONG.")
+
+
+_COMMANDS = {
     "explain": explain,
     "graph": graph,
     "interactions": interactions,
@@ -34,8 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=metadata.version("mechattr"))
     commands = parser.add_subparsers(dest="command", required=True)
     # Each command parses its own arguments, because its flags depend on the methods chosen.
-    for name, command in _COMMANDS.items():
-        commands.add_parser(name, help=command.SUMMARY, add_help=False)
+    for name, summary in SUMMARIES.items():
+        commands.add_parser(name, help=summary, add_help=False)
     chosen, rest = parser.parse_known_args(argv)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -44,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings(), _collecting_seldom():
             warnings.simplefilter("default", MechattrWarning)
             warnings.showwarning = _show_warning
-            _COMMANDS[chosen.command].run(rest)
+            _COMMANDS[chosen.command](rest)
     except MechattrError as error:
         print(f"mechattr: error: {error}", file=sys.stderr)
         return 1

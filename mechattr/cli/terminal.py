@@ -8,20 +8,18 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
-from mechattr.core.rows import chosen_rows
-from mechattr.core.score import Score
+from mechattr.core.results import Attribution, Score, chosen_rows
 from mechattr.core.units import text_of
-from mechattr.explanations.explanation import Explanation, foot, method_names
-from mechattr.explanations.wording import percent
-from mechattr.graphs.graph import Graph, node_name
+from mechattr.explanations.explain import Explanation, foot, method_names
+from mechattr.explanations.verdict import percent
 from mechattr.interactions.spectrum import Spectrum
-from mechattr.lenses.readings import Reading, Readings
+from mechattr.lenses.patchscope import Reading, Readings
+from mechattr.methods.cage import Graph, node_name
 from mechattr.runtime.model import Model
 from mechattr.support.errors import inert
-from mechattr.viz.colours import NEGATIVE, POSITIVE
-from mechattr.viz.readable import fit_of, headings, one_line, readable
+from mechattr.viz.caption import fit_of, headings, one_line, readable
+from mechattr.viz.sheet import NEGATIVE, POSITIVE
 
 
 def _console() -> Console:

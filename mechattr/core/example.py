@@ -16,7 +16,7 @@ from mechattr.core import readouts
 from mechattr.core.address import Address
 from mechattr.core.readouts import DEFAULT_READOUT, Head, Readout
 from mechattr.support.errors import MechattrError
-from mechattr.support.numerics import widen
+from mechattr.support.numbers import widen
 
 Span = tuple[int, int]
 Piece = str | Span | range
@@ -73,7 +73,7 @@ class Example:
     read_at: int = 0
     """The position that a classifier's head reads: an encoder's first, or a decoder's last."""
     owner: ClassVar["Example | None"] = None
-    """On a counterfactual, the example that it belongs to. No field: that would make a circle."""
+    """Set on a counterfactual: the example that has it. As a field, each would hold the other."""
 
     def __post_init__(self) -> None:
         readouts.check_readout(self.readout)
@@ -204,7 +204,7 @@ class Example:
 
     @property
     def plain_readout(self) -> Readout:
-        """With a foil, that is the one rival."""
+        """The readout. But "rivals" against a foil is a difference of log-probabilities."""
         is_contrast = self.readout == "rivals" and self.has_foil and self.head == "softmax"
         return "log_prob" if is_contrast else self.readout
 
@@ -289,7 +289,7 @@ class Example:
         return self if readout is None else replace(self, readout=readout, readout_is_default=False)
 
     def reading_log_prob(self) -> "Example":
-        """For the methods defined on it. Other readouts, and a plain number, ask something else."""
+        """Read as a log-probability, unless it asks for KL, rivals, a function or a value."""
         is_defined = readouts.reads_tokens(self.readout) and self.head != "value"
         is_defined &= self.readout != "rivals"
         return self.reading("log_prob") if is_defined else self
@@ -555,7 +555,7 @@ def require_prediction(example: Example) -> None:
 
 
 def question_beyond_target(example: Example) -> str | None:
-    """What the example asks that its target's probability does not answer, if anything."""
+    """Names the foil or the readout, if the target's probability alone would not answer it."""
     if example.has_foil:
         return "the foil"
     if not readouts.reads_tokens(example.readout):

@@ -1,27 +1,34 @@
-"""Scores over layers, heads, positions and features."""
+"""Scores over layers, heads, positions and features. `docs/formats.md` describes their file."""
 
 import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import pandas as pd
+import pydantic
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core import grid_storage
+from mechattr.core import storage
 from mechattr.core.example import Example
+from mechattr.core.results import Drawn
 from mechattr.core.site import Site
-from mechattr.support.display import Drawn
+from mechattr.core.storage import StoredSite, site_content
 from mechattr.support.errors import MechattrError, unknown
 from mechattr.support.files import PathLike
 from mechattr.support.intervals import cell_intervals, numbered
 
 Entry = int | str | Site
+
+
+FORMAT, VERSION = "mechattr.grid", 2
+T = TypeVar("T")
+_Axis = Literal["target", "layer", "head", "pos", "span", "feature", "site"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -130,15 +137,15 @@ class Grid(Drawn):
 
     def save(self, path: PathLike) -> None:
         """As versioned JSON, whole or not at all."""
-        grid_storage.save(path, vars(self))
+        _save(path, vars(self))
 
     @classmethod
     def load(cls, path: PathLike) -> "Grid":
         """It needs no model."""
-        return grid_storage.load(path, cls)
+        return _load(path, cls)
 
     def _ranked(self, k: int, highest: bool) -> list[Site]:
-        """What is at no site, such as the biases, is left out."""
+        """Entries that are not sites, such as "biases", are left out."""
         grid = self.sum("target") if "target" in self.axes else self
         order = grid.scores.flatten().argsort(descending=highest, stable=True)
         indices = (np.unravel_index(at, grid.scores.shape) for at in order.numpy())
@@ -173,7 +180,7 @@ class Grid(Drawn):
         )
 
     def _dim(self, axis: str) -> int:
-        """From the end, so that it fits `each` too."""
+        """Counted from the end, so that it fits `each` too, which has one more axis in front."""
         if axis not in self.axes:
             raise unknown("axis", axis, self.axes)
         return list(self.axes).index(axis) - len(self.axes)
@@ -186,3 +193,74 @@ class Grid(Drawn):
 
 def label(entry: Entry) -> int | str:
     return entry.label if isinstance(entry, Site) else entry
+
+
+class _Grid(pydantic.BaseModel):
+    format: str
+    version: int
+    method: str
+    settings: str | None
+    site: StoredSite
+    axes: dict[_Axis, list[int | str | StoredSite]]
+    dtype: Literal["float32", "float64"]
+    scores: list[pydantic.FiniteFloat]
+    prompts: list[str]
+    each: list[list[pydantic.FiniteFloat]] | None
+    example: dict[str, Any] | None
+    origin: storage.Origin | None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or data.get("version") != 1:
+            return data
+        return data | {
+            "settings": storage.earlier_settings(data.get("method"), data.get("example"))
+        }
+
+
+def _save(path: PathLike, grid: Mapping[str, Any]) -> None:
+    scores, each, example = grid["scores"], grid["each"], grid["example"]
+    axes = {
+        axis: [site_content(entry) if isinstance(entry, Site) else entry for entry in entries]
+        for axis, entries in grid["axes"].items()
+    }
+    content = {
+        **grid,
+        "site": site_content(grid["site"]),
+        "axes": axes,
+        "dtype": "float64" if scores.dtype == torch.float64 else "float32",
+        "scores": storage.short(scores.flatten()),
+        "each": None if each is None else storage.short(each.reshape(len(each), -1)),
+        "example": example and storage.example_content(example),
+    }
+    storage.save(path, storage.checked("grid", _Grid, format=FORMAT, version=VERSION, **content))
+
+
+def _load(path: PathLike, build: Callable[..., T]) -> T:
+    return storage.load(path, FORMAT, VERSION, lambda data: build(**_fields(data)))
+
+
+def _fields(data: Any) -> dict[str, Any]:
+    stored = _Grid.model_validate(data)
+    axes = {
+        axis: [entry.site() if isinstance(entry, StoredSite) else entry for entry in entries]
+        for axis, entries in stored.axes.items()
+    }
+    shape, dtype = torch.Size(map(len, axes.values())), getattr(torch, stored.dtype)
+    rows = stored.each or []
+    if any(len(row) != shape.numel() for row in [stored.scores, *rows]):
+        raise MechattrError("its scores do not fill its axes")
+    if len(rows) != len(stored.prompts):
+        raise MechattrError("it has not one row for each prompt")
+    return {
+        "scores": torch.tensor(stored.scores, dtype=dtype).view(shape),
+        "axes": axes,
+        "site": stored.site.site(),
+        "example": stored.example and storage.example_from(stored.example),
+        "method": stored.method,
+        "settings": stored.settings,
+        "each": torch.tensor(rows, dtype=dtype).view(len(rows), *shape) if rows else None,
+        "prompts": tuple(stored.prompts),
+        "origin": stored.origin and stored.origin.model_dump(),
+    }

@@ -14,7 +14,7 @@ from mechattr.core.address import Address
 from mechattr.support.errors import MechattrError, unknown
 
 _LOGITS_AT_ONCE = 2**22
-"""A larger copy comes from the system anew each time, which takes longer than its softmax."""
+"""Beyond this many, allocating a copy of the logits takes longer than their softmax."""
 
 RIVALS = 20
 

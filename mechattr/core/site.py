@@ -1,23 +1,33 @@
-"""Addresses inside a model. Only this file knows hook names and the order of their axes."""
+"""Places inside a model. Only this file knows hook names and the order of their axes.
+
+A `Site` is a kind of activation, narrowed to some layers, heads, positions and features. With a
+`Basis`, its features are those of a dictionary or a direction. `all_but` turns sites inside out.
+"""
 
 import copy
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mechattr.core.address import Address, Layout, NamedPoint
-from mechattr.core.basis import Basis, Chosen
+from mechattr.core.address import (
+    Address,
+    Indices,
+    Layout,
+    NamedPoint,
+    as_indices,
+    require_mask_fits,
+    within,
+)
+from mechattr.core.edits import Edit, Intervention, Reach
 from mechattr.core.example import Example
-from mechattr.core.indices import Indices, as_indices, require_mask_fits, within
-from mechattr.core.intervention import Edit, Intervention, Reach
 from mechattr.support.errors import MechattrError, unknown
-from mechattr.support.limits import FEATURES_AT_ONCE
+from mechattr.support.numbers import FEATURES_AT_ONCE, widen
 
 _NAMES = {
     "embed": "hook_embed",
@@ -48,6 +58,11 @@ EMBED = _NAMES["embed"]
 UNEMBED_INPUT = "unembed.hook_in"
 
 
+Role = Literal["features", "error", "direction"]
+Chosen = Int[Tensor, "feature"] | None
+"""None is all of them."""
+
+
 def hook_name(kind: str, layer: int) -> str:
     return _NAMES[kind].format(layer)
 
@@ -71,6 +86,69 @@ def after_w_o(layer: int) -> str:
 def mlp_input(layer: int) -> str:
     """After the MLP's norm."""
     return f"blocks.{layer}.mlp.hook_in"
+
+
+class Basis:
+    """It treats each position on its own, as one vector in which the heads lie side by side."""
+
+    name: str
+    role: Role
+    heads: tuple[int, ...] | None = None
+
+    def __repr__(self) -> str:
+        return repr(self.name)
+
+    @property
+    def owner(self) -> "Basis":
+        """The bases of one owner split a vector between them, and are edited together."""
+        return self
+
+    def digest(self) -> str | None:
+        """A hash of its weights and settings, or None if they are not known."""
+        return None
+
+    def size(self, width: int) -> int:
+        """How many coordinates it has. Raises if vectors of this width do not fit it."""
+        raise NotImplementedError
+
+    def read(self, x: Float[Tensor, "cell width"], chosen: Chosen) -> Float[Tensor, "cell feature"]:
+        raise NotImplementedError
+
+    def shift(
+        self, x: Float[Tensor, "cell width"], chosen: Chosen, change: Float[Tensor, "cell feature"]
+    ) -> Float[Tensor, "cell width"]:
+        """What is added to `x` when its coordinates change by this much."""
+        raise NotImplementedError
+
+    def slopes(
+        self, x: Float[Tensor, "cell width"], chosen: Chosen, gradient: Float[Tensor, "cell width"]
+    ) -> Float[Tensor, "cell feature"]:
+        """The gradient by the coordinates, from that by `x`."""
+        raise NotImplementedError
+
+    def vet(self, model: Any, examples: Sequence[Example]) -> None:
+        """Raise if it does not fit this model's activations."""
+
+    def misfires_first(self, model: Any) -> bool:
+        """Whether its coordinates mean nothing at this model's first position."""
+        return False
+
+    def vectors(self, x: Float[Tensor, "row pos ..."]) -> Float[Tensor, "cell width"]:
+        if self.heads is not None:
+            x = x[:, :, self._heads_of(x)]
+        return widen(x).flatten(2).flatten(0, 1)
+
+    def shifted(
+        self, x: Float[Tensor, "row pos ..."], shift: Float[Tensor, "cell width"]
+    ) -> Float[Tensor, "row pos ..."]:
+        if self.heads is None:
+            return (x + shift.reshape(x.shape)).to(x.dtype)
+        heads = torch.tensor(self._heads_of(x), device=x.device)
+        by_head = shift.reshape(*x.shape[:2], len(heads), -1)
+        return widen(x).index_add(2, heads, by_head).to(x.dtype)
+
+    def _heads_of(self, x: Tensor) -> list[int]:
+        return within("head", self.heads, x.shape[2], "The model has")
 
 
 @dataclass(frozen=True, init=False)
@@ -199,6 +277,12 @@ class Site(Address):
         return self.features is not None or self.is_sparse
 
     @property
+    def axes(self) -> list[str]:
+        """Those of a grid that keeps all its entries apart."""
+        has = {"layer": True, "head": self.has_heads, "pos": True, "feature": self.names_features}
+        return [axis for axis in has if has[axis]]
+
+    @property
     def has_keys(self) -> bool:
         return self.kind in _QUERY_BY_KEY
 
@@ -245,7 +329,7 @@ class Site(Address):
         return self.narrowed(positions=positions)
 
     def in_basis(self, basis: Basis) -> "Site":
-        """The basis has taken over the choice of heads."""
+        """The same place, read in that basis. The basis holds the choice of heads."""
         site = Site(self.kind, self.layers, None, self.positions, self.features)
         vars(site).update(basis=basis)
         return site
@@ -368,7 +452,7 @@ class Site(Address):
             )
 
     def skips_first_position(self, model: Any) -> bool:
-        """Whether it takes in position 0 only by default, and its features mean nothing there."""
+        """Whether to leave out position 0: it is not named, and the dictionary misfires there."""
         is_unnamed = self.positions in (None, "prompt")
         return is_unnamed and self.basis is not None and self.basis.misfires_first(model)
 
@@ -423,3 +507,73 @@ def sparse_values(layout: Layout, site: Site, x: Float[Tensor, "1 pos ..."]) -> 
     """`site.values(x)`, with only a few positions held densely at a time."""
     at_once = max(1, FEATURES_AT_ONCE // site.width(layout))
     return torch.cat([site.values(some).to_sparse() for some in x.split(at_once, dim=1)], dim=1)
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class AllBut(Site):
+    """The whole of a kind, where an edit leaves the cells of some sites as they were."""
+
+    spared: tuple[Site, ...]
+
+    def __init__(self, spared: Sequence[Site]) -> None:
+        super().__init__(spared[0].kind)
+        basis = spared[0].basis
+        layers = None if basis is None else spared[0].layers
+        vars(self).update(spared=tuple(spared), basis=basis, layers=layers)
+
+    def __repr__(self) -> str:
+        return f"all_but({list(self.spared)})"
+
+    def names(self, layout: Layout) -> dict[int, str]:
+        for site in self.spared:
+            site.names(layout)
+        return super().names(layout)
+
+    def require_block(self) -> None:
+        raise MechattrError("ma.all_but is for edits, such as ma.ablate. Give a plain site here.")
+
+    def is_spared(self, layout: Layout, layer: int, example: Example) -> Bool[Tensor, "pos ..."]:
+        """As [pos, (head,) width]. The width is 1 unless some site names features."""
+        n_heads = len(self.head_indices(layout)) if self.has_heads else 1
+        width = self.width(layout) if any(site.features for site in self.spared) else 1
+        spared = torch.zeros(len(example.tokens), n_heads, width, dtype=torch.bool)
+        for site in self.spared:
+            if layer in site.names(layout):
+                heads = torch.tensor(site.head_indices(layout) if self.has_heads else [0])
+                features = site.feature_indices(layout) if width > 1 else [0]
+                spared[site.position_indices(example)[:, None, None], heads[:, None], features] = 1
+        return spared if self.has_heads else spared[:, 0]
+
+
+def all_but(sites: Sites) -> list[Site]:
+    """For an edit: every layer, head and position of these sites' kinds, except those they name.
+
+    `ma.ablate(ma.all_but(heads))` leaves only those heads, and a head that names positions only
+    there. Other kinds, such as the MLPs, are left alone. For a dictionary's features it is the
+    dictionary's other features, and not its error.
+    """
+    by_kind: dict[tuple[str, Basis | None], list[Site]] = {}
+    for site in as_sites(sites):
+        if site.basis is not None and not site.is_sparse:
+            raise MechattrError(f"ma.all_but takes a dictionary's features, and not {site.label}.")
+        by_kind.setdefault((one_site(site).kind, site.basis), []).append(site)
+    return [AllBut(spared) for spared in by_kind.values()]
+
+
+@dataclass(frozen=True, repr=False)
+class StoredBasis(Basis):
+    """What a file says of a dictionary or a direction, whose weights it does not hold."""
+
+    name: str
+    role: Role
+    stored_digest: str | None
+
+    def digest(self) -> str | None:
+        return self.stored_digest
+
+    def size(self, width: int) -> int:
+        raise MechattrError(
+            f"This site comes from a file, which holds only the name {self.name!r} and not the "
+            "weights. Make it again from its dictionary or direction, as in "
+            "`sae.features(site.features)` or `example.reading(site)`."
+        )

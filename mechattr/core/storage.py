@@ -1,4 +1,4 @@
-"""Versioned JSON, and the format of an attribution. `docs/formats.md` describes it."""
+"""Versioned JSON, and the formats of an attribution and a site. See `docs/formats.md`."""
 
 import contextlib
 import itertools
@@ -13,12 +13,11 @@ import torch
 from mechattr.core import earlier_defaults
 from mechattr.core.example import Example, Span
 from mechattr.core.readouts import Head, NamedReadout, Readout, StoredReadout, readout_name
-from mechattr.core.site import Site
-from mechattr.core.site_storage import StoredSite, site_content
+from mechattr.core.site import Role, Site, StoredBasis
 from mechattr.core.units import Units
 from mechattr.support.errors import MechattrError
 from mechattr.support.files import PathLike, write_text
-from mechattr.support.numerics import widen
+from mechattr.support.numbers import widen
 
 FORMAT, VERSION = "mechattr.attribution", 3
 T = TypeVar("T")
@@ -90,7 +89,7 @@ class _Example(pydantic.BaseModel):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _from_version_1(cls, data: Any) -> Any:
-        """By its keys, since a run's rows hold examples with no version of their own."""
+        """Version 1 is told by its keys, since the examples in a run's rows have no version."""
         if isinstance(data, dict) and not data.keys() & _ADDED_TO_EXAMPLE.keys():
             return data | _ADDED_TO_EXAMPLE
         return data
@@ -118,7 +117,7 @@ class _Attribution(_Header):
 
 
 def earlier_settings(name: Any, example: Any) -> str | None:
-    """Of a method or metric in a file that did not store them. The example tells the model."""
+    """The settings that an older file's name stood for. They differ for an encoder's example."""
     try:
         is_encoder = _Example.model_validate(example).is_of_an_encoder
     except pydantic.ValidationError:
@@ -260,3 +259,40 @@ def _fields(stored: _Attribution) -> dict[str, Any]:
     kept = {name: getattr(stored, name) for name in same}
     origin = stored.origin and stored.origin.model_dump()
     return {**kept, "example": example, "scores": scores, "origin": origin}
+
+
+class _Basis(pydantic.BaseModel):
+    name: str
+    role: Role
+    digest: str | None
+
+
+class StoredSite(pydantic.BaseModel):
+    """`features` and `basis` are written only where a site has them."""
+
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+    kind: str
+    layers: list[int] | None
+    heads: list[int] | None
+    positions: list[int] | str | None
+    features: list[int] | None = None
+    basis: _Basis | None = None
+
+    @pydantic.model_serializer(mode="wrap")
+    def _without_absent(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        optional = ("features", "basis")
+        return {k: v for k, v in dump(self).items() if k not in optional or v is not None}
+
+    def site(self) -> Site:
+        site = Site(self.kind, self.layers, self.heads, self.positions, self.features)
+        if self.basis is None:
+            return site
+        return site.in_basis(StoredBasis(self.basis.name, self.basis.role, self.basis.digest))
+
+
+def site_content(site: Site) -> dict[str, Any]:
+    fields = {name: getattr(site, name) for name in StoredSite.model_fields}
+    if (basis := site.basis) is not None:
+        fields["basis"] = _Basis(name=basis.name, role=basis.role, digest=basis.digest())
+    return StoredSite(**fields).model_dump(mode="json")

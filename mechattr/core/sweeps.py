@@ -12,8 +12,8 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
+from mechattr.core.edits import NO_EDITS, Intervention
 from mechattr.core.example import Example
-from mechattr.core.intervention import NO_EDITS, Intervention
 from mechattr.core.site import Site
 
 ALL = slice(None)

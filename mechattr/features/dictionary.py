@@ -3,13 +3,20 @@
 from collections.abc import Iterable
 from typing import Self
 
-from mechattr.core.indices import Indices
+from mechattr.core.address import Indices
 from mechattr.core.site import Site
 from mechattr.features import files
-from mechattr.features.coder import Coder, ErrorTerm, Fit, checked
-from mechattr.features.functions import Function, FunctionCoder, owner_of
-from mechattr.features.texts import as_prompts, in_one_layer
-from mechattr.features.weights import WeightCoder
+from mechattr.features.coder import (
+    Coder,
+    ErrorTerm,
+    Fit,
+    Function,
+    FunctionCoder,
+    WeightCoder,
+    checked,
+    owner_of,
+)
+from mechattr.features.direction import as_prompts, in_one_layer
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
 from mechattr.support.files import PathLike

@@ -1,26 +1,39 @@
-"""One direction in an activation, as a site whose value is the coordinate along it."""
+"""One direction in an activation, as a site whose value is the coordinate along it.
+
+It is given, found from texts, or is the weights of a probe (Alain and Bengio, arXiv 1610.01644).
+"""
 
 from collections.abc import Iterable, Sequence
-from typing import Self
+from dataclasses import dataclass
+from typing import Any, Self
 
+import numpy as np
+import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
+from sklearn.model_selection import StratifiedGroupKFold, cross_val_predict
 from torch import Tensor
 
-from mechattr.core.basis import Basis, Chosen
+from mechattr.core.edits import digest_of
 from mechattr.core.example import Example
-from mechattr.core.intervention import digest_of
-from mechattr.core.site import Site
-from mechattr.features.texts import as_prompts, in_one_layer, is_ordinary, one_vector_each
+from mechattr.core.site import Basis, Chosen, Site, one_site
+from mechattr.lenses.patchscope import logistic
+from mechattr.runtime.checks import require_model, require_own
 from mechattr.runtime.model import Model
 from mechattr.support.batches import in_order
-from mechattr.support.errors import MechattrError
-from mechattr.support.numerics import finite, widen
+from mechattr.support.errors import MechattrError, warn
+from mechattr.support.intervals import interval, numbered
+from mechattr.support.numbers import finite, widen
+from mechattr.text import prompts
 from mechattr.text.prompts import Prompt
 
 _ROUNDING = 1e-5
 """About how much a float32 activation differs between batches, as a share of its length."""
+
+
+_FOLDS = 5
+_SHUFFLES = 5
 
 
 class _Line(Basis):
@@ -140,3 +153,122 @@ def vector_of_each(
 
     means = dict(mean(*pair) for pair in model.read_each(examples, site))
     return finite(torch.stack(in_order(means)))
+
+
+@dataclass(frozen=True, repr=False)
+class Probe:
+    """A text whose coordinate along `direction` is above `threshold` gets the last of `labels`.
+
+    `accuracy` is on held-out texts, and `low` and `high` are the ends of its 95% interval.
+    `control` is the same with shuffled labels, and `chance` the share of the commoner label.
+    """
+
+    direction: Direction
+    threshold: float
+    labels: tuple[Any, Any]
+    accuracy: float
+    low: float
+    high: float
+    control: float
+    chance: float
+
+    def __repr__(self) -> str:
+        return (
+            f"Probe(held-out accuracy {self.accuracy:.2f} [{self.low:.2f}, {self.high:.2f}], "
+            f"with shuffled labels {self.control:.2f}, chance {self.chance:.2f})"
+        )
+
+    def frame(self) -> pd.DataFrame:
+        names = ("accuracy", "low", "high", "control", "chance", "threshold")
+        return pd.DataFrame([{name: getattr(self, name) for name in names}])
+
+
+def probe(
+    model: Model, texts: Iterable[Prompt], labels: Sequence[Any], site: Site | str, *, seed: int = 0
+) -> Probe:
+    """Logistic regression of two labels on the site, which is read as in `Direction.from_means`.
+
+    It is scored over five folds, and then fitted on all. Copies of a text count once.
+    It warns if it does no better than chance or than the mean of five shuffles of the labels.
+    """
+    examples, site = as_prompts(model, texts), in_one_layer(site, "A probe")
+    classes, y = _two_classes(labels, len(examples))
+    groups = numbered(tuple(example.tokens.tolist()) for example in examples)
+    if min(len(set(groups[y == label])) for label in (0, 1)) < _FOLDS:
+        raise MechattrError(f"{_FOLDS} folds need {_FOLDS} different texts or more for each label.")
+    first_copies = np.sort(np.unique(np.stack([groups, y]), axis=1, return_index=True)[1])
+    examples, groups, y = [examples[i] for i in first_copies], groups[first_copies], y[first_copies]
+    x = vector_of_each(model, examples, site).double().numpy()
+
+    def held_out_hits(truth: np.ndarray) -> np.ndarray:
+        folds = StratifiedGroupKFold(_FOLDS, shuffle=True, random_state=seed)
+        return cross_val_predict(logistic(), x, truth, groups=groups, cv=folds) == truth
+
+    rng = np.random.default_rng(seed)
+    control = float(np.mean([held_out_hits(rng.permutation(y)) for _ in range(_SHUFFLES)]))
+    scaler, regression = logistic().fit(x, y)
+    weights = regression.coef_[0] / scaler.scale_
+    threshold = float(weights @ scaler.mean_ - regression.intercept_[0]) / np.linalg.norm(weights)
+    direction = Direction(site, weights.astype(np.float32), name="probe")
+    chance = float(max(y.mean(), 1 - y.mean()))
+    found = Probe(
+        direction, float(threshold), classes, *interval(held_out_hits(y)), control, chance
+    )
+    if found.low <= max(control, chance):
+        warn(f"{found} cannot be told from chance, so its direction may mean nothing.")
+    return found
+
+
+def _two_classes(labels: Sequence[Any], count: int) -> tuple[tuple[Any, Any], np.ndarray]:
+    given = pd.Series(labels.tolist() if hasattr(labels, "tolist") else list(labels))
+    if len(given) != count or given.isna().any():
+        raise MechattrError(f"Give one label for each of the {count} texts, with none missing.")
+    y, classes = pd.factorize(given, sort=True)
+    if len(classes) != 2:
+        raise MechattrError(
+            f"A direction separates two labels, and there are {len(classes)}. Probe for one "
+            "against the rest, as with [label == 'red' for label in labels]."
+        )
+    first, last = classes.tolist()
+    return (first, last), y
+
+
+def as_prompts(model: Model, texts: Iterable[Prompt]) -> list[Example]:
+    """Texts as examples. One that is an example already keeps its target."""
+    require_model(model)
+    is_several = isinstance(texts, Iterable) and not isinstance(texts, str | dict)
+    listed = []
+    for number, text in enumerate(texts if is_several else ()):
+        try:
+            example = text if isinstance(text, Example) else prompts.encode(model.processor, text)
+            require_own(model, example)
+        except MechattrError as error:
+            raise MechattrError(f"Text {number}: {error}") from error
+        listed.append(example)
+    if not listed:
+        raise MechattrError("Give a list of texts, with at least one in it.")
+    return listed
+
+
+def is_ordinary(model: Model, example: Example) -> Bool[Tensor, "pos"]:
+    """The tokens that are neither special nor first, as a decoder's first dwarfs the rest."""
+    positions = torch.arange(model.processor.input_length(example))
+    return ~example.special[positions] & (positions > 0)
+
+
+def one_vector_each(site: Site | str, who: str) -> Site:
+    """A site that has one vector at each position, with its heads side by side."""
+    site = one_site(site)
+    if site.has_keys or site.features is not None or site.basis is not None:
+        raise MechattrError(
+            f"{who} needs a whole activation of fixed width, such as ma.Site('resid_post', "
+            f"layers=3), and not {site}."
+        )
+    return site
+
+
+def in_one_layer(site: Site | str, who: str) -> Site:
+    site = one_vector_each(site, who)
+    if site.kind != "embed" and len(site.layers or ()) != 1:
+        raise MechattrError(f"{who} needs one layer, as in ma.Site({site.kind!r}, layers=3).")
+    return site

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from mechattr.core.site import IN_THE_STREAM, Site, kind_of
-from mechattr.features.weights import Scaling, Weights
+from mechattr.features.coder import Scaling, Weights
 from mechattr.support.errors import MechattrError
 from mechattr.support.files import PathLike
-from mechattr.support.numerics import widen
+from mechattr.support.numbers import widen
 
 Settings = Mapping[str, Any]
 _CONFIG = "cfg.json"
@@ -80,7 +80,7 @@ def read(source: PathLike, folder: str | None, revision: str | None) -> Stored:
 
 
 def settings_of(autoencoder: object) -> Settings:
-    """Those of a SAELens object, as its files would give them."""
+    """The settings of a SAELens object, as its files would give them."""
     to_dict = getattr(getattr(autoencoder, "cfg", None), "to_dict", None)
     return _flat(to_dict()) if to_dict else {}
 

@@ -12,17 +12,16 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechattr.core.example import Example
+from mechattr.core.results import UNKNOWN, Drawn, Subject
 from mechattr.core.site import Site, as_sites
-from mechattr.core.subject import UNKNOWN, Subject
-from mechattr.features.texts import is_ordinary
+from mechattr.features.direction import is_ordinary
+from mechattr.lenses.lens import one_feature, promotion, writes_to_the_stream
 from mechattr.lenses.states import spell
-from mechattr.lenses.writing import one_feature, promotion, writes_to_the_stream
 from mechattr.runtime.checks import check_site, require_model, require_own
 from mechattr.runtime.model import Model
 from mechattr.support.batches import progress
-from mechattr.support.display import Drawn
 from mechattr.support.errors import MechattrError
-from mechattr.support.numerics import finite, widen
+from mechattr.support.numbers import finite, widen
 from mechattr.text import prompts
 from mechattr.text.prompts import Prompt
 

@@ -1,15 +1,14 @@
-"""The game whose players are pieces of an example's text."""
+"""The game whose players are pieces of an example's text, and what stands in for absent ones."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Final, Literal, get_args
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example, Rival, Shortened
-from mechattr.core.subject import Subject
+from mechattr.core.results import Attribution, Subject
 from mechattr.core.sweeps import (
     ALL,
     Pending,
@@ -21,17 +20,26 @@ from mechattr.core.sweeps import (
     together,
 )
 from mechattr.core.units import Grouping, Units, group, named_runs, words
-from mechattr.games import baselines
-from mechattr.games.baselines import NEUTRAL, Removal
-from mechattr.games.game import Game
-from mechattr.interventions.embeddings import fill_tokens
+from mechattr.games.game import Game, MaskMemory
+from mechattr.interventions.edits import fill_tokens
 from mechattr.runtime.checks import check
 from mechattr.runtime.model import Model
-from mechattr.support.errors import MechattrError
+from mechattr.support.errors import MechattrError, unknown
+from mechattr.support.numbers import widen
 from mechattr.text import prompts
+from mechattr.text.prompts import as_ids
 
 Read = Callable[[Tensor], Tensor]
 """From [batch, target, vocab] logits to [batch, target] values."""
+
+
+_ROLES = ("pad", "mask", "unk", "eos")
+NEUTRAL: Final = "neutral"
+"""Every method's and metric's default: a space in a decoder, and [MASK] in an encoder."""
+_Named = Literal["mean", "zero", "space", "neutral", "pad", "mask", "unk", "eos"]
+Baseline = _Named | int | Callable[..., Any]
+"""The mean or zero embedding, a token by role or id, or `(model, example) -> [pos, d_model]`."""
+Removal = Baseline | Literal["delete"]
 
 
 def token_game(
@@ -86,7 +94,7 @@ class TokenGame(Game):
         baseline: Removal,
     ) -> "TokenGame":
         """It runs the clean pass, if the readout is measured from that."""
-        fill = None if baseline == "delete" else baselines.embeddings(model, example, baseline)
+        fill = None if baseline == "delete" else embeddings(model, example, baseline)
         return cls(model, example, units, playing, fill, model.run(clean_run(example)))
 
     @property
@@ -155,3 +163,95 @@ class TokenGame(Game):
         reads = preceding[sequence.read_positions[targets] + 1] - 1
         # A site's own token may be gone, with all before it. Its value is then 0.
         return Sweep(short, read=read, at=reads.clamp(min=0).tolist())
+
+
+def source_units(example: Example, units: Units, context: str | None) -> Bool[Tensor, "unit"]:
+    """The units of the user's text that touch `context`: a span's name, or a piece of the prompt.
+
+    By default that is the span named "context", or with no such span all of the user's text.
+    """
+    inside = example.user_text
+    if context is not None or "context" in example.spans:
+        name = "context" if context is None else context
+        first, stop = example.spans.get(name) or example.locate(name)
+        positions = torch.arange(len(inside))
+        inside = inside & (first <= positions) & (positions < stop)
+    if not inside.any():
+        raise MechattrError("The context is not in the user's text. Choose a part of the prompt.")
+    return units.any(inside)
+
+
+def likelihood(
+    model: Model, example: Example, units: Units, playing: Bool[Tensor, "unit"], baseline: Removal
+) -> MaskMemory:
+    """From masks to the example's [batch, target] readouts, with each mask run only once."""
+    game = TokenGame.of(model, example, units, playing, baseline)
+    return MaskMemory(lambda masks: game(masks).double(), len(game.players))
+
+
+def embeddings(
+    model: Model, example: Example, baseline: Baseline, special: bool = False
+) -> Float[Tensor, "pos d_model"]:
+    """The baseline at each position. Unless `special`, BOS and the template keep their own."""
+    return embeddings_of_each(model, [example], baseline, special)[0]
+
+
+def embeddings_of_each(
+    model: Model, examples: Sequence[Example], baseline: Baseline, special: bool = False
+) -> list[Tensor]:
+    shared = None if callable(baseline) else _vector(model, baseline)
+    found = []
+    for example in examples:
+        own = model.embed_ids(example.tokens)
+        given = baseline(model, example) if callable(baseline) else shared
+        vectors = torch.as_tensor(given).detach().to(own)
+        if vectors.shape not in ((), own.shape[1:], own.shape):
+            raise MechattrError(
+                f"The baseline has shape {list(vectors.shape)}; it must be "
+                f"{list(own.shape[1:])} or {list(own.shape)}."
+            )
+        stays = torch.zeros_like(example.special) if special else example.special
+        found.append(torch.where(stays[:, None].to(own.device), own, vectors))
+    return found
+
+
+def _vector(model: Model, baseline: Any) -> Tensor | float:
+    processor = model.processor
+    if baseline == NEUTRAL:
+        baseline = _neutral(model)
+    if baseline == "zero":
+        return 0.0
+    if baseline == "mean":
+        chunks = torch.arange(processor.cfg.d_vocab).split(4096)
+        return sum(widen(model.embed_ids(ids)).sum(0) for ids in chunks) / processor.cfg.d_vocab
+    if baseline == "space":
+        baseline = _space(processor.tokenizer)
+    if isinstance(baseline, str):
+        if baseline not in _ROLES:
+            raise unknown("baseline", baseline, get_args(_Named))
+        role, baseline = baseline, getattr(processor.tokenizer, f"{baseline}_token_id", None)
+        if baseline is None:
+            raise MechattrError(
+                f"This model has no {role} token. Set `baseline` to 'mean', 'zero' or a token id."
+            )
+    return model.embed_ids(torch.tensor(as_ids(processor, baseline, "baseline")))[0]
+
+
+def blank_token(model: Model) -> int:
+    """The neutral token, for a changed prompt that must be spelled out, as the mean cannot be."""
+    tokenizer = model.processor.tokenizer
+    others = (getattr(tokenizer, f"{role}_token_id", None) for role in ("unk", "pad"))
+    return next(id_ for id_ in (_neutral(model), *others, 0) if isinstance(id_, int))
+
+
+def _neutral(model: Model) -> int | str:
+    """The mean embedding stands in where the tokenizer has no such token."""
+    tokenizer = model.processor.tokenizer
+    token = _space(tokenizer) if model.is_causal else getattr(tokenizer, "mask_token_id", None)
+    return token if isinstance(token, int) else "mean"
+
+
+def _space(tokenizer: Any) -> int | str:
+    """WordPiece has no token for a space, so padding stands in."""
+    ids = [] if tokenizer is None else tokenizer.encode(" ", add_special_tokens=False)
+    return ids[0] if ids else "pad"

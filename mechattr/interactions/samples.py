@@ -13,13 +13,12 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mechattr.core import storage
-from mechattr.core.subject import UNKNOWN, Subject
-from mechattr.games.game import Game, Masks, as_masks, require_game
-from mechattr.games.memory import MaskMemory, coalitions
+from mechattr.core.results import UNKNOWN, Subject
+from mechattr.games.game import Game, MaskMemory, Masks, as_masks, coalitions, require_game
 from mechattr.games.tokens import TokenGame
 from mechattr.support.errors import MechattrError
 from mechattr.support.files import PathLike
-from mechattr.support.seeds import stream
+from mechattr.support.numbers import stream
 
 FORMAT, VERSION = "mechattr.samples", 1
 _MOST_BITS = 2**31

@@ -13,15 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from mechattr.adapters.hooks import Hook
-from mechattr.adapters.undo import Undo
+from mechattr.adapters.adapter import Hook, Undo
+from mechattr.core.edits import Capability, Intervention
 from mechattr.core.example import Example
-from mechattr.core.intervention import Capability, Intervention
 from mechattr.core.site import hook_name
 from mechattr.runtime.gradients import Rules, Trace, trace
-from mechattr.runtime.view import View
+from mechattr.runtime.state import ModelState
 from mechattr.support.errors import MechattrError
-from mechattr.support.numerics import widen
+from mechattr.support.numbers import widen
 
 _STABILISER = 1e-10
 # Each product gives half to either factor, and q and k are two products away from z.
@@ -105,18 +104,18 @@ def _over_a_constant(x: Tensor, eps: float) -> Tensor:
     return x * (x.detach().square().mean(-1, keepdim=True) + eps).rsqrt()
 
 
-def _scaled_gradients(view: View, shares: dict[str, float]) -> list[Hook]:
+def _scaled_gradients(model: ModelState, shares: dict[str, float]) -> list[Hook]:
     def scaled(share: float) -> Callable[[Tensor], Tensor]:
         return lambda x: as_if(x, x * share)
 
     return [
         Hook(hook_name(kind, layer), scaled(share))
         for kind, share in shares.items()
-        for layer in range(view.layout.n_layers)
+        for layer in range(model.layout.n_layers)
     ]
 
 
-def gim_rules(view: View, temperature: float) -> Rules:
+def gim_rules(model: ModelState, temperature: float) -> Rules:
     """Those of GIM (arXiv 2505.17630), for one pass."""
 
     def softmax(layer: int) -> list[Hook]:
@@ -132,24 +131,24 @@ def gim_rules(view: View, temperature: float) -> Rules:
             Hook(hook_name("pattern", layer), softened, first=True),
         ]
 
-    softmaxes = [hook for layer in range(view.layout.n_layers) for hook in softmax(layer)]
-    hooks = _scaled_gradients(view, _EVEN_SHARES) + softmaxes
+    softmaxes = [hook for layer in range(model.layout.n_layers) for hook in softmax(layer)]
+    hooks = _scaled_gradients(model, _EVEN_SHARES) + softmaxes
     return Rules(hooks, ConstantNorms(head_activation=False))
 
 
-def lacks_neurons(view: View) -> str | None:
+def lacks_neurons(model: ModelState) -> str | None:
     """Why LRP's rule for MLPs does not fit this model, if it has MLPs."""
-    if getattr(view.adapter.cfg, "attn_only", False):
+    if getattr(model.adapter.cfg, "attn_only", False):
         return None
-    return view.lacks(Capability.NEURONS)
+    return model.lacks(Capability.NEURONS)
 
 
-def lrp_rules(view: View, conservative: bool, mlps: bool = True) -> Rules:
+def lrp_rules(model: ModelState, conservative: bool, mlps: bool = True) -> Rules:
     """Those of AttnLRP (arXiv 2402.05602), or of CP-LRP, for one pass."""
     shares = {"q": 0.0, "k": 0.0} if conservative else _EVEN_SHARES
 
     def mlp(layer: int) -> list[Hook]:
-        gated, inputs = hook_name("pre_linear", layer) in view.layout.points, []
+        gated, inputs = hook_name("pre_linear", layer) in model.layout.points, []
 
         def hold(pre: Tensor) -> Tensor:
             inputs.append(pre)
@@ -167,10 +166,10 @@ def lrp_rules(view: View, conservative: bool, mlps: bool = True) -> Rules:
             Hook(hook_name("post", layer), release, first=True),
         ]
 
-    hooks = _scaled_gradients(view, shares)
-    if mlps and not getattr(view.adapter.cfg, "attn_only", False):
-        hooks += [hook for layer in range(view.layout.n_layers) for hook in mlp(layer)]
-    return Rules(hooks, ConstantNorms(head_activation=not view.is_causal))
+    hooks = _scaled_gradients(model, shares)
+    if mlps and not getattr(model.adapter.cfg, "attn_only", False):
+        hooks += [hook for layer in range(model.layout.n_layers) for hook in mlp(layer)]
+    return Rules(hooks, ConstantNorms(head_activation=not model.is_causal))
 
 
 class Rescale(TorchFunctionMode):
@@ -309,7 +308,7 @@ def _refuse(operation: str, _: Tensor) -> None:
 
 
 def rescaled_traces(
-    view: View,
+    model: ModelState,
     examples: Sequence[Example],
     names: Sequence[str],
     starts: Sequence[Intervention],
@@ -319,9 +318,9 @@ def rescaled_traces(
     """The pass under the edits that feed the baseline, and the real one with the multipliers."""
     rescale = Rescale()
     rules = Rules(context=rescale, covers_readout=True)
-    with view.adapter.lock, Undo() as undo, undo:
+    with model.adapter.lock, Undo() as undo, undo:
         if as_captum:
-            rescale.as_captum(view.adapter.modules, undo)
-        at_start = trace(view, examples, names, edits=starts, rules=rules, clean=clean)
+            rescale.as_captum(model.adapter.modules, undo)
+        at_start = trace(model, examples, names, edits=starts, rules=rules, clean=clean)
         rescale.replay()
-        return at_start, trace(view, examples, names, rules=rules, clean=clean)
+        return at_start, trace(model, examples, names, rules=rules, clean=clean)

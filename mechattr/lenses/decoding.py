@@ -1,4 +1,4 @@
-"""How the next token of a reading is chosen."""
+"""How the next token of a reading is chosen: plainly, or by BALOR against a second prompt."""
 
 import math
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechattr.runtime.model import Stream
 from mechattr.support.errors import MechattrError
-from mechattr.support.numerics import widen
-from mechattr.support.seeds import sample
+from mechattr.support.numbers import sample, widen
 from mechattr.support.settings import Count, Settings, Share
 
 _NotNegative = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
@@ -79,3 +79,37 @@ def as_decoding(decode: object) -> Decoding:
     if not (decode is None or isinstance(decode, Decoding)):
         raise MechattrError(f"`decode` is ma.BALOR(...) or ma.Decoding(...), not {decode!r}.")
     return decode or Decoding()
+
+
+class Contrast:
+    """Each stream is T* for the listed rows of a batch. Other rows are left as they are."""
+
+    def __init__(
+        self,
+        decode: Decoding,
+        streams: Sequence[tuple[list[int], Stream]],
+        rngs: Sequence[torch.Generator],
+    ) -> None:
+        self.decode, self.streams, self.rngs = decode, streams, rngs
+        self.ended = torch.zeros(len(rngs), 1, dtype=torch.bool)
+        self.priors: list[Tensor] = []
+
+    def apply(self, logits: Float[Tensor, "batch vocab"]) -> Float[Tensor, "batch vocab"]:
+        """The patched prompt's logits, with the prior taken out. Call it once for each token."""
+        logits = widen(logits)
+        if not isinstance(self.decode, BALOR):
+            return logits
+        self.priors = [stream.logits() for _, stream in self.streams]
+        for (rows, _), prior in zip(self.streams, self.priors, strict=True):
+            prior_unless_ended = logits[rows].where(self.ended[rows], prior)
+            logits[rows] = self.decode.combine(logits[rows], prior_unless_ended)
+        return logits
+
+    def follow(self, chosen: Int[Tensor, "batch"]) -> None:
+        """Go on with the patched prompt's tokens, or in divided mode with T*'s own."""
+        for (rows, stream), prior in zip(self.streams, self.priors, strict=True):
+            ids = chosen[rows]
+            if isinstance(self.decode, BALOR) and self.decode.mode == "divided":
+                ids = self.decode.choose(prior, [self.rngs[row] for row in rows])
+                self.ended[rows] |= stream.is_stop(ids)[:, None]
+            stream.append(ids)

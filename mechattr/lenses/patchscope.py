@@ -1,37 +1,78 @@
-"""Patchscopes (Ghandeharioun et al., arXiv 2401.06102): let a model say what a state holds."""
+"""Patchscopes (Ghandeharioun et al., arXiv 2401.06102): let a model say what a state holds.
+
+What it says is a `Reading`. How well states are read is measured as in the paper.
+"""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, cast
 
+import numpy as np
+import pandas as pd
+import regex
 import torch
+from jaxtyping import Float
 from numpy.typing import ArrayLike
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
-from mechattr.core.indices import Indices
+from mechattr.core.address import Indices
+from mechattr.core.results import UNKNOWN, Drawn, Subject
 from mechattr.core.site import Site
-from mechattr.core.subject import Subject
+from mechattr.core.sweeps import Sweep, pending, whole_logits
 from mechattr.core.units import group, words
-from mechattr.lenses import answers as candidates
 from mechattr.lenses.decoding import Decoding, patches_its_contrast
-from mechattr.lenses.mapping import StateMap, mapped, matching_layer
-from mechattr.lenses.reader import Patch, Reader
-from mechattr.lenses.readings import Reading, Readings
-from mechattr.lenses.scope import ScopePrompt
+from mechattr.lenses.lens import layer_after, one_feature, written
+from mechattr.lenses.reader import Patch, Reader, ScopePrompt, checked, encode, shares, spaced
 from mechattr.lenses.states import (
+    StateMap,
+    align,
     as_example,
+    as_examples,
     decoder,
     is_vector,
     layers_of,
+    mapped,
+    matching_layer,
     positions_of,
+    spell,
     states_at,
 )
-from mechattr.lenses.writing import layer_after, one_feature, written
 from mechattr.runtime.model import Model
+from mechattr.support.batches import progress, slices
 from mechattr.support.errors import MechattrError
-from mechattr.support.numerics import widen
+from mechattr.support.numbers import widen
 from mechattr.support.settings import describe
+from mechattr.text import prompts
 from mechattr.text.prompts import Prompt
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    text: str
+    unpatched: str
+    """What the prompt gives with no patch, and no BALOR."""
+    layer: int
+    into_layer: int
+    tokens: tuple[int, ...] = field(repr=False)
+    logits: Float[Tensor, "vocab"] | None = field(default=None, repr=False)
+    """Those that the first token was chosen from. A sweep does not keep them."""
+    log_probs: Mapping[str, float] = field(default_factory=dict, repr=False)
+    """Of each of the `answers` that were asked for, as a whole."""
+    unpatched_log_probs: Mapping[str, float] = field(default_factory=dict, repr=False)
+
+    @property
+    def answers(self) -> dict[str, float]:
+        """Each answer's probability, given that one of them is said."""
+        return shares(self.log_probs)
+
+    @property
+    def unpatched_answers(self) -> dict[str, float]:
+        return shares(self.unpatched_log_probs)
 
 
 def patchscope(
@@ -74,6 +115,52 @@ def patchscope(
     patches = _prepared(model, reader, pairs, source, word, position, mapping, plain)
     (reading,) = _read(reader, pairs, patches, answers, [])
     return reading
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Readings(Drawn):
+    """`readings[layer, into_layer]` is a `Reading`. Scores are dicts with the same keys."""
+
+    cells: Mapping[tuple[int, int], Reading]
+    unpatched: str
+    title: str
+    subject: Subject = UNKNOWN
+    _view = "readings"
+
+    def __repr__(self) -> str:
+        return f"Readings({self.title}, {len(self.cells)} cells)"
+
+    def __getitem__(self, pair: tuple[int, int]) -> Reading:
+        if pair not in self.cells:
+            raise MechattrError(f"No reading is at {pair}. Index by (layer, into_layer), from 0.")
+        return self.cells[pair]
+
+    def __iter__(self) -> Iterator[Reading]:
+        return iter(self.cells.values())
+
+    def frame(self) -> pd.DataFrame:
+        """A line for each pair of layers, with its reading's `text`, and any `p(answer)`."""
+        lines = [(*pair, cell.text, self.unpatched) for pair, cell in self.cells.items()]
+        texts = pd.DataFrame(lines, columns=["layer", "into_layer", "text", "unpatched"])
+        answers = pd.DataFrame([cell.answers for cell in self])
+        return texts.join(answers.rename(columns=lambda answer: f"p({answer.strip()})"))
+
+    def hits(self, answer: str) -> dict[tuple[int, int], bool]:
+        """Whether each text holds `answer`, spaces and letter case aside."""
+        if not (wanted := _squeezed(answer)):
+            raise MechattrError("The answer is empty, so every reading would hold it.")
+        return {pair: wanted in _squeezed(cell.text) for pair, cell in self.cells.items()}
+
+    def any_hit(self, answer: str) -> dict[int, bool]:
+        """By source layer, whether any target layer hits: the paper's measure, and an oracle."""
+        found = {layer for (layer, _), hit in self.hits(answer).items() if hit}
+        return {layer: layer in found for layer, _ in self.cells}
+
+    def rouge_l(self, reference: str) -> dict[tuple[int, int], float]:
+        """F1 of the longest common subsequence of lower-cased words (Lin 2004)."""
+        if not (theirs := _words(reference)):
+            raise MechattrError("The reference description has no words.")
+        return {pair: _f1(_words(cell.text), theirs) for pair, cell in self.cells.items()}
 
 
 def patchscope_sweep(
@@ -222,7 +309,107 @@ def _log_probs(
 ) -> list[dict[str, float]]:
     if answers is None:
         return [{} for _ in patches]
-    listed = candidates.checked(answers)
-    texts = [candidates.spaced(reader.prompt, answer) for answer in listed]
-    found = reader.log_probs(patches, candidates.encode(reader.processor, reader.prompt, texts))
+    listed = checked(answers)
+    texts = [spaced(reader.prompt, answer) for answer in listed]
+    found = reader.log_probs(patches, encode(reader.processor, reader.prompt, texts))
     return [dict(zip(listed, row, strict=True)) for row in found.tolist()]
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.casefold().split())
+
+
+def _words(text: str) -> list[str]:
+    return regex.findall(r"\w+", text.casefold())
+
+
+def _f1(ours: list[str], theirs: list[str]) -> float:
+    longest = [0] * (len(theirs) + 1)
+    for word in ours:
+        above = longest[:]
+        for j, other in enumerate(theirs):
+            longest[j + 1] = above[j] + 1 if word == other else max(above[j + 1], longest[j])
+    return 2 * longest[-1] / (len(ours) + len(theirs))
+
+
+def next_token_agreement(
+    model: Model,
+    texts: Iterable[Prompt],
+    prompt: ScopePrompt = None,
+    *,
+    layers: Indices = None,
+    into: Model | None = None,
+    mapping: StateMap | None = None,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """Whether each layer's state, at a random position of each text, reads as the next token.
+
+    It is read through `prompt`, such as `ma.Scope.token_identity()`, or with none by the lens. A
+    row has `text`, `layer`, `precision` (1 if the reading is the model's own top token) and
+    `surprisal` (-log of the model's probability of the reading). Across models, texts are compared.
+    """
+    examples, chosen, reading = as_examples(model, texts), layers_of(model, layers), into or model
+    positions = [align(example, example, 1, seed)[0] for example in examples]
+    if not all(positions):
+        raise MechattrError(f"Text {positions.index([])} is too short: it needs two tokens.")
+    last = reading.hooked.cfg.n_layers - 1
+    ends = [last if prompt is None else matching_layer(model, reading, layer) for layer in chosen]
+    recorded = states_at(model, examples, positions, chosen)
+    patches = [
+        Patch(end, mapped(mapping, state, layer, end, reading))
+        for states in recorded
+        for state, layer, end in zip(states, chosen, ends, strict=True)
+    ]
+    if prompt is None:
+        ids = _by_lens(reading, torch.stack([patch.states for patch in patches]))
+    else:
+        ids = [one.targets[0] for one in Reader(reading, prompt, None, 1).read(patches)]
+    rows, processor = [], model.processor
+    pairs = zip(examples, positions, strict=True)
+    sweeps = (pending(Sweep(example, read=whole_logits, at=at)) for example, at in pairs)
+    for text, logits in enumerate(model.run_each(sweeps)):
+        log_p = widen(logits[0, 0]).log_softmax(dim=0)
+        for layer, id_ in zip(chosen, ids[text * len(chosen) :], strict=False):
+            hit = id_ == int(log_p.argmax())
+            if reading.processor is not processor:
+                word = spell(reading, id_)
+                hit = word == spell(model, int(log_p.argmax()))
+                id_ = prompts.continuation(processor, prompts.bare([0]), word, "reading")[0]
+            rows.append((text, layer, int(hit), -float(log_p[id_])))
+    return pd.DataFrame(rows, columns=["text", "layer", "precision", "surprisal"])
+
+
+def _by_lens(model: Model, states: torch.Tensor) -> list[int]:
+    carrier, first = prompts.bare([0]), torch.tensor([0])
+    ids: list[int] = []
+    for attempt in slices(len(states), model.rows_at_once(1, 1), "states"):
+        with attempt as rows:
+            ids += model.unembed(carrier, states[rows], first).argmax(dim=-1).flatten().tolist()
+    return ids
+
+
+def linear_probe(
+    model: Model,
+    texts: Iterable[Prompt],
+    labels: Sequence[Any],
+    words: Sequence[str] | None = None,
+    *,
+    layers: Indices = None,
+) -> dict[int, float]:
+    """Each layer's 3-fold accuracy of a logistic probe, at each text's word or last token."""
+    examples, chosen = as_examples(model, texts), layers_of(model, layers)
+    wanted: Sequence[Any] = [None] * len(examples) if words is None else words
+    if not len(examples) == len(labels) == len(wanted):
+        raise MechattrError("Give one label for each text, and one word if any.")
+    if len(counts := np.unique(labels, return_counts=True)[1]) < 2 or counts.min() < 3:
+        raise MechattrError("Three folds need two labels or more, each with three texts or more.")
+    positions = [positions_of(e, word, None) for e, word in zip(examples, wanted, strict=True)]
+    states = torch.cat(states_at(model, examples, positions, chosen), dim=1).float().numpy()
+    return {
+        layer: float(cross_val_score(logistic(), x, np.asarray(labels), cv=3).mean())
+        for layer, x in zip(chosen, progress("probing", states), strict=True)
+    }
+
+
+def logistic() -> Any:
+    return make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))

@@ -1,25 +1,112 @@
-"""One prompt, continued under many patches at once."""
+"""The prompt that a state is patched into, continued under many patches at once."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
+import regex
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.example import Example, by_length
-from mechattr.core.intervention import NO_EDITS, Edit, Intervention, Place, overwrite
+from mechattr.core.edits import NO_EDITS, Edit, Intervention, Place, overwrite
+from mechattr.core.example import Chat, Example, by_length
 from mechattr.core.site import Site
-from mechattr.lenses.answers import Tokens, paths
-from mechattr.lenses.contrast import Contrast
-from mechattr.lenses.decoding import BALOR, Decoding, as_decoding, patches_its_contrast
-from mechattr.lenses.scope import ScopePrompt, as_scope
-from mechattr.lenses.states import decoder
+from mechattr.lenses.decoding import BALOR, Contrast, Decoding, as_decoding, patches_its_contrast
+from mechattr.lenses.states import decoder, positions_of
 from mechattr.runtime.model import Model, Stream
 from mechattr.support.batches import slices
 from mechattr.support.errors import MechattrError
-from mechattr.support.seeds import stream
+from mechattr.support.numbers import stream
+from mechattr.support.settings import Count, Settings
 from mechattr.text import prompts
+from mechattr.text.prompts import Processor
+
+PLACEHOLDER = "{x}"
+
+
+Tokens = tuple[int, ...]
+_STARTS_A_WORD = regex.compile(r"[\p{Cased}\d]")
+
+
+@dataclass(frozen=True)
+class Scope(Settings):
+    """Text or chat messages in which each `{x}` takes a state; the model is shown an "x" there.
+
+    With `at`, a word or a position, the state replaces that token's own, and no `{x}` is needed.
+    """
+
+    prompt: str | Sequence[Mapping[str, str]]
+    at: str | int | None = None
+    max_tokens: Count = 16
+
+    @classmethod
+    def token_identity(cls) -> Self:
+        """Reads the token that the state would go on to predict (arXiv 2401.06102)."""
+        return cls("cat -> cat\n1135 -> 1135\nhello -> hello\n?", at=-1, max_tokens=1)
+
+    @classmethod
+    def entity_description(cls) -> Self:
+        """Reads what the state knows of an entity. Score it with `Readings.rouge_l`."""
+        shots = "Peru: country in South America, Marie Curie: Polish physicist and chemist, "
+        return cls(shots + "Toyota: Japanese maker of cars, {x}", max_tokens=50)
+
+    @classmethod
+    def feature(cls, relation: str) -> Self:
+        """Reads one attribute, as in "The largest city in {x}". Score it with `Readings.hits`."""
+        return cls(relation, max_tokens=20)
+
+    @classmethod
+    def second_hop(cls, prompt: str) -> Self:
+        """For the answer of a first hop, which takes the last position: "The capital of"."""
+        return cls(prompt, at=-1, max_tokens=20)
+
+    def encode(self, processor: Processor) -> tuple[Example, list[int]]:
+        """The prompt, and the positions to patch."""
+        if self.at is not None:
+            example = prompts.encode(processor, self._filled("x"))
+            where = (self.at, None) if isinstance(self.at, str) else (None, self.at)
+            return example, positions_of(example, *where)
+        *before, _ = prompts.encode(processor, self.prompt).text.split(PLACEHOLDER)
+        if not before:
+            raise MechattrError(
+                "The prompt has no placeholder. Put {x} where the state goes, as in 'The color of "
+                "{x} is', or name a token with ma.Scope(prompt, at=...)."
+            )
+        example, positions = prompts.encode(processor, self._filled("x")), []
+        for end in itertools.accumulate(len(piece) + 1 for piece in before):
+            first, stop = example.locate((end - 1, end))
+            if example.trimmed_offsets(first) != (end - 1, end) or stop > first + 1:
+                raise MechattrError(
+                    f"The placeholder became part of the token {example.labels[first]!r}. Put a "
+                    "space on each side of {x}."
+                )
+            positions.append(first)
+        return example, positions
+
+    def with_word(self, processor: Processor, word: str | None) -> Example:
+        """What BALOR contrasts with: the word itself in the placeholder, with no context."""
+        if self.at is not None or not word:
+            raise MechattrError(
+                "BALOR needs a prompt with {x}, and the plain word to put there. If the source is "
+                "a vector or several positions, give that word as `plain`."
+            )
+        return prompts.encode(processor, self._filled(word))
+
+    def _filled(self, word: str) -> Any:
+        if isinstance(self.prompt, str):
+            return self.prompt.replace(PLACEHOLDER, word)
+        return [{k: v.replace(PLACEHOLDER, word) for k, v in turn.items()} for turn in self.prompt]
+
+
+ScopePrompt = Scope | str | Chat | None
+
+
+def as_scope(prompt: ScopePrompt) -> Scope:
+    if prompt is None:
+        return Scope.entity_description()
+    return prompt if isinstance(prompt, Scope) else Scope(prompt)
 
 
 @dataclass(frozen=True)
@@ -196,3 +283,38 @@ def _alike(batch: Sequence[Example]) -> int:
     """How many positions prompts of one length share at their beginning."""
     tokens = torch.stack([example.tokens for example in batch])
     return int((tokens == tokens[0]).all(dim=0).cumprod(dim=0).sum())
+
+
+def checked(answers: Sequence[str]) -> list[str]:
+    listed = [answers] if isinstance(answers, str) else list(answers)
+    are_words = all(isinstance(answer, str) and answer.strip() for answer in listed)
+    if not are_words or len(listed) < 2:
+        raise MechattrError('Give two or more answers as a list of texts: ["purple", "green"].')
+    if len({answer.strip() for answer in listed}) < len(listed):
+        raise MechattrError(f"An answer is given twice in {listed}. Give each once.")
+    return listed
+
+
+def spaced(prompt: Example, answer: str) -> str:
+    """With the space that keeps an answer apart from the prompt's last word."""
+    needs_space = _STARTS_A_WORD.match(answer) and not prompt.text[-1:].isspace()
+    return f" {answer}" if needs_space else answer
+
+
+def encode(processor: Processor, prompt: Example, texts: Iterable[str]) -> list[Tokens]:
+    return [tuple(prompts.continuation(processor, prompt, text, "answer")) for text in texts]
+
+
+def paths(answers: Sequence[Tokens]) -> list[Tokens]:
+    """The fewest continuations to feed, so that every token of every answer is predicted."""
+    kept: list[Tokens] = []
+    for fed in sorted({answer[:-1] for answer in answers}, key=lambda ids: (-len(ids), ids)):
+        if not any(longer[: len(fed)] == fed for longer in kept):
+            kept.append(fed)
+    return kept
+
+
+def shares(log_probs: Mapping[str, float]) -> dict[str, float]:
+    """Each answer's probability, given that one of them is said."""
+    values = torch.tensor(list(log_probs.values()), dtype=torch.float64)
+    return dict(zip(log_probs, values.softmax(dim=0).tolist(), strict=True))

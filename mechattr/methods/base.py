@@ -1,17 +1,21 @@
-"""Calling methods: on one example or many, with each result signed and vetted."""
+"""Calling methods on one example or many, and the two controls that know nothing."""
 
 import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
-from mechattr.core.attribution import Attribution
+import torch
+
 from mechattr.core.example import Example
+from mechattr.core.results import Attribution
 from mechattr.runtime.checks import check, require_model
 from mechattr.runtime.model import Model, as_examples
 from mechattr.support.batches import Attempt, in_order, progress
 from mechattr.support.errors import MechattrError, warn
+from mechattr.support.numbers import stream
 from mechattr.support.settings import Settings, describe, spelled_out
 
 Method = Callable[[Model, Example], Attribution]
@@ -37,8 +41,9 @@ def attribute_as(
     if len(examples) > 1 and stands_for_call(method, "many"):
         results = list(cast(Any, method).many(model, examples))
     else:
-        listed = progress("examples", examples) if len(examples) > 1 else examples
-        results = [method(model, example) for example in listed]
+        results = []
+        for example in progress("examples", examples) if len(examples) > 1 else examples:
+            results.append(method(model, example))
     if len(results) != len(examples) or not all(isinstance(one, Attribution) for one in results):
         raise MechattrError(f"{name} must return ma.Attribution(example, scores) for each example.")
     for result in results:
@@ -56,7 +61,7 @@ def attribute_one(
 
 
 def stands_for_call(thing: object, attribute: str) -> bool:
-    """Whether it has the attribute, and no subclass has since changed what a call does."""
+    """Whether its batched `attribute` may replace a call: not if a subclass overrode the call."""
     for cls in type(thing).__mro__:
         if attribute in vars(cls):
             return True
@@ -87,14 +92,14 @@ class BatchedMethod(Settings):
     def explain_batch(self, model: Model, batch: Sequence[Example]) -> list[Attribution]:
         raise NotImplementedError
 
-    def batches(self, model: Model, examples: Sequence[Example]) -> Iterator[Attempt]:
+    def in_batches(self, model: Model, examples: Sequence[Example]) -> Iterator[Attempt]:
         """A method that needs more room than a forward pass says so here."""
         return model.batches(examples)
 
     def explain(self, model: Model, examples: Sequence[Example]) -> list[Attribution]:
         """Of examples that have been checked."""
         found: dict[int, Attribution] = {}
-        for attempt in self.batches(model, examples):
+        for attempt in self.in_batches(model, examples):
             with attempt as rows:
                 batch = [examples[row] for row in rows]
                 found.update(zip(rows, self.explain_batch(model, batch), strict=True))
@@ -135,3 +140,26 @@ def _sign(result: Attribution, method: object, model: Model, forward: int, backw
         result.flags += ("all scores are zero",)
     for flag in result.flags:
         warn(f"{result.method}: {flag}.")
+
+
+@dataclass(frozen=True)
+class Random(Settings):
+    """An independent U(0, 1) for each token and target, drawn from `seed` and the example's ids."""
+
+    seed: int = 0
+
+    @method
+    def __call__(self, model: Model, example: Example) -> Attribution:
+        rng = stream("random", self.seed, example.tokens.tolist())
+        return Attribution(
+            example, torch.rand(example.visible.shape, generator=rng) * example.visible
+        )
+
+
+@dataclass(frozen=True)
+class Uniform(Settings):
+    """The same score everywhere, which the π-Soft metrics turn into π for every token."""
+
+    @method
+    def __call__(self, model: Model, example: Example) -> Attribution:
+        return Attribution(example, example.visible)

@@ -10,11 +10,11 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechattr.core.attribution import Attribution, on_all_positions
+from mechattr.core.edits import Capability
 from mechattr.core.example import Example, sequences_of
 from mechattr.core.grid import Grid
-from mechattr.core.intervention import Capability
 from mechattr.core.readouts import Readout
+from mechattr.core.results import Attribution, on_all_positions
 from mechattr.core.site import NEURONS, Site, after_w_o, hook_name
 from mechattr.interventions.rules import lacks_neurons, lrp_rules
 from mechattr.methods.base import BatchedMethod
@@ -22,7 +22,7 @@ from mechattr.runtime.checks import check
 from mechattr.runtime.model import Heads, Model
 from mechattr.support.batches import Attempt
 from mechattr.support.errors import MechattrError
-from mechattr.support.numerics import finite, to_host
+from mechattr.support.numbers import finite, to_host
 from mechattr.support.settings import Count, Share, describe, spelled_out
 
 
@@ -76,7 +76,7 @@ class GradELLM(BatchedMethod):
         """w after W_O, and keys and values tiled over the query heads."""
         return cls(gradient_at="after", kv_map="tile")
 
-    def batches(self, model: Model, examples: Sequence[Example]) -> Iterator[Attempt]:
+    def in_batches(self, model: Model, examples: Sequence[Example]) -> Iterator[Attempt]:
         each_target = not model.allows(Capability.ONE_BACKWARD)
         return model.batches(examples, "backward", each_target=each_target)
 
@@ -159,7 +159,7 @@ class GradELLM(BatchedMethod):
         cfg = model.hooked.cfg
         count = self.layers or math.ceil(round(n_layers * self.depth, 6))
         if count > n_layers:
-            below = " below the readout" * (n_layers < cfg.n_layers)
+            below = " below the readout" if n_layers < cfg.n_layers else ""
             raise MechattrError(f"layers={count}, but the model has {n_layers}{below}. Lower it.")
         if self.gradient_at == "after" and model.has_circuit:
             raise MechattrError(

@@ -1,8 +1,16 @@
-"""Integrated Gradients (Sundararajan et al., arXiv 1703.01365)."""
+"""Integrated Gradients (Sundararajan et al., arXiv 1703.01365), and its product with attention.
+
+A language model can jump along the path. With rotary embeddings, a run of equal embeddings is a run
+of first positions, so each is an attention sink, and each stops being one abruptly. Steps at fixed
+places land on such a jump or miss it, and more of them hardly help.
+
+So the path is cut into panels, each with Simpson's rule. A panel's scores must add up to the rise
+of the readout across it, so its error is known exactly. The panels with large errors are halved.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -11,27 +19,88 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.attribution import Attribution, on_all_positions
+from mechattr.core.edits import Intervention
 from mechattr.core.example import Example
-from mechattr.core.intervention import Intervention
-from mechattr.core.site import EMBED
+from mechattr.core.results import Attribution, on_all_positions
+from mechattr.core.site import EMBED, Site
 from mechattr.core.sweeps import clean_run, together
 from mechattr.core.units import Units
-from mechattr.games import baselines
-from mechattr.games.baselines import NEUTRAL, Baseline
-from mechattr.interventions.embeddings import feed, replace_embeddings
-from mechattr.methods.adaptive_path import Path, refined
-from mechattr.methods.gradient import LARGE_GAP, GradientMethod, check_completeness
-from mechattr.methods.terms import Steps, Terms
+from mechattr.games import tokens
+from mechattr.games.tokens import NEUTRAL, Baseline
+from mechattr.interventions.edits import feed, replace_embeddings
+from mechattr.methods.attention import mean_pattern
+from mechattr.methods.base import method
+from mechattr.methods.gradient import (
+    LARGE_GAP,
+    GradientMethod,
+    Steps,
+    Terms,
+    check_completeness,
+    relative_gap,
+)
 from mechattr.runtime.model import Model, Trace
 from mechattr.support.batches import slices
 from mechattr.support.errors import MechattrError
-from mechattr.support.numerics import finite, widen
-from mechattr.support.settings import Count
+from mechattr.support.numbers import finite, widen
+from mechattr.support.settings import Count, Settings
 
 # Finding Gauss's nodes takes time that grows with the square of their number.
 _MOST_STEPS = {"gauss": 20_000, "trapezoid": 10_000_000}
 _MOST_PLACED_STEPS = 1000
+
+
+_FIRST_PANELS = 8
+_NARROWEST = 2**-20
+"""In float32, the points of a narrower panel are hardly apart."""
+
+Probe = Callable[[Tensor], tuple[Tensor, Tensor]]
+"""From points of the path to the [node, row] readouts and [node, row, pos] slopes there."""
+
+
+@dataclass(frozen=True)
+class Panels:
+    """Panel i has the nodes 2i, 2i + 1 and 2i + 2, which rise from 0 to 1."""
+
+    nodes: Float[Tensor, "node"]
+    values: Float[Tensor, "node row"]
+    slopes: Float[Tensor, "node row pos"]
+
+    @property
+    def widths(self) -> Float[Tensor, "panel"]:
+        return self.nodes[::2].diff()
+
+    @property
+    def weights(self) -> Float[Tensor, "node"]:
+        weights = torch.zeros_like(self.nodes)
+        weights[:-1:2] += self.widths / 6
+        weights[1::2] += self.widths * 4 / 6
+        weights[2::2] += self.widths / 6
+        return weights
+
+    @property
+    def scores(self) -> Float[Tensor, "row pos"]:
+        return torch.tensordot(self.weights, self.slopes, 1)
+
+    @property
+    def rise(self) -> Float[Tensor, "row"]:
+        return self.values[-1] - self.values[0]
+
+    @property
+    def gaps(self) -> Float[Tensor, "row"]:
+        return relative_gap(self.scores.sum(dim=1), self.rise)
+
+    @property
+    def errors(self) -> Float[Tensor, "panel row"]:
+        slope = self.slopes.sum(dim=2)
+        areas = self.widths[:, None] * (slope[:-1:2] + 4 * slope[1::2] + slope[2::2]) / 6
+        return (areas - self.values[::2].diff(dim=0)).abs()
+
+    def with_nodes(self, nodes: Float[Tensor, "new"], probe: Probe) -> "Panels":
+        values, slopes = probe(nodes)
+        joined, order = torch.cat([self.nodes, nodes]).sort()
+        return Panels(
+            joined, torch.cat([self.values, values])[order], torch.cat([self.slopes, slopes])[order]
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,9 +179,9 @@ class IntegratedGradients(GradientMethod):
         result.checks["steps"] = len(path.nodes)
         return result
 
-    def _path(self, model: Model, example: Example, rows: Units | None) -> Path:
+    def _path(self, model: Model, example: Example, rows: Units | None) -> Panels:
         """With no `rows`, it is placed for the example's whole score."""
-        start = widen(baselines.embeddings(model, example, self.baseline, self.special))
+        start = widen(tokens.embeddings(model, example, self.baseline, self.special))
         end, clean = model.embed_ids(example.tokens), [model.run(clean_run(example))]
         if rows is None:
             sums = example.total(torch.eye(len(example.targets)))[None]
@@ -155,7 +224,7 @@ class IntegratedGradients(GradientMethod):
         nodes: Float[Tensor, "node"],
         weights: Float[Tensor, "node"],
     ) -> Terms:
-        starts = baselines.embeddings_of_each(model, examples, self.baseline, self.special)
+        starts = tokens.embeddings_of_each(model, examples, self.baseline, self.special)
         ends = [model.embed_ids(example.tokens) for example in examples]
         paths = [_line(widen(start), end, nodes) for start, end in zip(starts, ends, strict=True)]
         clean = model.run(together(map(clean_run, examples)))
@@ -195,3 +264,67 @@ def _line(
         return [start[positions] + nodes[variants].to(gap)[:, None, None] * gap[positions]]
 
     return replace_embeddings(points, len(nodes))
+
+
+def refined(probe: Probe, most_steps: int, rounding: float) -> Panels:
+    """A path whose scores add up. `rounding` is the relative precision of the readouts."""
+    panels = max(1, min(_FIRST_PANELS, (most_steps - 1) // 2))
+    nodes = torch.linspace(0, 1, 2 * panels + 1, dtype=torch.float64)
+    path = Panels(nodes, *probe(nodes))
+    while len(coarse := _coarse_panels(path, rounding)[: (most_steps - len(path.nodes)) // 2]):
+        starts, widths = path.nodes[2 * coarse], path.widths[coarse]
+        path = path.with_nodes(torch.cat([starts + widths / 4, starts + widths * 3 / 4]), probe)
+    if (gap := float(path.gaps.max())) > LARGE_GAP:
+        raise MechattrError(
+            f"Integrated Gradients does not add up here: after {len(path.nodes)} steps its scores "
+            f"miss f(input) - f(baseline) by {gap:.0%}. Raise `max_steps`, or try another "
+            "`baseline`, float32 or Occlusion. To have the scores as they are, name the `steps`."
+        )
+    return path
+
+
+def _coarse_panels(path: Panels, rounding: float) -> Tensor:
+    """Those to halve, the worst first. There are none once every row is settled."""
+    errors = path.errors
+    # A sum can be right by luck, so errors that cancel must be small beside the scores too.
+    beyond_rounding = (errors - 4 * rounding * path.values.abs().amax(dim=0)).relu()
+    is_rough = beyond_rounding.sum(dim=0) > LARGE_GAP * path.scores.abs().sum(dim=1)
+    unsettled = errors[:, is_rough | (path.gaps > LARGE_GAP)]
+    if not unsettled.any():
+        return torch.zeros(0, dtype=torch.long)
+    shares = (unsettled / unsettled.amax(dim=0)).nan_to_num().amax(dim=1)
+    order = shares.argsort(descending=True, stable=True)
+    return order[(shares[order] > 0.1) & (path.widths[order] > _NARROWEST)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionXIG(Settings):
+    """`IntegratedGradients.cage()` times the attention paid to each token, over layers and heads.
+
+    The authors' code averages over all the queries that the target sees, which favours early
+    tokens; `queries="predicting"` takes the one that predicts it. The product is taken token by
+    token, so this costs `steps` backward passes for every target.
+    """
+
+    steps: Count = 20
+    baseline: Baseline = NEUTRAL
+    queries: Literal["all", "predicting"] = "all"
+
+    @classmethod
+    def published(cls) -> Self:
+        """The path starts from EOS, as in the paper."""
+        return cls(baseline="eos")
+
+    @method
+    def __call__(self, model: Model, example: Example) -> Attribution:
+        ig = IntegratedGradients.cage()
+        ig = dataclasses.replace(ig, steps=self.steps, baseline=self.baseline, readout=None)
+        (result,) = ig.explain(model, [example.reading_log_prob()])
+        rows = example.visible
+        if self.queries == "predicting":
+            rows = torch.nn.functional.one_hot(example.read_positions, len(example.tokens))
+        queries = rows / rows.sum(dim=1, keepdim=True)
+        (pattern,) = mean_pattern(model, [example], Site("pattern"))
+        attention = queries[:, : len(pattern)].to(pattern) @ pattern
+        result.scores = result.scores * on_all_positions(example, attention)
+        return result

@@ -1,23 +1,47 @@
 """Methods that are a game over pieces of the text, and an estimator."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example
+from mechattr.core.readouts import Readout
+from mechattr.core.results import Attribution
 from mechattr.core.units import group, words
-from mechattr.games.game import Game, leave_one_out, require_game
-from mechattr.games.index import Index
-from mechattr.games.kernel import kernel_shap
-from mechattr.games.method import GameMethod
-from mechattr.games.partition import partition_shap
+from mechattr.games.game import Game, Index, leave_one_out, require_game
+from mechattr.games.shapley import kernel_shap, partition_shap
+from mechattr.games.tokens import NEUTRAL, Removal, TokenGame, token_game
 from mechattr.methods.base import method
 from mechattr.runtime.model import Model
 from mechattr.support.batches import progress
-from mechattr.support.seeds import stream
-from mechattr.support.settings import Count
+from mechattr.support.numbers import stream
+from mechattr.support.settings import Count, Settings
+
+Players = Callable[..., Any] | dict[str, str | tuple[int, int]] | tuple[str, ...] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GameMethod(Settings):
+    """Players are tokens, or `units`: `ma.words`, `ma.sentences` or named spans.
+
+    An absent one becomes `baseline`: by default a space in a decoder, and [MASK] in an encoder.
+    "delete" closes the gap instead, which shifts positions. Losing almost any word near a
+    decoder's target lowers its odds, so unless a readout or a foil is named, the target is read
+    against its "rivals".
+    """
+
+    units: Players = None
+    baseline: Removal = NEUTRAL
+    readout: Readout | None = None
+
+    def game(self, model: Model, example: Example) -> TokenGame:
+        example = example.reading(self.readout)
+        if example.readout_is_default and not (example.has_foil or example.is_classification):
+            example = example.reading("rivals")
+        return token_game(model, example, self.units, baseline=self.baseline, output=True)
 
 
 @dataclass(frozen=True, kw_only=True)

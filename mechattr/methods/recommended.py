@@ -4,7 +4,7 @@ from mechattr.core.readouts import Readout
 from mechattr.core.site import Site
 from mechattr.methods.base import Method
 from mechattr.methods.grad_ellm import GradELLM
-from mechattr.methods.lrp import AttnLRP
+from mechattr.methods.gradient import AttnLRP
 from mechattr.methods.perturbation import Occlusion
 
 

@@ -9,6 +9,7 @@ the mean distance from the clean prediction, and D0 the distance with the whole 
 Higher is better for both. Only the user's text is perturbed.
 """
 
+import functools
 import itertools
 import statistics
 from collections.abc import Callable
@@ -19,25 +20,139 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.attribution import Attribution
+from mechattr.core.edits import Intervention, as_intervention
 from mechattr.core.example import Example
-from mechattr.core.score import Score
-from mechattr.core.subject import Subject
-from mechattr.core.sweeps import ALL, Pending, together
-from mechattr.interventions.routing import dynamic
-from mechattr.metrics.common import SharedPasses, SharingMetric, mean, require_attribution
-from mechattr.metrics.distances import hellinger, probability_drop
-from mechattr.metrics.following import FOLLOW, Follow, follows_readout, is_plain_number, unfollowed
-from mechattr.metrics.masking import PredictionShift, ReadoutShift, Shift, dropout
-from mechattr.metrics.reference import Reference
-from mechattr.metrics.retention import Signed, at_retention, min_max, unsigned
+from mechattr.core.readouts import as_rivals
+from mechattr.core.results import Attribution, Score, Subject
+from mechattr.core.sweeps import (
+    ALL,
+    Pending,
+    Sweep,
+    contrast,
+    pending,
+    readout_of,
+    readouts,
+    together,
+    whole_logits,
+)
+from mechattr.interventions.edits import Routing, dynamic, fill_tokens, replace_embeddings
+from mechattr.metrics.base import (
+    FOLLOW,
+    Follow,
+    SharedPasses,
+    SharingMetric,
+    follows_readout,
+    ignored_question,
+    is_plain_number,
+    mean,
+    require_attribution,
+    target_alone,
+)
+from mechattr.runtime.checks import check
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
-from mechattr.support.limits import require_few_masks
-from mechattr.support.seeds import stream
+from mechattr.support.numbers import require_few_masks, stream, widen
 from mechattr.support.settings import Count, Share, describe
 
 _SMALLEST_D0 = 1e-4
+
+
+Signed = Literal["abs", "positive", "raw"]
+_FLOOR = 1e-12  # Exact zeros, common after a ReLU, would make a high π unreachable.
+_REFERENCE_ALPHA = 128.0
+
+
+Distance = Callable[..., Tensor]
+"""`(clean [vocab], perturbed [batch, vocab], target id) -> [batch]`, on logits."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """The clean logits, and those with the user's text zeroed, at every target."""
+
+    model: Model
+    example: Example
+    under: Intervention
+    """The routing."""
+    ends: Intervention
+    """Two variants: the clean text, and the zeroed one."""
+    logits: Float[Tensor, "2 target vocab"]
+
+    @classmethod
+    def of(cls, model: Model, example: Example, routing: Routing) -> "Reference":
+        check(model, example)
+        under = as_intervention(routing(model, example))
+        model.require_fit(under)
+        zeroed = torch.stack([torch.zeros_like(example.user_text), example.user_text])
+        ends = fill_tokens(torch.zeros(len(example.tokens), 1), zeroed)
+        logits = model.run(pending(Sweep(example, ends, whole_logits, under=under)))
+        return cls(model, example, under, ends, logits)
+
+    @property
+    def clean(self) -> Float[Tensor, "target vocab"]:
+        return self.logits[0]
+
+    @property
+    def zero(self) -> Float[Tensor, "target vocab"]:
+        return self.logits[1]
+
+    def readouts(self, example: Example) -> Float[Tensor, "2 target"]:
+        """Clean and zeroed, for any question about the same input."""
+        if example.whole_foil or example.readout_site:
+            return self.model.run(readouts(example, self.ends, under=self.under))
+        return example.read(self.logits, clean=self.clean)
+
+
+class PredictionShift:
+    """The distance of a target's prediction from the clean one."""
+
+    def __init__(self, reference: Reference, example: Example, distance: Distance) -> None:
+        self.reference, self.example, self.distance = reference, example, distance
+
+    def when_zeroed(self, step: int) -> float:
+        return float(self._measure(step, self.reference.zero[None, step, None]))
+
+    def under(self, edits: Intervention, step: int) -> Pending[Tensor]:
+        read, targets = functools.partial(self._measure, step), slice(step, step + 1)
+        return pending(Sweep(self.example, edits, read, targets, self.reference.under))
+
+    def _measure(self, step: int, logits: Float[Tensor, "batch 1 vocab"]) -> Float[Tensor, "batch"]:
+        clean = self.reference.clean[step]
+        if self.distance is probability_drop and self.example.target_set:
+            whole_set = target_alone(self.example, "probability")
+            return (whole_set.read(clean[None]) - whole_set.read(logits))[:, 0].relu()
+        if self.example.head != "softmax" and self.distance in (probability_drop, hellinger):
+            label, head = self.example.targets[step], self.example.head
+            return self.distance(
+                as_rivals(clean[label], head), as_rivals(logits[:, 0, label], head), 0
+            )
+        return self.distance(clean, logits[:, 0], self.example.targets[step])
+
+
+class ReadoutShift:
+    """How far a target's readout, less its foil's, is from the clean one."""
+
+    def __init__(
+        self, reference: Reference, example: Example, ends: Float[Tensor, "2 target"]
+    ) -> None:
+        self.reference, self.example = reference, example
+        self.clean, self.zero = ends.cpu()
+
+    def when_zeroed(self, step: int) -> float:
+        return float((self.zero[step] - self.clean[step]).abs())
+
+    def under(self, edits: Intervention, step: int) -> Pending[Tensor]:
+        targets, reference = slice(step, step + 1), self.reference
+
+        def of(sequence: Example, own: slice) -> Pending[Tensor]:
+            read = readout_of(sequence, own, reference.clean)
+            return pending(Sweep(sequence, edits, read, own, reference.under))
+
+        found = contrast(self.example, targets, of)
+        return found.then(lambda values: (values[:, 0].cpu() - self.clean[step]).abs())
+
+
+Shift = PredictionShift | ReadoutShift
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,7 +219,7 @@ class SoftMetric(SharingMetric):
         self, model: Model, attribution: Attribution, shift: Shift, shuffle: bool = False
     ) -> Pending[Score]:
         example = attribution.example
-        flags = set(unfollowed(self._following, example))
+        flags = set(ignored_question(self._following, example))
         d0s = {
             step: shift.when_zeroed(step) for step in range(0, len(example.targets), self.stride)
         }
@@ -156,7 +271,7 @@ class SoftMetric(SharingMetric):
 
     @property
     def _following(self) -> Follow:
-        """To name a distance is to ask how far the prediction moves."""
+        """A metric with a `distance` of its own always follows the prediction."""
         return self.follow if self.distance is None else "prediction"
 
     def _distance(self, example: Example) -> Callable[..., Tensor] | None:
@@ -275,3 +390,82 @@ class PiSoftNS(PiSoftMetric):
     """Soft sufficiency with a share π kept, so that dense and sparse methods compare."""
 
     removes = False
+
+
+def unsigned(scores: Float[Tensor, "*shape"], signed: Signed) -> Float[Tensor, "*shape"]:
+    return {"abs": scores.abs(), "positive": scores.relu(), "raw": scores}[signed]
+
+
+def min_max(scores: Float[Tensor, "pos"]) -> Float[Tensor, "pos"]:
+    """Scaled to [0, 1], in float64. Constant scores become 0."""
+    shifted = scores.double() - scores.min()
+    return shifted / shifted.max() if shifted.any() else shifted
+
+
+def at_retention(
+    scaled: Float[Tensor, "pos"], grid: Float[Tensor, "point"], saturate: bool = False
+) -> Float[Tensor, "point pos"]:
+    """s^α for each π of the grid, with α found by bisection so that the mean is π.
+
+    No α lowers the n1 scores that equal 1, so below n1 / n they share π between them; `saturate`
+    keeps them whole, as the reference code does. Constant scores give π everywhere.
+    """
+    pi = grid.double()[:, None]
+    if not scaled.any():
+        return pi.expand(-1, len(scaled))
+    s = scaled.double().clamp(min=_FLOOR)
+
+    def mean(alpha: Tensor) -> Tensor:
+        return s.pow(alpha).mean(dim=1, keepdim=True)
+
+    low, high = torch.zeros_like(pi), torch.full_like(pi, _REFERENCE_ALPHA)
+    for _ in range(20):
+        high = high.where(mean(high) <= pi, 2 * high)
+    for _ in range(60):
+        middle = (low + high) / 2
+        too_much = mean(middle) > pi
+        low, high = middle.where(too_much, low), high.where(too_much, middle)
+    alpha = high.where(pi < 1, 0)
+    if saturate:
+        return s.pow(alpha.where(pi >= (s == 1).double().mean(), _REFERENCE_ALPHA))
+    return s.pow(alpha) * (pi / mean(alpha)).clamp(max=1)
+
+
+def dropout(
+    reference: Reference, keep: Float[Tensor, "draw point pos"], key: tuple[object, ...]
+) -> Intervention:
+    """A variant for each row of probabilities, with which the user's text keeps its elements.
+
+    The points of a draw share its random numbers, which depend on `key` alone.
+    """
+    model, text = reference.model, reference.example.user_text.nonzero()[:, 0]
+    draws, points, _ = keep.shape
+    device, width = model.device, model.layout.d_model
+
+    def replacement(variants: Tensor, positions: Tensor) -> list[Tensor]:
+        own_draws, own_points = variants // points, variants % points
+        distinct, which = own_draws.unique(return_inverse=True)
+        rngs = [stream(*key, draw) for draw in distinct.tolist()]
+        uniforms = torch.stack([torch.rand(len(text), width, generator=rng) for rng in rngs])
+        limits = keep[own_draws, own_points, :, None].to(device)
+        dropped = torch.zeros(len(variants), len(positions), width, dtype=torch.bool, device=device)
+        dropped[:, text - positions[0]] = uniforms.to(device)[which] >= limits
+        return [torch.zeros(1, 1, 1), dropped]
+
+    return replace_embeddings(replacement, draws * points, text[:1])
+
+
+def hellinger(
+    clean: Float[Tensor, "vocab"], logits: Float[Tensor, "batch vocab"], target: int
+) -> Float[Tensor, "batch"]:
+    """‖√P - √Q‖ / √2 over the whole vocabulary, between 0 and 1."""
+    p, q = (widen(x).softmax(dim=-1).sqrt() for x in (clean, logits))
+    return ((p - q).square().sum(dim=-1) / 2).sqrt()
+
+
+def probability_drop(
+    clean: Float[Tensor, "vocab"], logits: Float[Tensor, "batch vocab"], target: int
+) -> Float[Tensor, "batch"]:
+    """max(0, p(target | clean) - p(target | perturbed))."""
+    p, q = (widen(x).softmax(dim=-1)[..., target] for x in (clean, logits))
+    return (p - q).relu()

@@ -1,4 +1,4 @@
-"""The run folder: `run.json`, and a file for each row.
+"""The run folder: `run.json`, and a file for each row. `docs/formats.md` describes them.
 
 Every file is replaced whole, so a run that is killed leaves only finished rows behind.
 """
@@ -8,17 +8,129 @@ import itertools
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import filelock
 import pydantic
 
 from mechattr.core import earlier_defaults, storage
-from mechattr.runs.records import VERSION, Explanation, Header, Record
-from mechattr.support.errors import MechattrError, warn
+from mechattr.core.results import Attribution
+from mechattr.runs.identity import Fingerprint
+from mechattr.support.errors import MechattrError, printable, warn
 from mechattr.support.files import DRAFTS, PathLike, write_text
 
 _LOCK = ".lock"
 _LONGEST_GAP = 100_000
+
+
+VERSION = 3
+_SERIES = (("steps",), ("grid",), ("curve",))
+_Text = Annotated[str, pydantic.BeforeValidator(lambda x: printable(x) if type(x) is str else x)]
+
+
+class Data(pydantic.BaseModel):
+    source: str
+    rows: int | None
+
+
+class RunHeader(pydantic.BaseModel):
+    format: Literal["mechattr.run"] = "mechattr.run"
+    version: int = VERSION
+    task: dict[str, pydantic.JsonValue]
+    model: dict[str, pydantic.JsonValue]
+    probe: list[float]
+    methods: list[str] = []
+    metrics: list[str] = []
+    settings: dict[str, str | None] = {}
+    """Of each "method NAME" and "metric NAME", with the defaults. None is a user's function."""
+    libraries: list[dict[str, str]] = []
+    data: list[Data] = []
+    made_by: dict[str, Fingerprint] = {}
+
+    @pydantic.field_validator("model")
+    @classmethod
+    def _names_a_model(cls, model: dict[str, Any]) -> dict[str, Any]:
+        _About.model_validate(model)
+        return model
+
+
+class Result(pydantic.BaseModel):
+    """One metric of one method, or of its shuffled control. `value` is null if it is undefined."""
+
+    metric: str
+    shuffled: bool
+    error: str | None = None
+    value: float | None = None
+    higher_is_better: bool | None = None
+    steps: dict[int, float] = {}
+    undefined: int = 0
+    grid: list[float] | None = None
+    curve: list[float] | None = None
+    details: dict[str, pydantic.JsonValue] = {}
+    flags: list[str] = []
+
+
+def readable(content: Any) -> Result:
+    """JSON holds NaN as null. That costs the one score, and not its row."""
+    try:
+        return Result.model_validate(content)
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        if fault["input"] is not None or fault["loc"][:1] not in _SERIES:
+            raise
+        reason = (
+            f"The score has NaN or an infinity in `{fault['loc'][0]}`. Leave such a step out, and "
+            "count it in `undefined`."
+        )
+        return Result(metric=content["metric"], shuffled=content["shuffled"], error=reason)
+
+
+class MethodRecord(pydantic.BaseModel):
+    error: str | None = None
+    attribution: dict[str, pydantic.JsonValue] | None = None
+    seconds: float | None = None
+    results: list[Annotated[Result, pydantic.BeforeValidator(readable)]] = []
+
+    def take(self, attribution: dict[str, pydantic.JsonValue], seconds: float) -> None:
+        self.attribution, self.seconds, self.error = attribution, seconds, None
+
+    def put(self, result: Result) -> None:
+        """In the place of any earlier result of its metric."""
+        by_key = {(one.metric, one.shuffled): one for one in (*self.results, result)}
+        self.results = [by_key[key] for key in sorted(by_key)]
+
+
+class Record(pydantic.BaseModel):
+    row: int
+    digest: str | None = None
+    id: _Text | None = None
+    label: _Text | None = None
+    label_class: int | None = None
+    readout: Fingerprint | None = None
+    error: _Text | None = None
+    example: dict[str, pydantic.JsonValue] | None = None
+    methods: dict[str, MethodRecord] = {}
+    warnings: list[tuple[type[Warning], str]] = pydantic.Field(default=[], exclude=True)
+    """Raised while the row was computed, perhaps in a worker. They are passed on, not stored."""
+
+    def is_whole(self) -> bool:
+        """Whether its example and its attributions can be opened."""
+        try:
+            if self.example is not None:
+                storage.example_from(self.example)
+            for found in self.methods.values():
+                if found.attribution is not None:
+                    storage.from_content(found.attribution, Attribution)
+        except (ValueError, MechattrError):
+            return False
+        return True
+
+    def reasons(self) -> list[tuple[str, str, str]]:
+        """Each failure's method, metric and reason. A blank method or metric stands for all."""
+        errors = [("", "", self.error)]
+        for name, found in self.methods.items():
+            errors += [(name, "", found.error), *((name, r.metric, r.error) for r in found.results)]
+        return [(method, metric, why) for method, metric, why in dict.fromkeys(errors) if why]
 
 
 class Folder:
@@ -50,27 +162,27 @@ class Folder:
         if any(self.path.glob("[!.]*")) and not (self.path / "run.json").exists():
             raise MechattrError(f"{self.path} holds other files and no run. Choose a new folder.")
 
-    def claim(self) -> Header | None:
+    def claim(self) -> RunHeader | None:
         """The header, unless nothing has succeeded here: then any run may have the folder."""
         header = self.header()
         return header if header and self.holds(lambda _, found: bool(found.attribution)) else None
 
-    def holds(self, is_wanted: Callable[[str, Explanation], bool]) -> bool:
-        """Whether any row has such a method. A damaged one may."""
+    def holds(self, is_wanted: Callable[[str, MethodRecord], bool]) -> bool:
+        """Whether any row has a method that `is_wanted`. A damaged row counts, as it may have."""
         records = map(self._read, self.numbers())
         return any(
             not record or any(itertools.starmap(is_wanted, record.methods.items()))
             for record in records
         )
 
-    def header(self) -> Header | None:
+    def header(self) -> RunHeader | None:
         file = self.path / "run.json"
         if not file.is_file():
             return None
         try:
             content = json.loads(file.read_bytes())
             if content["version"] <= VERSION:
-                return self._migrated(Header.model_validate(content))
+                return self._migrated(RunHeader.model_validate(content))
         except (OSError, ValueError, LookupError, TypeError):
             raise MechattrError(
                 f"{file} is damaged. Restore it, or run into a new folder."
@@ -80,7 +192,7 @@ class Folder:
             "this mechattr reads. Upgrade mechattr to open it."
         )
 
-    def _migrated(self, header: Header) -> Header:
+    def _migrated(self, header: RunHeader) -> RunHeader:
         """Versions 1 and 2 left out the settings that were at their defaults."""
         if header.version < 3:
             records = filter(None, map(self._read, self.numbers()))
@@ -93,7 +205,7 @@ class Folder:
             }
         return header
 
-    def write_header(self, header: Header) -> None:
+    def write_header(self, header: RunHeader) -> None:
         write_text(self.path / "run.json", header.model_dump_json(indent=1) + "\n")
 
     def record(self, row: int) -> Record | None:
@@ -141,10 +253,16 @@ class Folder:
         return record if record.row == row and record.is_whole() else None
 
     def _is_foreign(self, row: int) -> bool:
-        """As against a row's own file that is torn."""
+        """Whether the file is someone else's, and not a row's own that was cut short."""
         start = self._file(row).read_bytes()[:32] if self._file(row).is_file() else b"?"
         own = b'{"row":%d,' % row
         return not self._read(row) and start[: len(own)] != own[: len(start)]
 
     def _file(self, row: int) -> Path:
         return self.path / "rows" / f"{row:06}.json"
+
+
+class _About(pydantic.BaseModel):
+    name: str | None
+    dtype: str
+    edits: int

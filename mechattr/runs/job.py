@@ -1,35 +1,46 @@
-"""The work on rows: whatever their records lack."""
+"""The work on rows: each one's example, then its attributions, then their scores.
 
+A row's seeds, warnings and failures are its own, whatever batch it is in.
+"""
+
+import contextlib
+import dataclasses
 import functools
 import itertools
 import json
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from mechattr.core import storage
-from mechattr.core.attribution import Attribution
-from mechattr.core.example import Example
+from mechattr.core.example import Example, Span
 from mechattr.core.readouts import Readout
-from mechattr.core.score import Score
-from mechattr.core.sweeps import Pending, ready
+from mechattr.core.results import UNDEFINED, Attribution
+from mechattr.core.sweeps import ready
+from mechattr.data.task import Request, Task, require_space
 from mechattr.methods.base import Method, attribute_as, stands_for_call
-from mechattr.metrics.common import SharedPasses
-from mechattr.metrics.controls import control
-from mechattr.metrics.evaluate import Metric, as_score, judges_a_method, scoring, shares_passes
-from mechattr.rows.task import Request, Task
-from mechattr.runs.examples import examples_of
-from mechattr.runs.guards import collecting_warnings, reason_for, recording, with_seed
+from mechattr.metrics.base import (
+    Metric,
+    SharedPasses,
+    as_score,
+    control,
+    judges_a_method,
+    scoring,
+    shares_passes,
+)
+from mechattr.runs.folder import MethodRecord, Record, Result, readable
 from mechattr.runs.identity import Identity
-from mechattr.runs.records import Explanation, Record, Result, readable
 from mechattr.runtime.checks import require_model
 from mechattr.runtime.model import Model
-from mechattr.support.errors import warn
-from mechattr.support.seeds import stream
+from mechattr.support.errors import MechattrError, MechattrWarning, printable, warn
+from mechattr.support.numbers import stream
+from mechattr.support.settings import has_setting
+from mechattr.text import prompts, targets
 
 Work = tuple[Record, Request | Example]
 _MOST_ROWS = 256
@@ -46,7 +57,7 @@ class Step(NamedTuple):
     """For torch's own generator, from which a user's function may draw."""
 
 
-class Trial(NamedTuple):
+class CountedRow(NamedTuple):
     """A row that was done alone, and the passes that it took."""
 
     record: Record
@@ -84,11 +95,11 @@ class Job:
             self._answer([(record, request)])
         return record
 
-    def trial(self, record: Record, request: Request | Example) -> Trial:
+    def trial(self, record: Record, request: Request | Example) -> CountedRow:
         usage = self.model.usage
         forward, backward = usage.forward, usage.backward
         (record,) = self.process([(record, request)])
-        return Trial(record, usage.forward - forward, usage.backward - backward)
+        return CountedRow(record, usage.forward - forward, usage.backward - backward)
 
     def process_all(self, works: Iterable[Work]) -> Iterator[Record]:
         waiting = iter(works)
@@ -144,7 +155,7 @@ class Job:
                     stored = storage.example_from(record.example).reading(readout)
                     rows.append((record, replace(stored, readout_is_default=is_default)))
                     for name in self.methods:
-                        record.methods.setdefault(name, Explanation())
+                        record.methods.setdefault(name, MethodRecord())
         return rows
 
     def _explain(self, rows: Sequence[tuple[Record, Example]], names: Sequence[str]) -> None:
@@ -186,28 +197,20 @@ class Job:
                 owners[id(result)].put(filled)
 
     def _results(self, wanted: Sequence[Any]) -> list[Result]:
-        shared = SharedPasses(self.model)
-        return list(self.model.run_each(self._result(shared, *one) for one in wanted))
+        shared, waiting = SharedPasses(self.model), []
+        for result, method, example, attribution in wanted:
+            metric = with_seed(self.metrics[result.metric], self._key(example))
+            if judges_a_method(metric):
+                score = ready(metric(self.model, method, example))
+            elif result.shuffled:
+                # Each row has other shuffles, so a mean over the rows is one over many already.
+                score = control(shared, metric, attribution, self.task.seed, shuffles=1)
+            else:
+                score = scoring(shared, metric, attribution)
+            waiting.append(score.then(functools.partial(_with_score, result, metric)))
+        return list(self.model.run_each(waiting))
 
-    def _result(
-        self,
-        shared: SharedPasses,
-        result: Result,
-        method: Method,
-        example: Example,
-        attribution: Attribution,
-    ) -> Pending[Result]:
-        metric = with_seed(self.metrics[result.metric], self._key(example))
-        if judges_a_method(metric):
-            waiting = ready(metric(self.model, method, example))
-        elif result.shuffled:
-            # Each row has other shuffles, so a mean over the rows is one over many already.
-            waiting = control(shared, metric, attribution, self.task.seed, shuffles=1)
-        else:
-            waiting = scoring(shared, metric, attribution)
-        return waiting.then(lambda found: _with_score(result, as_score(metric, "", found)))
-
-    def _missing(self, explanation: Explanation) -> list[Result]:
+    def _missing(self, explanation: MethodRecord) -> list[Result]:
         """An empty result for each that is still to compute."""
         wanted = []
         for name, metric in self.metrics.items():
@@ -258,7 +261,7 @@ def _computed(
     return done
 
 
-def _attribution(explanation: Explanation, method: Method, example: Example) -> Attribution:
+def _attribution(explanation: MethodRecord, method: Method, example: Example) -> Attribution:
     attribution = storage.from_content(explanation.attribution, Attribution)
     # The live example, so that methods are seen to share its clean and zero passes.
     attribution.example = example.reading(_live(attribution.example.readout, method, example))
@@ -266,7 +269,7 @@ def _attribution(explanation: Explanation, method: Method, example: Example) -> 
 
 
 def _live(stored: Readout, method: Method, example: Example) -> Readout:
-    """A function or a dictionary is stored by name. In a run the method or the example has it."""
+    """The function or site that a stored readout names, from the method or the example."""
     if not isinstance(stored, str):
         own = getattr(getattr(method, "base", method), "readout", None)
         for readout in (own, example.readout):
@@ -275,7 +278,8 @@ def _live(stored: Readout, method: Method, example: Example) -> Readout:
     return stored
 
 
-def _with_score(result: Result, score: Score) -> Result:
+def _with_score(result: Result, metric: Metric, given: Any) -> Result:
+    score = as_score(metric, "", given)
     same = ("higher_is_better", "steps", "undefined", "details", "flags")
     found = Result(
         metric=result.metric,
@@ -286,3 +290,109 @@ def _with_score(result: Result, score: Score) -> Result:
         **{name: getattr(score, name) for name in same},
     )
     return readable(json.loads(found.model_dump_json()))
+
+
+def examples_of(model: Model, task: Task, requests: Sequence[Request | Example]) -> list[Example]:
+    """The model answers the rows that have no target in batches."""
+    made, unanswered = {}, {}
+    for row, request in enumerate(requests):
+        if isinstance(request, Example):
+            made[row] = request
+        elif request.target is None:
+            unanswered[row] = request
+        else:
+            prompt = _prompt(model, task, request)
+            made[row] = model.example(
+                prompt, request.target, foil=request.foil, readout=task.readout
+            )
+    made.update(zip(unanswered, _answered(model, task, [*unanswered.values()]), strict=True))
+    return [made[row] for row in range(len(requests))]
+
+
+def _answered(model: Model, task: Task, requests: list[Request]) -> list[Example]:
+    asked = [_prompt(model, task, request) for request in requests]
+    foils = [request.foil for request in requests]
+    seeds = []
+    for request, prompt in zip(requests, asked, strict=True):
+        repeat = [request.repeat] if request.repeat else []
+        seeds.append((stream(task.seed, prompt.tokens.tolist(), *repeat).initial_seed(),))
+    return model.answer(asked, foils, task.readout, task.max_tokens, task.temperature, seeds)
+
+
+def _prompt(model: Model, task: Task, request: Request) -> Example:
+    text, shift = request.prompt, 0
+    is_chat = task.chat and isinstance(text, str)
+    if is_chat:
+        messages = [{"role": "user", "content": text}]
+        if task.reply:
+            messages.append({"role": "assistant", "content": task.reply})
+        prompt = prompts.encode(model.processor, messages)
+        # A template may trim the message.
+        typed_at = prompt.offsets[int(prompt.user_text.nonzero()[0])][0]
+        shift = prompt.text.find(text.strip(), typed_at) - (len(text) - len(text.lstrip()))
+    else:
+        whole = text if request.pair is None else prompts.Pair(text, request.pair)
+        prompt = prompts.encode(model.processor, whole)
+    length = len(prompt.text)
+
+    def moved(piece: str | Span) -> str | Span:
+        if isinstance(piece, str):
+            return piece
+        return max(0, piece[0] + shift), min(piece[1] + shift, length)
+
+    if request.explained:
+        explained = targets.with_gold(prompt, [*map(moved, request.explained)]).gold
+        explained += tuple(range(*prompt.spans.get("second", (0, 0))))
+        template = ~torch.isin(torch.arange(prompt.n_prompt), torch.tensor(explained))
+        prompt = dataclasses.replace(prompt, special=prompt.special | template)
+    gold = [*map(moved, request.gold)] if is_chat else request.gold
+    prompt = targets.with_gold(prompt, gold)
+    if not model.is_classifier:
+        require_space(task.target, prompt.text, request.target, "target")
+        require_space(task.foil, prompt.text, request.foil, "foil")
+    return dataclasses.replace(prompt, id=request.id).reading(task.readout)
+
+
+def with_seed(thing: Any, key: object) -> Any:
+    """A method or metric whose seed comes from its own and the example, and from nothing else."""
+    if has_setting(thing, "base"):  # A method that wraps another.
+        thing = dataclasses.replace(thing, base=with_seed(thing.base, key))
+    if has_setting(thing, "seed"):
+        return dataclasses.replace(thing, seed=stream(thing.seed, key).initial_seed())
+    return thing
+
+
+@contextlib.contextmanager
+def collecting_warnings(*records: Record) -> Iterator[None]:
+    """Keep warnings in the first record, except those that a result stores as its flags."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", MechattrWarning)
+        yield
+    stored = {flag for record in records for flag in _flags(record)} if caught else set()
+    for warning in caught:
+        message = str(warning.message)
+        if warning.category is not MechattrWarning or not any(flag in message for flag in stored):
+            records[0].warnings.append((warning.category, message))
+
+
+def _flags(record: Record) -> Iterator[str]:
+    for explanation in record.methods.values():
+        yield from cast(list[str], (explanation.attribution or {}).get("flags", []))
+        for result in explanation.results:
+            yield from result.flags
+            if result.value is None:
+                yield UNDEFINED
+
+
+@contextlib.contextmanager
+def recording(entry: Record | MethodRecord | Result) -> Iterator[None]:
+    """A failure becomes the entry's reason."""
+    try:
+        yield
+    except Exception as error:
+        entry.error = reason_for(error)
+
+
+def reason_for(error: Exception) -> str:
+    is_ours = isinstance(error, MechattrError)
+    return printable(str(error) if is_ours else f"{type(error).__name__}: {error}")

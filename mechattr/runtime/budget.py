@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from mechattr.core.edits import Capability, Reach
 from mechattr.core.example import Example
-from mechattr.core.intervention import Capability, Reach
-from mechattr.runtime.view import View
+from mechattr.runtime.state import ModelState
 from mechattr.support.batches import Attempt, attempts
 
 Work = Literal["forward", "decoding", "kept", "backward", "targets"]
@@ -23,7 +23,7 @@ _CPU_PASS, _GPU_PASS = 48, 2048
 _USUAL_LENGTH = 32
 
 
-class Row(NamedTuple):
+class RowShape(NamedTuple):
     """What the size and the time of a batch depend on. Rows are batched in this order."""
 
     depth: float
@@ -35,11 +35,11 @@ class Row(NamedTuple):
     """Without padding, only rows with the same owner share a batch."""
 
 
-def memory(view: View) -> int:
+def memory(model: ModelState) -> int:
     """Bytes of activations that one batch may hold."""
-    if view.memory is None and (gpus := view.adapter.gpus):
+    if model.memory is None and (gpus := model.adapter.gpus):
         return min(map(_free_memory, gpus)) // 2
-    return view.memory or _CPU_MEMORY
+    return model.memory or _CPU_MEMORY
 
 
 @functools.cache
@@ -52,29 +52,29 @@ def _keep_freed_memory() -> None:
     torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
 
-class Sizer:
+class BatchSizer:
     """How many rows of some shape go in a batch. It asks the model and the device only once."""
 
-    def __init__(self, view: View, work: Work = "forward", caches: int = 0) -> None:
+    def __init__(self, model: ModelState, work: Work = "forward", caches: int = 0) -> None:
         """Each row also holds the keys and values of `caches` more."""
         _keep_freed_memory()
-        self.view, self.work, self.memory, self.caches = view, work, memory(view), caches
-        self.on_gpu = view.adapter.embedding.is_cuda
-        self.fixed = 1 if view.reach == Reach.BATCH else view.batch_size
-        self.has_circuits = view.has_circuit or view.sweeps_circuits
-        self.features = max(view.sweeps_features, view.features_in(view.intervention))
-        self.unembeds_all = not view.allows(Capability.UNEMBEDDING)
+        self.model, self.work, self.memory, self.caches = model, work, memory(model), caches
+        self.on_gpu = model.adapter.embedding.is_cuda
+        self.fixed = 1 if model.reach == Reach.BATCH else model.batch_size
+        self.has_circuits = model.has_circuit or model.sweeps_circuits
+        self.features = max(model.sweeps_features, model.features_in(model.intervention))
+        self.unembeds_all = not model.allows(Capability.UNEMBEDDING)
 
     def rows(self, stop: int, reads: int, start: int = 0) -> int:
         if self.fixed is not None:
             return self.fixed
         size = self.memory // (4 * self._floats(stop, reads, start))
         if not self.on_gpu and self.work in ("forward", "targets"):
-            numbers = (stop - start) * self.view.adapter.cfg.d_model
+            numbers = (stop - start) * self.model.adapter.cfg.d_model
             if self.work == "targets":  # Its extra copies pay only on short sequences.
                 numbers *= 8
             if self.has_circuits:  # Each of a layer's heads reads streams of its own.
-                numbers *= max(1, self.view.adapter.cfg.n_heads // 2)
+                numbers *= max(1, self.model.adapter.cfg.n_heads // 2)
             size = min(size, _CPU_STREAM // numbers)
         return max(1, size)
 
@@ -82,12 +82,12 @@ class Sizer:
         """About how many a batch of short texts holds."""
         return self.rows(_USUAL_LENGTH, 1) * _USUAL_LENGTH
 
-    def plan(self, rows: Sequence[Row], copies: int = 1) -> list[list[int]]:
+    def plan(self, rows: Sequence[RowShape], copies: int = 1) -> list[list[int]]:
         """The indices of the rows in each batch. Each row takes the room of `copies`.
 
         A batch is closed when it is full, or when its padding costs more than another pass would.
         """
-        mixes = len(rows) < 2 or self.view.allows(Capability.PADDING)
+        mixes = len(rows) < 2 or self.model.allows(Capability.PADDING)
         order = sorted(
             range(len(rows)), key=lambda i: rows[i] if mixes else (rows[i].owner, rows[i])
         )
@@ -112,7 +112,7 @@ class Sizer:
 
     def _floats(self, stop: int, reads: int, start: int) -> int:
         """An estimate of what one row has alive at the peak."""
-        adapter = self.view.adapter
+        adapter = self.model.adapter
         cfg, fed = adapter.cfg, stop - start
         floats = fed * (8 * cfg.d_model + 4 * (cfg.d_mlp or 0) + 4 * cfg.n_heads * stop)
         if self.has_circuits:
@@ -121,7 +121,7 @@ class Sizer:
             floats *= cfg.n_layers
         floats += 6 * fed * self.features
         caches = self.caches + 1 if start or self.work in ("decoding", "kept") else self.caches
-        floats += caches * cache_floats(self.view, stop)
+        floats += caches * cache_floats(self.model, stop)
         if self.work == "kept":
             floats += cfg.n_layers * stop * (cfg.d_model + max(cfg.d_mlp or 0, cfg.n_heads * stop))
         if not adapter.is_classifier:
@@ -130,20 +130,20 @@ class Sizer:
 
     def _circuit_floats(self, fed: int) -> int:
         """A few copies of one layer's inputs, every source in short, and the mask."""
-        cfg = self.view.adapter.cfg
-        inputs, mask = 3 * cfg.n_heads, self.view.adapter.edge_graph.is_edge.numel()
+        cfg = self.model.adapter.cfg
+        inputs, mask = 3 * cfg.n_heads, self.model.adapter.edge_graph.is_edge.numel()
         if self.work == "backward":  # It is counted for each layer.
             mask //= cfg.n_layers
         return fed * cfg.d_model * (5 * inputs + 2 * cfg.n_layers) + mask
 
 
-def cache_floats(view: View, length: int) -> int:
-    cfg = view.adapter.cfg
-    return 2 * cfg.n_layers * length * view.layout.n_kv_heads * cfg.d_head
+def cache_floats(model: ModelState, length: int) -> int:
+    cfg = model.adapter.cfg
+    return 2 * cfg.n_layers * length * model.layout.n_kv_heads * cfg.d_head
 
 
-def _covering(one: Row, other: Row) -> Row:
-    return Row(
+def _covering(one: RowShape, other: RowShape) -> RowShape:
+    return RowShape(
         max(one.depth, other.depth),
         min(one.start, other.start),
         max(one.stop, other.stop),
@@ -152,7 +152,7 @@ def _covering(one: Row, other: Row) -> Row:
     )
 
 
-def _cost(row: Row) -> float:
+def _cost(row: RowShape) -> float:
     return row.depth * (row.stop - row.start)
 
 
@@ -163,13 +163,17 @@ def _free_memory(gpu: torch.device) -> int:
 
 
 def example_batches(
-    view: View, examples: Sequence[Example], work: Work, copies: int = 1, each_target: bool = False
+    model: ModelState,
+    examples: Sequence[Example],
+    work: Work,
+    copies: int = 1,
+    each_target: bool = False,
 ) -> Iterator[Attempt]:
     """Each example takes the room of `copies`. With `each_target`, every target costs a pass."""
     rows = []
     for index, example in enumerate(examples):
         reads = len(example.targets)
-        rows.append(Row(1 + reads if each_target else 1, 0, len(example.tokens), reads, index))
+        rows.append(RowShape(1 + reads if each_target else 1, 0, len(example.tokens), reads, index))
     if any(example.whole_foil for example in examples):
         copies *= 2
-    return attempts(Sizer(view, work).plan(rows, copies), "examples")
+    return attempts(BatchSizer(model, work).plan(rows, copies), "examples")

@@ -4,29 +4,28 @@ from collections.abc import Sequence
 
 import torch
 
+from mechattr.core.edits import NO_EDITS, Intervention, Reach
 from mechattr.core.example import Example
-from mechattr.core.intervention import NO_EDITS, Intervention, Reach
 from mechattr.core.site import Site
 from mechattr.core.sweeps import Sweep, whole_logits
 from mechattr.runtime import passes
-from mechattr.runtime.batch import Batch, Part
-from mechattr.runtime.groups import run
-from mechattr.runtime.view import View
+from mechattr.runtime.hooks import Batch, Part
+from mechattr.runtime.state import ModelState
+from mechattr.runtime.sweeps import run
 from mechattr.support.errors import MechattrError
-from mechattr.support.limits import MOST_CELLS
-from mechattr.support.numerics import widen
+from mechattr.support.numbers import MOST_CELLS, widen
 from mechattr.text.prompts import is_spelled_alike
 
 
 def require_model(model: object) -> None:
-    if not isinstance(model, View):
+    if not isinstance(model, ModelState):
         raise MechattrError(
             f"Expected an ma.Model first, not a {type(model).__name__}. Wrap a TransformerLens "
             "model with ma.Model(hooked)."
         )
 
 
-def check(model: View, example: Example) -> None:
+def check(model: ModelState, example: Example) -> None:
     """Raise unless the model, with its hooks, can explain `example` by teacher forcing."""
     require_model(model)
     if isinstance(example, Example) and example.owner and not example.targets:
@@ -46,7 +45,7 @@ def check(model: View, example: Example) -> None:
         check_site(model, [example], example.readout_site)
 
 
-def check_site(model: View, examples: Sequence[Example], site: Site) -> None:
+def check_site(model: ModelState, examples: Sequence[Example], site: Site) -> None:
     """Raise unless the model has it. A dictionary is also measured, the first time."""
     model.require_neurons(site)
     site.names(model.layout)
@@ -54,14 +53,14 @@ def check_site(model: View, examples: Sequence[Example], site: Site) -> None:
         site.basis.vet(model, examples)
 
 
-def where_it_fits(model: View, site: Site) -> Site:
+def where_it_fits(model: ModelState, site: Site) -> Site:
     """Without the first position, if the site names none and its dictionary misfires there."""
     if not site.skips_first_position(model):
         return site
     return site.at_positions("after_first" if site.positions is None else "prompt_after_first")
 
 
-def require_own(model: View, example: Example) -> None:
+def require_own(model: ModelState, example: Example) -> None:
     adapter = model.adapter
     outputs = len(adapter.cfg.classes) if adapter.is_classifier else adapter.cfg.d_vocab
     read = example.targets + example.foils + example.target_set + example.foil_set
@@ -76,8 +75,8 @@ def require_own(model: View, example: Example) -> None:
     adapter.processor.check_fits(adapter.processor.input_length(example), "The example")
 
 
-def check_edits(model: View, example: Example, more: Intervention = NO_EDITS) -> None:
-    """The view's own, or with `more` those added to them."""
+def check_edits(model: ModelState, example: Example, more: Intervention = NO_EDITS) -> None:
+    """Raise unless the edits can act on the example: the model's own, or else `more`."""
     for edit in (more if more.edits else model.intervention).edits:
         if isinstance(edit.site, Site):
             edit.site.require_seen(example)
@@ -88,14 +87,14 @@ def check_edits(model: View, example: Example, more: Intervention = NO_EDITS) ->
         _check_causal(model.with_edits(model.intervention + more), example)
 
 
-def _check_causal(view: View, example: Example) -> None:
-    forced = run(view, [Sweep(example, read=whole_logits)])[0][0]
+def _check_causal(model: ModelState, example: Example) -> None:
+    forced = run(model, [Sweep(example, read=whole_logits)])[0][0]
     tolerance = max(2e-3, 8 * torch.finfo(forced.dtype).eps * float(forced.abs().max()))
     for target in {0, len(forced) - 1}:
         read = int(example.predicting_positions[target])
         try:
             with torch.no_grad():
-                step = passes.run(view, Batch([Part(example, read + 1, [read])]))
+                step = passes.run(model, Batch([Part(example, read + 1, [read])]))
         except (IndexError, RuntimeError, MechattrError):
             return  # The hook fits the whole sequence only, so that is its one meaning.
         gap = widen(step[0, 0]).log_softmax(-1) - widen(forced[target]).log_softmax(-1)
@@ -108,12 +107,12 @@ def _check_causal(view: View, example: Example) -> None:
             )
 
 
-def require_room(view: View, examples: Sequence[Example], site: Site, advice: str) -> None:
+def require_room(model: ModelState, examples: Sequence[Example], site: Site, advice: str) -> None:
     """A dictionary's features, held with all their zeros, can be far larger than the model."""
     if not site.is_sparse:
         return
-    most = max(len(view.fed_positions(example, site)) for example in examples)
-    count = len(examples) * most * len(site.feature_indices(view.layout))
+    most = max(len(model.fed_positions(example, site)) for example in examples)
+    count = len(examples) * most * len(site.feature_indices(model.layout))
     if count > MOST_CELLS:
         raise MechattrError(
             f"{site} has {count:,} values in these examples, and the limit is {MOST_CELLS:,}. "
@@ -121,9 +120,9 @@ def require_room(view: View, examples: Sequence[Example], site: Site, advice: st
         )
 
 
-def require_one_shape(view: View, examples: Sequence[Example], site: Site) -> None:
-    counts = {len(view.fed_positions(example, site)) for example in examples}
-    lengths = {view.processor.input_length(example) for example in examples}
+def require_one_shape(model: ModelState, examples: Sequence[Example], site: Site) -> None:
+    counts = {len(model.fed_positions(example, site)) for example in examples}
+    lengths = {model.processor.input_length(example) for example in examples}
     if len(counts) > 1:
         problem = f"{min(counts)} positions in one example and {max(counts)} in another"
     elif site.has_keys and len(lengths) > 1:

@@ -1,6 +1,7 @@
-"""Greedy and seeded decoding, under the model's edits."""
+"""Greedy and seeded decoding under the model's edits, and its own answers as targets."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -9,16 +10,19 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechattr.core.edits import NO_EDITS, Capability, Intervention
 from mechattr.core.example import Example, by_length
-from mechattr.core.intervention import NO_EDITS, Capability, Intervention
+from mechattr.core.readouts import Readout
+from mechattr.core.sweeps import Sweep, whole_logits
 from mechattr.runtime import passes
-from mechattr.runtime.batch import Batch, Part, Sources
-from mechattr.runtime.budget import Sizer
-from mechattr.runtime.view import View
+from mechattr.runtime.budget import BatchSizer
+from mechattr.runtime.hooks import Batch, Part, SourceActivations
+from mechattr.runtime.state import ModelState
+from mechattr.runtime.sweeps import run
 from mechattr.support.batches import in_order, progress, slices
-from mechattr.support.numerics import finite
-from mechattr.support.seeds import sample, stream
-from mechattr.text import prompts
+from mechattr.support.numbers import finite, sample, stream
+from mechattr.text import prompts, targets
+from mechattr.text.targets import Answer
 
 Seed = tuple[int, ...]
 
@@ -32,34 +36,34 @@ class Stream:
 
     def __init__(
         self,
-        view: View,
+        model: ModelState,
         batch: Sequence[Example],
         max_tokens: int,
         edits: Intervention = NO_EDITS,
         shared: int = 0,
     ) -> None:
-        self.view, self.edits = view, edits
+        self.model, self.edits = model, edits
         self.prompts, self.max_tokens = batch, max_tokens
         self.tokens = torch.stack([prompt.tokens for prompt in batch])
         # Sites resolve against the longest that an example can become.
         self.drafts = [
-            (prompts.with_target(view.processor, prompt, [0] * max_tokens), list(rows))
+            (prompts.with_target(model.processor, prompt, [0] * max_tokens), list(rows))
             for prompt, rows in itertools.groupby(range(len(batch)), batch.__getitem__)
         ]
         self.shared = min(shared, batch[0].n_prompt - 1) if len(batch) > 1 else 0
-        self.sources: Sources = {}
+        self.sources: SourceActivations = {}
         self.offset, self.cache = 0, None
 
     def _begin(self) -> None:
-        view, rows = self.view, len(self.tokens)
-        wanted = itertools.product(self._parts(), view.intervention.edits)
-        self.sources = passes.with_sources(view, wanted, {})
-        if not view.allows(Capability.PREFIX):
+        model, rows = self.model, len(self.tokens)
+        wanted = itertools.product(self._parts(), model.intervention.edits)
+        self.sources = passes.with_sources(model, wanted, {})
+        if not model.allows(Capability.PREFIX):
             return
-        self.offset, self.cache = self.shared, view.adapter.new_cache(rows)
+        self.offset, self.cache = self.shared, model.adapter.new_cache(rows)
         if self.offset:
-            prefix = passes.prefix(view, [self.drafts[0][0]], self.offset)
-            self.cache = view.adapter.cache_from(prefix, [0] * rows, self.offset, grows=True)
+            prefix = passes.prefix(model, [self.drafts[0][0]], self.offset)
+            self.cache = model.adapter.cache_from(prefix, [0] * rows, self.offset, grows=True)
 
     @torch.no_grad()
     def logits(self) -> Float[Tensor, "batch vocab"]:
@@ -69,7 +73,7 @@ class Stream:
         batch = Batch(self._parts(), self.offset, self.cache, ids=self.tokens, sources=self.sources)
         if self.cache is not None:
             self.offset = self.tokens.shape[1]
-        return finite(passes.run(self.view, batch)[:, 0]).cpu()
+        return finite(passes.run(self.model, batch)[:, 0]).cpu()
 
     def _parts(self) -> list[Part]:
         length = self.tokens.shape[1]
@@ -77,17 +81,19 @@ class Stream:
 
     def append(self, ids: Int[Tensor, "batch"]) -> None:
         self.tokens = torch.cat([self.tokens, ids[:, None]], dim=1)
-        if self.view.has_circuit:  # The counterfactual is run on the new tokens too.
+        if self.model.has_circuit:  # The counterfactual is run on the new tokens too.
             self.drafts = [(self._draft(row), [row]) for row in range(len(self.tokens))]
 
     def _draft(self, row: int) -> Example:
         prompt = self.prompts[row]
         new = self.tokens[row, prompt.n_prompt :].tolist()
         padded = new + [0] * (self.max_tokens - len(new))
-        return prompts.with_target(self.view.processor, prompt, padded)
+        return prompts.with_target(self.model.processor, prompt, padded)
 
     def is_stop(self, ids: Int[Tensor, "*shape"]) -> Tensor:
-        return torch.isin(ids, torch.tensor(sorted(self.view.processor.stop_ids), dtype=torch.long))
+        return torch.isin(
+            ids, torch.tensor(sorted(self.model.processor.stop_ids), dtype=torch.long)
+        )
 
     def finish(self, max_tokens: int, choose: Callable[[Tensor], Tensor]) -> list[list[int]]:
         """Each row's new ids, up to and including EOS. `choose` takes logits to ids."""
@@ -103,7 +109,7 @@ class Stream:
         ]
 
 
-def streams_per_batch(view: View, example: Example, max_tokens: int, shared: int = 0) -> int:
+def streams_per_batch(model: ModelState, example: Example, max_tokens: int, shared: int = 0) -> int:
     """How many continuations of this prompt fit the budget. Raises if it would get too long.
 
     Their first `shared` positions are run only once.
@@ -111,15 +117,15 @@ def streams_per_batch(view: View, example: Example, max_tokens: int, shared: int
     what = (
         f"The prompt ({example.n_prompt} tokens) with all but the last of {max_tokens} to generate"
     )
-    view.processor.check_fits(example.n_prompt + max_tokens - 1, what)
-    if not view.allows(Capability.PREFIX):
+    model.processor.check_fits(example.n_prompt + max_tokens - 1, what)
+    if not model.allows(Capability.PREFIX):
         return 1
     # Of all its positions, no more than the rest of the prompt is fed at once.
-    return Sizer(view, "decoding").rows(example.n_prompt + max_tokens, 1, shared + max_tokens)
+    return BatchSizer(model, "decoding").rows(example.n_prompt + max_tokens, 1, shared + max_tokens)
 
 
 def generate(
-    view: View,
+    model: ModelState,
     examples: Sequence[Example],
     max_tokens: int,
     temperature: float,
@@ -127,7 +133,7 @@ def generate(
 ) -> list[list[int]]:
     """Each prompt's new ids, up to and including EOS. Prompts of equal length share a batch."""
     groups = list(by_length(dict(enumerate(examples))))
-    sizes = [streams_per_batch(view, examples[group[0]], max_tokens) for group in groups]
+    sizes = [streams_per_batch(model, examples[group[0]], max_tokens) for group in groups]
     outputs: dict[int, list[int]] = {}
     for indices, size in zip(groups, sizes, strict=True):
         for attempt in slices(len(indices), size, "prompts"):
@@ -135,7 +141,7 @@ def generate(
                 batch = [examples[index] for index in indices[rows]]
                 rngs = [stream("sample", *seeds[index]) for index in indices[rows]]
                 choose = functools.partial(sample, temperature=temperature, rngs=rngs)
-                decoded = Stream(view, batch, max_tokens).finish(max_tokens, choose)
+                decoded = Stream(model, batch, max_tokens).finish(max_tokens, choose)
                 outputs.update(zip(indices[rows], decoded, strict=True))
     return in_order(outputs)
 
@@ -149,3 +155,35 @@ def seeds_for(examples: Sequence[Example], seed: int) -> list[Seed]:
         seeds.append((seed, seen[prompt]) if seen[prompt] else (seed,))
         seen[prompt] += 1
     return seeds
+
+
+def predicted_classes(
+    model: ModelState,
+    prompts: Sequence[Example],
+    foils: Sequence[Answer | None],
+    readout: Readout | None,
+) -> list[Example]:
+    sweeps = [Sweep(prompt, read=whole_logits, at=[prompt.read_at]) for prompt in prompts]
+    found = zip(prompts, run(model, sweeps), foils, strict=True)
+    return [
+        targets.with_class(model.processor, prompt, int(logits.argmax()), foil, readout)
+        for prompt, logits, foil in found
+    ]
+
+
+def continuations(
+    model: ModelState,
+    prompts: Sequence[Example],
+    foils: Sequence[Answer | None],
+    max_tokens: int,
+    temperature: float,
+    seeds: Sequence[Seed],
+    readout: Readout | None,
+) -> list[Example]:
+    outputs = generate(model, prompts, max_tokens, temperature, seeds)
+    adapter, done = model.adapter, []
+    for prompt, ids, foil in zip(prompts, outputs, foils, strict=True):
+        example = targets.with_answer(adapter.processor, prompt, ids, foil, readout)
+        targets.warn_of_split_space(adapter.processor, example, generated=True)
+        done.append(dataclasses.replace(example, cut_off=ids[-1] not in adapter.processor.stop_ids))
+    return done

@@ -10,16 +10,15 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechattr.adapters.hooks import Hook
-from mechattr.adapters.undo import Undo
+from mechattr.adapters.adapter import Hook, Undo
+from mechattr.core.edits import NO_EDITS, Capability, Intervention
 from mechattr.core.example import Example, less_foils, sequences_of
-from mechattr.core.intervention import NO_EDITS, Capability, Intervention
 from mechattr.core.site import UNEMBED_INPUT, Site
-from mechattr.runtime import budget, passes, reading
-from mechattr.runtime.batch import Batch, Part
-from mechattr.runtime.view import View
+from mechattr.runtime import activations, budget, passes
+from mechattr.runtime.hooks import Batch, Part
+from mechattr.runtime.state import ModelState
 from mechattr.support.batches import slices
-from mechattr.support.numerics import differentiable, finite, pull_back
+from mechattr.support.numbers import differentiable, finite, pull_back
 
 
 class Rules(NamedTuple):
@@ -59,7 +58,7 @@ class Trace:
     Whole foils run in further rows of `batch`, whose gradients are added to their examples'.
     """
 
-    view: View
+    model: ModelState
     examples: Sequence[Example]
     batch: Batch
     owners: Int[Tensor, "batch_row"]
@@ -91,7 +90,7 @@ class Trace:
         """As `of_total`, for each row of the batch, so with a whole foil's apart."""
         found = pull_back(self.values, list(self.taps.values()), self.totals.to(self.values))
         for part in self.batch.parts:
-            self.view.usage.add("backward", part.example, 1, part.stop)
+            self.model.usage.add("backward", part.example, 1, part.stop)
         return found
 
     def of_each(
@@ -135,14 +134,14 @@ class Trace:
             pairs = zip(self.taps, found, strict=True)
             return {name: self._folded(name, gradient) for name, gradient in pairs}
 
-        size = budget.Sizer(self.view, "targets").rows(self.batch.stop, self.values.shape[1])
+        size = budget.BatchSizer(self.model, "targets").rows(self.batch.stop, self.values.shape[1])
         results = []
         for attempt in slices(len(sums), max(1, size // len(self.owners)), "targets"):
             with attempt as some:
                 results.append(reduce(gradients(some), some))
         used = by_row.any(dim=2).sum(dim=0)[self.owners]
         for part, rows in zip(self.batch.parts, self.batch.rows, strict=True):
-            self.view.usage.add("backward", part.example, int(used[rows].sum()), part.stop)
+            self.model.usage.add("backward", part.example, int(used[rows].sum()), part.stop)
         return results
 
     def _folded(self, name: str, gradient: Tensor) -> Tensor:
@@ -159,7 +158,7 @@ class Trace:
 
 
 def trace(
-    view: View,
+    model: ModelState,
     examples: Sequence[Example],
     names: Sequence[str],
     *,
@@ -181,7 +180,7 @@ def trace(
     parts = []
     for sequence, owner in zip(sequences, owners, strict=True):
         reads, site = sequence.read_positions.tolist(), sequence.readout_site
-        parts.append(Part(sequence, view.stop(sequence), reads, edits[owner], variants, site))
+        parts.append(Part(sequence, model.stop(sequence), reads, edits[owner], variants, site))
     batch, taps, final = Batch(parts), Taps(are_live=goes_back), list[Tensor]()
     watched: dict[str, Tensor] = {}
 
@@ -189,11 +188,11 @@ def trace(
         return Hook(name, lambda x: watched.update({name: x.detach()}), last=True, watches=True)
 
     hooks = [*rules.hooks, *map(watcher, watch), *map(taps.hook, names)]
-    if view.allows(Capability.UNEMBEDDING) and not any(part.site for part in parts):
+    if model.allows(Capability.UNEMBEDDING) and not any(part.site for part in parts):
         hooks.append(Hook(UNEMBED_INPUT, final.append, watches=True))
-    with differentiable(), view.adapter.lock, Undo() as undo, undo:
-        view.adapter.freeze(undo)
-        outputs = passes.outputs(view, batch, hooks, rules=rules.context, keep_graph=keep_graph)
+    with differentiable(), model.adapter.lock, Undo() as undo, undo:
+        model.adapter.freeze(undo)
+        outputs = passes.outputs(model, batch, hooks, rules=rules.context, keep_graph=keep_graph)
         with rules.context if rules.covers_readout and rules.context else contextlib.nullcontext():
             read = [
                 own if sequence.readout_site else sequence.read(own, clean=clean[owner])
@@ -207,11 +206,11 @@ def trace(
     rows = torch.tensor(owners)[:, None] * len(variants) + torch.arange(len(variants))
     last = final[0] if final and final[0].requires_grad else None
     found = {name: taps.found[name] for name in names}
-    return Trace(view, examples, batch, rows.flatten(), values, found, watched, last)
+    return Trace(model, examples, batch, rows.flatten(), values, found, watched, last)
 
 
-def gradients_at(view: View, batch: Sequence[Example], site: Site) -> list[Tensor]:
+def gradients_at(model: ModelState, batch: Sequence[Example], site: Site) -> list[Tensor]:
     """The gradient of each example's score, as [layer, pos, (head,) width]."""
-    run = trace(view, batch, list(site.names(view.layout).values()))
+    run = trace(model, batch, list(site.names(model.layout).values()))
     layers = zip(run.activations.values(), run.of_total().values(), strict=True)
-    return reading.addressed(view, batch, site, list(layers), site.slopes)
+    return activations.addressed(model, batch, site, list(layers), site.slopes)

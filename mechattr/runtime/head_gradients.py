@@ -14,17 +14,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.adapters.hooks import Hook
-from mechattr.adapters.undo import Undo
+from mechattr.adapters.adapter import Hook, Undo
+from mechattr.core.edits import Capability
 from mechattr.core.example import Example
-from mechattr.core.intervention import Capability
 from mechattr.core.site import hook_name
 from mechattr.runtime import passes
-from mechattr.runtime.batch import Batch, Part
 from mechattr.runtime.gradients import NO_RULES, Rules, Taps, trace
-from mechattr.runtime.shortcuts import at_reads
-from mechattr.runtime.view import View
-from mechattr.support.numerics import differentiable, finite, pull_back, widen
+from mechattr.runtime.hooks import Batch, Part
+from mechattr.runtime.passes import at_reads
+from mechattr.runtime.state import ModelState
+from mechattr.support.numbers import differentiable, finite, pull_back, widen
 
 
 class Heads(NamedTuple):
@@ -38,7 +37,7 @@ class Heads(NamedTuple):
 
 
 def head_gradients(
-    view: View,
+    model: ModelState,
     examples: Sequence[Example],
     points: Mapping[int, str],
     patterns: bool,
@@ -50,9 +49,9 @@ def head_gradients(
     """
     rules = rules or NO_RULES
     reads_sites = any(example.readout_site for example in examples)
-    in_one_pass = view.allows(Capability.ONE_BACKWARD) and not reads_sites
-    parts = [Part(e, view.stop(e), e.read_positions.tolist()) for e in examples]
-    has_prefix = in_one_pass and view.allows(Capability.PREFIX)
+    in_one_pass = model.allows(Capability.ONE_BACKWARD) and not reads_sites
+    parts = [Part(e, model.stop(e), e.read_positions.tolist()) for e in examples]
+    has_prefix = in_one_pass and model.allows(Capability.PREFIX)
     offset = min(example.n_prompt for example in examples) - 1 if has_prefix else 0
     reads = Batch(parts, offset).reads()
     assert reads is not None
@@ -70,11 +69,11 @@ def head_gradients(
     watchers = [*keys_and_values, *(watch(kind, layer) for kind in kinds for layer in points)]
     watched = rules._replace(hooks=[*rules.hooks, *watchers])
     if in_one_pass:
-        prefix = passes.prefix(view, examples, offset, keys_and_values)
-        found = _one_pass(view, Batch(parts, offset, prefix), points, watched)
+        prefix = passes.prefix(model, examples, offset, keys_and_values)
+        found = _one_pass(model, Batch(parts, offset, prefix), points, watched)
         gradients = [at_reads(gradient, reads) for gradient in found]
     else:
-        gradients = _pass_per_target(view, examples, reads, points, watched)
+        gradients = _pass_per_target(model, examples, reads, points, watched)
     for layer, w in zip(points, gradients, strict=True):
         q, k, v = (widen(torch.cat(seen.pop((kind, layer)), dim=1)) for kind in ("q", "k", "v"))
         pattern = widen(seen.pop(("pattern", layer))[0]) if patterns else None
@@ -87,7 +86,11 @@ def head_gradients(
 
 
 def _pass_per_target(
-    view: View, examples: Sequence[Example], reads: Tensor, points: Mapping[int, str], rules: Rules
+    model: ModelState,
+    examples: Sequence[Example],
+    reads: Tensor,
+    points: Mapping[int, str],
+    rules: Rules,
 ) -> list[Tensor]:
     """Each layer's [example, target, ...]."""
 
@@ -96,24 +99,26 @@ def _pass_per_target(
         index = torch.arange(len(read))[:, None], torch.arange(len(examples)), read
         return torch.stack([gradient[index].cpu() for gradient in gradients.values()], dim=1)
 
-    run = trace(view, examples, list(points.values()), rules=rules)
+    run = trace(model, examples, list(points.values()), rules=rules)
     return list(run.of_each(at_own_position).movedim(0, 2))
 
 
-def _one_pass(view: View, batch: Batch, points: Mapping[int, str], rules: Rules) -> list[Tensor]:
+def _one_pass(
+    model: ModelState, batch: Batch, points: Mapping[int, str], rules: Rules
+) -> list[Tensor]:
     """Each layer's [example, pos, ...]."""
     taps = Taps()
     cuts = [hook for layer in points for hook in _stay_in_position(layer, batch.offset)]
     hooks = [*rules.hooks, *cuts, *map(taps.hook, points.values())]
-    with differentiable(), view.adapter.lock, Undo() as undo, undo:
-        view.adapter.freeze(undo)
-        logits = batch.split(passes.run(view, batch, hooks, rules=rules.context))
+    with differentiable(), model.adapter.lock, Undo() as undo, undo:
+        model.adapter.freeze(undo)
+        logits = batch.split(passes.run(model, batch, hooks, rules=rules.context))
         pairs = zip(batch.parts, logits, strict=True)
         values = finite(torch.cat([part.example.read(own)[0] for part, own in pairs]))
         tapped = [taps.found[name] for name in points.values()]
         gradients = pull_back(values, tapped, torch.ones_like(values))
     for part in batch.parts:
-        view.usage.add("backward", part.example, 1, part.stop - batch.offset)
+        model.usage.add("backward", part.example, 1, part.stop - batch.offset)
     return gradients
 
 

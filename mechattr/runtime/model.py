@@ -1,5 +1,6 @@
 """`ma.load`, and the `Model` with its verbs. All other code runs a model through them."""
 
+import contextlib
 import dataclasses
 import inspect
 import os
@@ -10,48 +11,38 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from mechattr.adapters.adapter import Hooked
+from mechattr.adapters.adapter import Hooked, Undo
 from mechattr.adapters.converting import adapt
 from mechattr.adapters.loading import load_hooked
+from mechattr.core.edits import NO_EDITS, Edits, Intervention, as_intervention
 from mechattr.core.example import Example, Piece, is_chat
-from mechattr.core.intervention import NO_EDITS, Edits, Intervention, as_intervention
 from mechattr.core.readouts import Readout
 from mechattr.core.site import Site, Sites, as_sites
-from mechattr.core.sweeps import Pending, T, target_logits
-from mechattr.rows.task import arguments_of, each_row
-from mechattr.runtime import (
-    answers,
-    budget,
-    checks,
-    generation,
-    groups,
-    reading,
-    scoring,
-    sweeps,
-)
+from mechattr.core.sweeps import Pending, T, target_logits, together, totals
+from mechattr.data.task import arguments_of, each_row
+from mechattr.runtime import activations, budget, checks, generation, sweeps
 from mechattr.runtime.budget import Work
-from mechattr.runtime.checks import require_one_shape, require_room
+from mechattr.runtime.checks import check_edits, require_one_shape, require_room
 from mechattr.runtime.generation import Stream
 from mechattr.runtime.gradients import Trace as Trace
 from mechattr.runtime.gradients import gradients_at, trace
 from mechattr.runtime.head_gradients import Heads as Heads
 from mechattr.runtime.head_gradients import head_gradients
-from mechattr.runtime.probes import PROBES
-from mechattr.runtime.shortcuts import Shortcuts, report
-from mechattr.runtime.view import View
+from mechattr.runtime.state import ModelState
+from mechattr.runtime.sweeps import results
+from mechattr.runtime.trials import TRIALS, Shortcuts, shortcuts_of
 from mechattr.support import defaults
 from mechattr.support.batches import Attempt, in_order
 from mechattr.support.errors import MechattrError
-from mechattr.support.numerics import finite
-from mechattr.text import annotations, prompts, targets
-from mechattr.text.chats import template_options
-from mechattr.text.prompts import Prompt
+from mechattr.support.numbers import differentiable, finite
+from mechattr.text import prompts, targets
+from mechattr.text.prompts import Prompt, template_options
 from mechattr.text.targets import Answer
 
 Examples = Example | Iterable[Example]
 
 
-class Model(View):
+class Model(ModelState):
     """A thin view of a `HookedTransformer` or a `TransformerBridge`, which it never alters.
 
     Batches are sized to `memory` bytes of activations (default: 512 MiB on a CPU, half of what is
@@ -72,7 +63,7 @@ class Model(View):
         for name, value in {"batch_size": batch_size, "memory": memory}.items():
             if value is not None and value < 1:
                 raise MechattrError(f"{name} must be at least 1, not {value}.")
-        super().__init__(adapt(hooked), PROBES, batch_size, memory)
+        super().__init__(adapt(hooked), TRIALS, batch_size, memory)
         self.processor.chat_options = template_options(self.processor.tokenizer, chat_options)
 
     def __repr__(self) -> str:
@@ -90,7 +81,7 @@ class Model(View):
 
         Each is tried against the plain pass once for each model, when it is first needed.
         """
-        return report(self)
+        return shortcuts_of(self)
 
     def under(self, *interventions: Edits) -> Self:
         """Another view, sharing the weights, in which these edits follow this view's own."""
@@ -128,12 +119,12 @@ class Model(View):
             prompt = prompts.Pair(cast(str, prompt), pair)
             if isinstance(counterfactual, str):
                 counterfactual = prompts.Pair(counterfactual, pair)
-        example = annotations.with_gold(self._encode(prompt, spans, readout), gold)
-        annotations.require_no_characters(prompt, [gold] if isinstance(gold, str | range) else gold)
+        example = targets.with_gold(self._encode(prompt, spans, readout), gold)
+        targets.require_no_characters(prompt, [gold] if isinstance(gold, str | range) else gold)
         if id is not None:
             example = dataclasses.replace(example, id=str(id))
         if counterfactual is not None:
-            example = annotations.with_counterfactual(adapter.processor, example, counterfactual)
+            example = targets.with_counterfactual(adapter.processor, example, counterfactual)
         if adapter.is_classifier:
             if target is None:
                 return self.answer([example], [foil], readout)[0]
@@ -228,7 +219,7 @@ class Model(View):
         "kl" is measured from the model without this view's edits, and is 0 or less. With `grad`
         the scores keep their graph, so a tensor in an edit can be trained. The weights get none.
         """
-        scores = scoring.scores(self, self._checked(examples), grad)
+        scores = _scores(self, self._checked(examples), grad)
         return scores[0] if isinstance(examples, Example) else scores
 
     def sweep(self, examples: Examples, edits: Iterable[Edits]) -> Float[Tensor, "..."]:
@@ -240,7 +231,7 @@ class Model(View):
         if isinstance(edits, Intervention) or not isinstance(edits, Iterable):
             raise MechattrError("Give a list of edits, as in [ma.ablate(site) for site in sites].")
         listed, each = self._checked(examples), [as_intervention(edit) for edit in edits]
-        scores = scoring.scores_under_each(self, listed, each)
+        scores = _scores_under_each(self, listed, each)
         return scores[0] if isinstance(examples, Example) else scores
 
     def read(
@@ -267,7 +258,9 @@ class Model(View):
             raise MechattrError(f"{site.kind!r} has no axis of features. Leave out `sparse`.")
         if not sparse:
             require_room(self, listed, site, "Give sparse=True, or name features.")
-        found = reading.stacked(in_order(dict(reading.read_each(self, listed, site, sparse))))
+        found = activations.stacked(
+            in_order(dict(activations.read_each(self, listed, site, sparse)))
+        )
         if site.kind != "attn_scores":  # Those of the keys that a query cannot see are -inf.
             finite(found.values() if sparse else found)
         if not is_one:
@@ -291,7 +284,7 @@ class Model(View):
             with attempt as rows:
                 batch = [listed[row] for row in rows]
                 each.update(zip(rows, gradients_at(view, batch, site), strict=True))
-        found = reading.stacked(in_order(each))
+        found = activations.stacked(in_order(each))
         return finite(found[0] if isinstance(examples, Example) else found)
 
     def log_probs(self, example: Example) -> Float[Tensor, "target"]:
@@ -305,7 +298,7 @@ class Model(View):
         A classifier has one position, and its vocabulary is the classes.
         """
         example, rows = self._rows(tokens)
-        logits = reading.logits(self, example, rows)
+        logits = activations.logits(self, example, rows)
         return logits if getattr(tokens, "ndim", 1) == 2 else logits[0]
 
     def record(self, tokens: Prompt | Sequence[Example], *sites: Sites) -> Any:
@@ -319,11 +312,11 @@ class Model(View):
             raise MechattrError("Say what to record, as in model.record(tokens, ma.Site('z')).")
         listed: list[Site] = [site for group in sites for site in as_sites(group)]
         if isinstance(tokens, list) and tokens and isinstance(tokens[0], Example):
-            return self.adapter.activation_cache(reading.record(self, tokens, listed))
+            return self.adapter.activation_cache(activations.record(self, tokens, listed))
         example, rows = self._rows(tokens)
         for site in listed:
             site.position_indices(example)
-        recorded = reading.record(self, [example], listed, rows)
+        recorded = activations.record(self, [example], listed, rows)
         cache = self.adapter.activation_cache(recorded)
         cache.n_prompt = example.n_prompt  # So that ma.patch can tell whether -1 means the same.
         return cache
@@ -355,7 +348,7 @@ class Model(View):
 
     def rows_at_once(self, length: int, reads: int, work: Work = "forward") -> int:
         """How many sequences of this length fit the budget, if so many positions are read."""
-        return budget.Sizer(self, work).rows(length, reads)
+        return budget.BatchSizer(self, work).rows(length, reads)
 
     def memory_budget(self) -> int:
         """Bytes of activations that one batch may hold."""
@@ -367,7 +360,7 @@ class Model(View):
 
     def run(self, waiting: Pending[T], grad: bool = False) -> T:
         """Run the sweeps that a result waits for. With `grad`, it keeps its graph."""
-        return waiting.finish(groups.run(self, waiting.sweeps, grad))
+        return waiting.finish(sweeps.run(self, waiting.sweeps, grad))
 
     def run_each(self, waiting: Iterable[Pending[T]]) -> Iterator[T]:
         """Each result in turn, on the CPU. They share batches, and only a few wait at a time."""
@@ -377,17 +370,17 @@ class Model(View):
         self, examples: Sequence[Example], site: Site, sparse: bool = False
     ) -> Iterator[tuple[int, Tensor]]:
         """Each example's index and what `read` gives for it, holding only a batch at a time."""
-        return reading.read_each(self, examples, site, sparse)
+        return activations.read_each(self, examples, site, sparse)
 
     def active_features(self, examples: Sequence[Example], site: Site) -> list[set[int]]:
         """For each example, those of a dictionary that are not 0, before or after their edits."""
-        return reading.active_features(self, examples, site)
+        return activations.active_features(self, examples, site)
 
     def watch(
         self, batch: Sequence[Example], site: Site, see: Callable[[int, Tensor], object]
     ) -> None:
         """Show `see` each layer and its activation, where all of them would be too much to hold."""
-        reading.watch(self, batch, site, see)
+        activations.watch(self, batch, site, see)
 
     # These take the model first, and are told in full in their own files.
     trace = trace
@@ -401,7 +394,7 @@ class Model(View):
         self, example: Example, states: Float[Tensor, "batch pos d_model"], at: Int[Tensor, "pos"]
     ) -> Float[Tensor, "batch pos vocab"]:
         """The logits with each row of `states` in the place of the last block's output."""
-        return reading.unembed(self, example, states, at)
+        return activations.unembed(self, example, states, at)
 
     def answer(
         self,
@@ -414,8 +407,10 @@ class Model(View):
     ) -> list[Example]:
         """Each prompt with the model's own class or continuation as its target."""
         if self.is_classifier:
-            return answers.predicted_classes(self, prompts, foils, readout)
-        return answers.continuations(self, prompts, foils, max_tokens, temperature, seeds, readout)
+            return generation.predicted_classes(self, prompts, foils, readout)
+        return generation.continuations(
+            self, prompts, foils, max_tokens, temperature, seeds, readout
+        )
 
     def stream(
         self,
@@ -450,8 +445,8 @@ class Model(View):
         self, prompt: Prompt, spans: Mapping[str, Piece] | None, readout: Readout | None
     ) -> Example:
         example = prompts.encode(self.processor, prompt)
-        annotations.require_no_characters(prompt, (spans or {}).values())
-        return annotations.with_spans(example.reading(readout), spans)
+        targets.require_no_characters(prompt, (spans or {}).values())
+        return targets.with_spans(example.reading(readout), spans)
 
     def _rows(self, tokens: Any) -> tuple[Example, Tensor]:
         """Any input as the example that sites resolve against, and a matrix of ids."""
@@ -495,7 +490,7 @@ def load(
 
 
 def as_examples(examples: Examples) -> list[Example]:
-    """Whatever is no example is left for the checks to name."""
+    """As a list. Anything that is not an example stays in it, for `check` to refuse."""
     is_several = isinstance(examples, Iterable) and not isinstance(examples, str)
     listed: list[Any] = list(examples) if is_several else [examples]  # type: ignore[arg-type]
     return [_with_question(example) for example in listed]
@@ -505,3 +500,40 @@ def _with_question(example: Example) -> Example:
     if isinstance(example, Example) and example.owner and not example.targets:
         return example.owner.swapped()
     return example
+
+
+def _scores(view: ModelState, examples: Sequence[Example], grad: bool) -> Float[Tensor, "example"]:
+    if not examples:
+        return torch.zeros(0)
+    order = _shortest_first(examples)
+    recording = differentiable() if grad else contextlib.nullcontext()
+    with recording, view.adapter.lock if grad else contextlib.nullcontext(), Undo() as undo, undo:
+        if grad:
+            view.adapter.freeze(undo)
+        waiting = (totals(examples[index]) for index in order)
+        found = torch.cat(list(results(view, waiting, grad, clean_from=view.with_edits(NO_EDITS))))
+        if grad and not found.requires_grad:
+            raise MechattrError(
+                "No tensor in this view's edits requires a gradient, so the scores have no graph. "
+                "Make one with requires_grad=True, or use model.gradients for a site's gradient."
+            )
+        return found.cpu()[torch.tensor(order).argsort()]
+
+
+def _scores_under_each(
+    view: ModelState, examples: Sequence[Example], edits: Sequence[Intervention]
+) -> Float[Tensor, "example edit"]:
+    for one in edits:
+        view.require_fit(one)
+        for example in examples if one.edits else ():
+            check_edits(view, example, one)
+    if not examples or not edits:
+        return torch.zeros(len(examples), len(edits))
+    order = _shortest_first(examples)
+    waiting = (together(totals(examples[index], one) for one in edits) for index in order)
+    found = torch.stack([torch.cat(row) for row in results(view, waiting)])
+    return found.cpu()[torch.tensor(order).argsort()]
+
+
+def _shortest_first(examples: Sequence[Example]) -> list[int]:
+    return sorted(range(len(examples)), key=lambda index: len(examples[index].tokens))

@@ -11,41 +11,47 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.adapters.hooks import Hook
-from mechattr.core.alignment import aligned
-from mechattr.core.edges import Edges, Rerouting, Stage
+from mechattr.adapters.adapter import Hook
+from mechattr.core.edges import (
+    BETWEEN_ENDS,
+    Edges,
+    Output,
+    Rerouting,
+    Stage,
+    Wiring,
+    in_pieces,
+    require_additive,
+)
 from mechattr.core.site import Site
-from mechattr.core.wiring import BETWEEN_ENDS, Output, Wiring, in_pieces, require_additive
-from mechattr.runtime.batch import Batch, Sources
-from mechattr.runtime.cells import Cells
-from mechattr.runtime.sources import source_run
-from mechattr.runtime.view import View
+from mechattr.core.units import aligned
+from mechattr.runtime.hooks import Batch, Placement, SourceActivations, source_run
+from mechattr.runtime.state import ModelState
 from mechattr.support.errors import MechattrError
-from mechattr.support.numerics import widen
+from mechattr.support.numbers import widen
 
 
-def hooks(
-    view: View,
+def rerouting_hooks(
+    model: ModelState,
     batch: Batch,
-    groups: Sequence[list[Cells]],
-    group: list[Cells],
-    sources: Sources,
+    groups: Sequence[list[Placement]],
+    group: list[Placement],
+    sources: SourceActivations,
     keep_graph: bool,
 ) -> list[Hook]:
     """Those of `group`, which is one of the batch's `groups`."""
-    wiring = view.wiring()
+    wiring = model.wiring()
     if not isinstance(group[0].edit.site, Edges):
-        return _shifts(view, batch, wiring, group)
-    others = [cells for other in groups if other is not group for cells in other]
-    own_parts = {cells.part for cells in group}
+        return _shifts(model, batch, wiring, group)
+    others = [placement for other in groups if other is not group for placement in other]
+    own_parts = {placement.part for placement in group}
     if any(isinstance(c.edit.site, Rerouting) and c.part in own_parts for c in others):
         raise MechattrError("A model runs one circuit at a time. Keep the edges of both in one.")
-    is_in_doubt = view.has_user_hooks() or any(map(_may_cut_edges, others))
-    return _Circuit(view, batch, wiring, group, sources, keep_graph).hooks(is_in_doubt)
+    is_in_doubt = model.has_user_hooks() or any(map(_may_cut_edges, others))
+    return _Circuit(model, batch, wiring, group, sources, keep_graph).hooks(is_in_doubt)
 
 
-def _may_cut_edges(cells: Cells) -> bool:
-    site = cells.edit.site
+def _may_cut_edges(placement: Placement) -> bool:
+    site = placement.edit.site
     return not isinstance(site, Site) or site.is_raw or site.kind in BETWEEN_ENDS
 
 
@@ -83,17 +89,20 @@ def _reading(
     return [Hook(stage.stream, prepare, last=True, watches=True), *adding]
 
 
-def _shifts(view: View, batch: Batch, wiring: Wiring, group: list[Cells]) -> list[Hook]:
-    like, found = widen(view.adapter.embedding[:0]), []
+def _shifts(model: ModelState, batch: Batch, wiring: Wiring, group: list[Placement]) -> list[Hook]:
+    like, found = widen(model.adapter.embedding[:0]), []
     shape = (sum(batch.sizes), batch.stop - batch.offset)
-    for number, name in group[0].edit.site.names(view.layout).items():
+    for number, name in group[0].edit.site.names(model.layout).items():
         stage = wiring.graph.stages[number]
         shift = like.new_zeros(*shape, wiring.graph.d_model)
         who = torch.zeros(*shape, len(stage.destinations), dtype=torch.bool)
-        for cells in group:
-            assert cells.edit.values is not None
-            own, readers = cells.edit.values(cells.place(view, batch, name, number))
-            shift[cells.rows, cells.columns], who[cells.rows, cells.columns] = own.to(like), readers
+        for placement in group:
+            assert placement.edit.values is not None
+            own, readers = placement.edit.values(placement.place(model, batch, name, number))
+            shift[placement.rows, placement.columns], who[placement.rows, placement.columns] = (
+                own.to(like),
+                readers,
+            )
         found += _reading(wiring, stage, functools.partial(_for_all, shift), who)
     return found
 
@@ -111,30 +120,30 @@ class _Circuit:
 
     def __init__(
         self,
-        view: View,
+        model: ModelState,
         batch: Batch,
         wiring: Wiring,
-        group: list[Cells],
-        sources: Sources,
+        group: list[Placement],
+        sources: SourceActivations,
         keep_graph: bool,
     ) -> None:
-        self.wiring, like = wiring, widen(view.adapter.embedding[:0])
-        n_rows, names = sum(batch.sizes), group[0].edit.site.names(view.layout).values()
+        self.wiring, like = wiring, widen(model.adapter.embedding[:0])
+        n_rows, names = sum(batch.sizes), group[0].edit.site.names(model.layout).values()
         kept = like.new_zeros(n_rows, *wiring.graph.is_edge.shape)
         self.is_used = torch.zeros_like(wiring.graph.is_edge)
         picks, stored = torch.full((n_rows, batch.stop - batch.offset), -1), 0
         self.tables: dict[str, list[Tensor]] = {name: [] for name in names}
-        for cells in group:
-            positions = aligned(cells.part.example.whole)[cells.positions]
-            run = source_run(view, cells.part, cells.edit)
+        for placement in group:
+            positions = aligned(placement.part.example.whole)[placement.positions]
+            run = source_run(model, placement.part, placement.edit)
             for name, table in self.tables.items():
                 table.append(sources[run, name][0, positions])
-            picks[cells.rows, cells.columns] = stored + torch.arange(len(positions))
+            picks[placement.rows, placement.columns] = stored + torch.arange(len(positions))
             stored += len(positions)
-            assert cells.edit.values is not None
-            (mask,) = cells.edit.values(cells.place(view, batch, "", 0))
+            assert placement.edit.values is not None
+            (mask,) = placement.edit.values(placement.place(model, batch, "", 0))
             mask = mask if keep_graph else mask.detach()
-            kept[cells.rows] = mask.to(like)
+            kept[placement.rows] = mask.to(like)
             # An edge at 0 still has a gradient.
             self.is_used |= True if mask.requires_grad else (mask != 0).any(dim=0).cpu()
         self.kept, self.picks = kept, picks.to(like.device)

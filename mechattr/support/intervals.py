@@ -74,7 +74,7 @@ def ratio_interval(
 
 
 def numbered(keys: Iterable[Hashable]) -> np.ndarray:
-    """From 0, with equal keys alike."""
+    """A number from 0 for each key. Equal keys get the same."""
     seen: dict[Hashable, int] = {}
     return np.array([seen.setdefault(key, len(seen)) for key in keys])
 

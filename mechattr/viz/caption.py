@@ -1,18 +1,20 @@
-"""What a view says about itself, for a reader who was sent nothing else."""
+"""What a view says about itself in plain words, for a reader who was sent nothing else."""
 
 import collections
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from mechattr.core import earlier_defaults
 from mechattr.core.example import Example
 from mechattr.core.readouts import readout_name
-from mechattr.core.subject import Subject
-from mechattr.core.units import text_of
+from mechattr.core.results import Attribution, Score, Subject
+from mechattr.core.units import characters, text_of
+from mechattr.interactions.spectrum import Spectrum
+from mechattr.support.errors import MechattrError
 from mechattr.support.files import public_name
-from mechattr.viz.readable import listed, quoted
 
 NOT_RECORDED = "not recorded"
 _MOST_EDITS = 4
@@ -27,6 +29,71 @@ _READOUTS = {
 }
 
 
+_PLAIN_NAMES = {
+    "Necessity": "the top words' effect, beside the largest",
+    "SoftNC": "change when high scores fade",
+    "SoftNS": "what survives when low scores fade",
+    "PiSoftNC": "change when the top share π fades",
+    "PiSoftNS": "what survives with only the top share π",
+    "Deletion": "answer left as top words are removed",
+    "Insertion": "answer regained as top words return",
+    "Comprehensiveness": "drop without the top words",
+    "Sufficiency": "drop with only the top words",
+    "RISE": "answer left as top sentences are removed",
+    "MAS": "mismatch of scores and real drops",
+    "TopKDrop": "drop without the top sentences",
+    "LDS": "how well scores predict removals",
+    "Coverage": "known sources that get a fair share",
+    "AUPRC": "ranking of the human rationale",
+    "TokenF1": "overlap with the human rationale",
+    "TokenClassMass": "share of the score on content words",
+    "Specificity": "likeness to unrelated answers' scores",
+    "SeedStability": "agreement between seeds",
+    "BaselineStability": "agreement between baselines",
+    "InputStability": "agreement after small rewordings",
+    "Cost": "seconds for an explanation",
+}
+_PI = (
+    "π is the share of the text that is removed (NC) or kept (NS), favouring the highest scores. "
+    "It is the same for every method, so that sparse and dense ones compare fairly."
+)
+_REMEDIES = {
+    "completeness gap": "Leave IG's `steps` to it, or try another baseline or method.",
+    "all scores (on the text )?are zero|constant scores|no score is positive": (
+        "Try another method, and check that no edit cuts the text off from the answer."
+    ),
+    "after their target": "Have the method score only the tokens that a target can see.",
+    "equally similar": "Use a longer prompt, or similarity='attention'.",
+    "LRP's rule": "Compare with GIM, which does not need it.",
+    "no probe stopped": "Raise `steps`, or treat those targets' scores as rough.",
+    "^it ignores [^,]*$": "Set follow='readout' to judge what was explained.",
+    "does not move the prediction|no less likely": "Explain a target that depends on the prompt.",
+    "removes every sentence": "Choose a smaller k.",
+    "like scores": "Use a foil or the readout log_odds, or another method.",
+    "single node": "Split the prompt more finely, as with units=ma.words.",
+    "first node of the output|no credit goes through": (
+        "Read it as a plain attribution, or let the model reason before it answers."
+    ),
+    "is constant": "Check that the players can change the score.",
+}
+_HAS_A_REMEDY = re.compile(r"; |\. [A-Z]|which Occlusion would")
+
+
+def facts(subject: Subject, *, prompt: bool = True) -> dict[str, str]:
+    """The model, target, readout and edits; and the `prompt`, unless the view shows it."""
+    origin, example = subject.origin or {}, subject.example
+    found = {"Model": model_name(origin)}
+    if example and subject.count > 1:
+        found["Prompts"] = f"{subject.count:,}, such as {quoted(users_text(example), 160)}"
+    elif example and prompt:
+        found["Prompt"] = quoted(users_text(example), 160)
+    if example and example.targets:
+        kind = "Class" if example.is_classification else "Target"
+        found[kind] = target_of(subject) + (" (for that prompt)" if subject.count > 1 else "")
+        found["Readout"] = subject.measure or readout_of(example)
+    return found | {"Edits": _edits(origin["edits"]) if "edits" in origin else NOT_RECORDED}
+
+
 @dataclass(frozen=True)
 class Caption:
     title: str
@@ -37,35 +104,20 @@ class Caption:
     warnings: Sequence[str] = ()
 
 
-def facts(subject: Subject, *, prompt: bool = True) -> dict[str, str]:
-    """Without the `prompt` if the view itself shows it."""
-    origin, example = subject.origin or {}, subject.example
-    found = {"Model": model_name(origin)}
-    if example and subject.count > 1:
-        found["Prompts"] = f"{subject.count:,}, such as {quoted(users_text(example), 160)}"
-    elif example and prompt:
-        found["Prompt"] = quoted(users_text(example), 160)
-    if example and example.targets:
-        kind = "Class" if example.is_classification else "Target"
-        found[kind] = target_of(subject) + " (for that prompt)" * (subject.count > 1)
-        found["Readout"] = subject.measure or readout_of(example)
-    return found | {"Edits": _edits(origin["edits"]) if "edits" in origin else NOT_RECORDED}
-
-
 def model_name(origin: Mapping[str, Any]) -> str:
-    """Earlier releases stored a local model's whole path."""
+    """The model's name, without the folders that some stored files hold."""
     name = origin.get("name") or NOT_RECORDED
     return public_name(name) if os.path.isabs(name) or name.startswith(".") else name
 
 
 def earlier_settings(result: Any) -> dict[str, str]:
-    """Of a stored attribution or grid whose method had other defaults than it has now."""
+    """The settings to show, if a stored result's method had other defaults than today's."""
     is_earlier = earlier_defaults.has_changed(result.method, result.settings)
     return {"Settings": result.settings} if is_earlier else {}
 
 
 def users_text(example: Example) -> str:
-    """Without the template around it."""
+    """The user's own text, without the template around it."""
     own = example.user_text.nonzero()[:, 0].tolist()
     return text_of(example, (own[0], own[-1] + 1)) if own else example.prompt
 
@@ -88,7 +140,7 @@ def aim_of(subject: Subject) -> str:
         return f"the answers to these {subject.count:,} prompts"
     example = subject.example
     is_class = example and example.is_classification and not example.readout_site
-    return "the class " * bool(is_class) + target_of(subject)
+    return f"the class {target_of(subject)}" if is_class else target_of(subject)
 
 
 def readout_of(example: Example) -> str:
@@ -96,7 +148,8 @@ def readout_of(example: Example) -> str:
         return f"the activation of {example.readout_site.label}"
     if example.head == "value" and example.readout in ("logit", "log_odds", "rivals"):
         return "the model's output, which is a plain number"
-    return readout_in_words(readout_name(example.readout)) + ", less the foil's" * example.has_foil
+    said = readout_in_words(readout_name(example.readout))
+    return f"{said}, less the foil's" if example.has_foil else said
 
 
 def readout_in_words(name: str) -> str:
@@ -110,3 +163,89 @@ def _edits(edits: Sequence[Mapping[str, Any]]) -> str:
         return "; ".join(named) or "none"
     counts = [f"{count} × {kind}" for kind, count in collections.Counter(kinds).items()]
     return f"{listed(counts)}; the first is {named[0]}"
+
+
+def plain_name(metric: str) -> str:
+    return _PLAIN_NAMES.get(re.split(r"[( ]", metric)[0], "")
+
+
+def about_pi(metrics: Iterable[str]) -> str:
+    return _PI if any(metric.startswith("PiSoft") for metric in metrics) else ""
+
+
+def warning(source: str, flag: str) -> str:
+    """A flag as a sentence that ends in what to do."""
+    remedy = next((fix for sign, fix in _REMEDIES.items() if re.search(sign, flag)), "")
+    if not remedy and not _HAS_A_REMEDY.search(flag):
+        remedy = "Compare with another method before you rely on it."
+    return f"{source}: {flag}. {remedy}".strip()
+
+
+def warnings_of(scores: Iterable[Score]) -> list[str]:
+    """The results' flags as sentences. A shuffled control's would only repeat its method's."""
+    return [
+        warning(f"{score.metric.partition('(')[0]} of {score.method}", flag)
+        for score in scores
+        if not score.method.endswith(", shuffled")
+        for flag in score.flags
+    ]
+
+
+def readable(attribution: Any) -> Attribution:
+    """With the byte pieces of each character summed, on both axes."""
+    require(attribution, Attribution)
+    example, rows, columns = attribution.example, attribution.rows, attribution.columns
+    whole = characters(example)
+    if len(columns) == len(example.tokens):
+        columns = whole
+    if len(rows) == len(example.targets):
+        rows = attribution.rows_of(whole)
+    return attribution.pooled(columns, rows)
+
+
+def one_line(label: str, limit: int = 40) -> str:
+    """A label with its white space made visible, shortened with an ellipsis where it is long."""
+    shown = label.replace("\n", "↵").replace("\t", "⇥").strip() or "␣"
+    return shown if len(shown) <= limit else shown[: limit - 1] + "…"
+
+
+def fit_of(spectrum: Spectrum) -> str:
+    fit = "Exact" if spectrum.exact else f"Held-out R² {spectrum.r2:.3f}"
+    return f"{fit}, from {spectrum.calls} calls" if spectrum.samples else spectrum.method
+
+
+def quoted(label: str, limit: int = 40) -> str:
+    return f"“{one_line(label, limit)}”"
+
+
+def listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def require(thing: object, kind: type, remedy: str = "") -> None:
+    if not isinstance(thing, kind):
+        article = "an" if kind.__name__[0] in "AEIOU" else "a"
+        wanted, given = f"{article} {kind.__name__}", type(thing).__name__
+        raise MechattrError(f"This view draws {wanted}, not a {given}. {remedy}".strip())
+
+
+def short_names(full: Sequence[str]) -> list[str]:
+    """With their settings only where the name alone would not tell them apart."""
+    names = {name: name.partition("(")[0] for name in full}
+    short = list(names.values())
+    return [names[name] if short.count(names[name]) == 1 else name for name in full]
+
+
+def metric_names(scores: Sequence[Score]) -> list[str]:
+    return short_names([score.metric for score in scores])
+
+
+def arrow(higher_is_better: bool | None) -> str:
+    return {True: " ↑", False: " ↓", None: ""}[higher_is_better]
+
+
+def headings(scores: Sequence[Score]) -> list[str]:
+    return [
+        name + arrow(score.higher_is_better)
+        for name, score in zip(metric_names(scores), scores, strict=True)
+    ]

@@ -12,14 +12,12 @@ from torch import Tensor
 from mechattr.circuits.circuit import Circuit
 from mechattr.circuits.faithfulness import Estimate, Faithfulness
 from mechattr.core.edges import INPUT, LOGITS, EdgeGraph
-from mechattr.core.subject import UNKNOWN, Subject
+from mechattr.core.results import UNKNOWN, Subject
 from mechattr.support.errors import MechattrError
-from mechattr.viz.caption import Caption, aim_of, facts
-from mechattr.viz.colours import LINES
+from mechattr.viz.caption import Caption, aim_of, facts, require
+from mechattr.viz.charts import panels_figure
 from mechattr.viz.page import View
-from mechattr.viz.plots import panels_figure
-from mechattr.viz.readable import require
-from mechattr.viz.sheet import WIDTH, Box, Sheet, width_of
+from mechattr.viz.sheet import LINES, WIDTH, Box, Sheet, width_of
 
 _ROW, _BOX_WIDTH, _BOX_HEIGHT = 42, 46, 18
 _INPUTS = {"q": "query", "k": "key", "v": "value", "": "MLP or logits"}

@@ -10,17 +10,22 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from mechattr.core.rows import Rows, chosen_rows
-from mechattr.core.subject import Subject
+from mechattr.core.results import Rows, Subject, chosen_rows
 from mechattr.core.units import text_of
-from mechattr.graphs.graph import Graph, node_name
+from mechattr.methods.cage import Graph, node_name
 from mechattr.support.errors import MechattrError
-from mechattr.viz import glossary
-from mechattr.viz.caption import Caption, earlier_settings, facts
-from mechattr.viz.colours import GREY, INK, tint
+from mechattr.viz.caption import (
+    Caption,
+    earlier_settings,
+    facts,
+    listed,
+    one_line,
+    quoted,
+    require,
+    warning,
+)
 from mechattr.viz.page import View
-from mechattr.viz.readable import listed, one_line, quoted, require
-from mechattr.viz.sheet import WIDTH, Box, Sheet, wrapped
+from mechattr.viz.sheet import GREY, INK, WIDTH, Box, Sheet, tint, wrapped
 
 _READING = (
     "p0, p1, … are the prompt's parts and g0, g1, … the output's. The bars show what the chosen "
@@ -65,7 +70,7 @@ def graph(graph: Graph, *, of: Rows = None, prune: float = 0.1) -> View:
         | earlier_settings(graph.base),
         _READING,
         findings[start],
-        [glossary.warning(method, _with_names(flag)) for flag in graph.flags],
+        [warning(method, _with_names(flag)) for flag in graph.flags],
     )
     draw = functools.partial(_draw, graph, lines, start, prune)
     return View.of(caption, "graph.html", {"data": data, "lines": lines}, draw)

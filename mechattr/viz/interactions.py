@@ -9,18 +9,25 @@ from typing import Any
 import plotly.graph_objects as go
 import torch
 
-from mechattr.core.subject import UNKNOWN
-from mechattr.games.heads import head_of
-from mechattr.games.index import Interaction
+from mechattr.core.results import UNKNOWN
+from mechattr.games.components import head_of
+from mechattr.games.game import Interaction
 from mechattr.interactions.spectrum import Spectrum
 from mechattr.support.errors import MechattrError
-from mechattr.viz import glossary
-from mechattr.viz.caption import Caption, aim_of, facts
-from mechattr.viz.colours import INK, NEGATIVE, POSITIVE, tint
+from mechattr.viz.caption import (
+    Caption,
+    aim_of,
+    facts,
+    fit_of,
+    listed,
+    one_line,
+    quoted,
+    require,
+    warning,
+)
+from mechattr.viz.charts import heatmap_figure, lines_figure
 from mechattr.viz.page import View
-from mechattr.viz.plots import heatmap_figure, lines_figure
-from mechattr.viz.readable import fit_of, listed, one_line, quoted, require
-from mechattr.viz.sheet import Box, Piece, Sheet
+from mechattr.viz.sheet import INK, NEGATIVE, POSITIVE, Box, Piece, Sheet, tint
 
 _KINDS = (
     "In “synergy” they do more together than apart, in “redundancy” less, and a “mixed” set has "
@@ -106,7 +113,7 @@ def fits(spectra: Mapping[str, Sequence[Any]], title: str = "Held-out R² agains
 def _caption(
     spectrum: Spectrum, found: Sequence[Interaction], players: str, link: str, is_shown: bool
 ) -> Caption:
-    from mechattr.interactions.surrogate import doubt_about  # It brings scikit-learn.
+    from mechattr.interactions.fits import doubt_about  # It brings scikit-learn.
 
     (alone,) = spectrum.strongest(1, 1)
     finding = (
@@ -125,7 +132,7 @@ def _caption(
         f"{link} is what a set adds beyond its members, and is thicker the more that is. Orange "
         f"raises the readout, and blue lowers it. {_KINDS}",
         finding,
-        [glossary.warning(spectrum.method, doubt)] if doubt else [],
+        [warning(spectrum.method, doubt)] if doubt else [],
     )
 
 

@@ -1,21 +1,26 @@
-"""Grids of words: a lens by layer and position, and readings by source and target layer."""
+"""Views of what states and features say: a lens, readings, and one neuron or feature."""
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from mechattr.core.units import characters, text_of
+from mechattr.features.profile import Hit, Profile
 from mechattr.lenses.lens import Lens
-from mechattr.lenses.readings import Readings
-from mechattr.viz.caption import Caption, facts
-from mechattr.viz.colours import tint
+from mechattr.lenses.patchscope import Readings
+from mechattr.viz.caption import Caption, facts, listed, one_line, quoted, require
+from mechattr.viz.charts import lines_figure
 from mechattr.viz.page import View
-from mechattr.viz.plots import lines_figure
-from mechattr.viz.readable import one_line, quoted, require
-from mechattr.viz.sheet import Sheet
+from mechattr.viz.sheet import GREY, Piece, Sheet, tint
 
 if TYPE_CHECKING:
     from mechattr.bias.layers import LayerChoice
+
+_BEFORE, _AFTER = 24, 8
+"""Tokens shown on each side of the peak."""
+_Valued = list[tuple[Piece, str]]
+"""A text's pieces, each with its value unless it is not counted."""
 
 
 class _Cell(NamedTuple):
@@ -76,7 +81,7 @@ def readings(readings: Readings, *, answer: str | None = None) -> View:
         facts(readings.subject) | {"With no patch": quoted(readings.unpatched, 200)},
         "The state is taken from one layer and put into the other prompt at a layer of its own. "
         "Each cell is what the model then writes. One that is the same as with no patch says "
-        "nothing about the state." + f" Orange ones hold {quoted(answer or '')}." * bool(hits),
+        "nothing about the state." + (f" Orange ones hold {quoted(answer or '')}." if hits else ""),
         _about_readings(readings, answer),
     )
     view = _grid(caption, header, names, rows, "phrases")
@@ -137,7 +142,8 @@ def _about_readings(readings: Readings, answer: str | None) -> str:
     changed = collections.Counter(text for text in texts if text != readings.unpatched)
     finding = f"The patch changes {changed.total()} of the {len(texts)} readings"
     for text, count in changed.most_common(1):
-        finding += f", most often to {quoted(text, 80)} ({count} times)" * (count > 1)
+        if count > 1:
+            finding += f", most often to {quoted(text, 80)} ({count} times)"
     return f"{finding}."
 
 
@@ -187,3 +193,83 @@ def _draw(
     lines = [[name, *(cell.shown for cell in row)] for name, row in rows]
     fills = [[None, *(cell.fill for cell in row)] for _, row in rows]
     sheet.table([header, *lines], [[None] * len(header), *fills])
+
+
+def feature(profile: Profile) -> View:
+    """From `ma.profile`: its strongest texts, coloured by its value, and what it promotes."""
+    require(profile, Profile, "Give what ma.profile gives.")
+    site, hits = profile.site, (*profile.strongest, *profile.weakest)
+    # A direction's 0 means nothing, as the stream has a large mean of its own.
+    middle = profile.mean if site.basis and site.basis.role == "direction" else 0.0
+    limit = max((abs(hit.value - middle) for hit in hits), default=0.0) or 1.0
+    plain = site.plain()
+    where = f"{plain.kind}{''.join(f', layer {layer}' for layer in plain.layers or ())}"
+    about = f"Its mean is {profile.mean:.3g} over"
+    if not middle:
+        about = f"It is above 0 at {profile.share_active:.2%} of"
+    caption = Caption(
+        f"What does {site.label} respond to?",
+        facts(profile.subject) | {"Site": where},
+        "Each text is coloured by the value at each token, with its peak underlined and given at "
+        "the left. A text's first token and special tokens are left out, and grey.",
+        f"{_finding(profile)} {about} the {profile.tokens:,} tokens scanned.",
+    )
+    lists = {"Promotes": profile.promoted, "Suppresses": profile.suppressed}
+    ends = {"Strongest examples": profile.strongest, "Lowest examples": profile.weakest}
+    signed = bool(profile.weakest)
+    content: dict[str, Any] = {
+        "tokens": {
+            f"{name}, by the logit lens": [(one_line(word), f"{x:+.1f}") for word, x in own]
+            for name, own in lists.items()
+            if own
+        },
+        "texts": {
+            name: [(f"{hit.value:.3g}", _coloured(hit, middle, limit)) for hit in own]
+            for name, own in ends.items()
+            if own
+        },
+        "scale": (f"{middle - limit * signed:.3g}", f"{middle + limit:.3g}", signed),
+    }
+    return View.of(caption, "feature.html", content, functools.partial(_draw_feature, **content))
+
+
+def _finding(profile: Profile) -> str:
+    if not profile.strongest:
+        return "It is active in none of these texts."
+    peaks = list(dict.fromkeys(quoted(hit.token) for hit in profile.strongest))[:3]
+    promoted = [quoted(word) for word, _ in profile.promoted[:3]]
+    effect = f", and promotes {listed(promoted)}" if promoted else ""
+    return f"It peaks at {listed(peaks)}{effect}."
+
+
+def _coloured(hit: Hit, middle: float, limit: float) -> _Valued:
+    """The byte pieces of a character are one, with the value that is furthest from `middle`."""
+    runs = [run for run in characters(hit.example).runs if run[0] < len(hit.values)]
+    shown = [run for run in runs if -_BEFORE <= run[0] - hit.position <= _AFTER]
+    pieces = [(Piece("… ", ink=GREY), "")] * (shown[0] != runs[0])
+    for first, stop in shown:
+        text = text_of(hit.example, (first, stop)).replace("\n", "↵")
+        if not hit.counted[first:stop].any():
+            pieces.append((Piece(text, ink=GREY), ""))
+            continue
+        values = hit.values[first:stop][hit.counted[first:stop]].tolist()
+        value = max(values, key=lambda value: abs(value - middle))
+        piece = Piece(text, tint(value - middle, limit), underlined=first <= hit.position < stop)
+        pieces.append((piece, f"{value:.3g}"))
+    return pieces + [(Piece(" …", ink=GREY), "")] * (shown[-1] != runs[-1])
+
+
+def _draw_feature(
+    sheet: Sheet,
+    tokens: Mapping[str, Sequence[tuple[str, str]]],
+    texts: Mapping[str, Sequence[tuple[str, _Valued]]],
+    scale: tuple[str, str, bool],
+) -> None:
+    for heading, own in tokens.items():
+        sheet.paragraph(heading, 13, bold=True)
+        sheet.paragraph(", ".join(f"{word} {logit}" for word, logit in own))
+    for heading, hits in texts.items():
+        sheet.scale(heading, *scale)
+        for peak, pieces in hits:
+            sheet.text(0, sheet.y + 13.5, peak, 12, bold=True)
+            sheet.flow((piece for piece, _ in pieces), left=52)

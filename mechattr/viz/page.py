@@ -1,25 +1,43 @@
-"""A view: one offline page, a picture, or a notebook's output."""
+"""A view: sections that become one offline page, a picture, or a notebook's output."""
 
 import functools
 import sys
 import tempfile
 import webbrowser
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import plotly.offline
 
-from mechattr.support.display import in_notebook
-from mechattr.support.files import PathLike, write_text
-from mechattr.viz import pictures
+from mechattr.core.results import in_notebook
+from mechattr.support.errors import MechattrError
+from mechattr.support.files import PathLike, check_writable, write_bytes, write_text
 from mechattr.viz.caption import Caption
-from mechattr.viz.section import Section, render, without_repeats
-from mechattr.viz.sheet import Sheet
+from mechattr.viz.sheet import ALARM, GREY, NEGATIVE, POSITIVE, WIDTH, Sheet, swatches
 
 # A list of its own, since one of plotly's buttons uploads the chart.
 _CONTROLS = {"displaylogo": False, "modeBarButtons": [["zoom2d", "pan2d", "resetScale2d"]]}
+
+
+_INSTALL = "Install it: pip install 'mechattr[images]'. Or open the page, and use its button."
+
+
+@dataclass(frozen=True)
+class Section:
+    caption: Caption
+    template: str = ""
+    content: Mapping[str, Any] = field(default_factory=dict)
+    """What the template is filled with. It is escaped there."""
+    draw: Callable[[Sheet], None] | None = None
+    figures: tuple[Any, ...] = ()
+    """plotly's, above the content."""
+    folded: str = ""
+    """If it starts out closed, the line that stands for it. Pictures leave it out."""
+    said_above: Mapping[str, str] = field(default_factory=dict)
+    """Its other facts, for when it is saved alone."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,7 +83,7 @@ class View:
 
         A chart, a PNG or a PDF needs the extra `mechattr[images]`. A chart also needs Chrome.
         """
-        pictures.write(self.sections, path, caption)
+        _write_picture(self.sections, path, caption)
 
     def show(self) -> None:
         """In the notebook if there is one, and otherwise in the browser."""
@@ -107,3 +125,90 @@ def _page(sections: Sequence[Section]) -> str:
         plotly=plotly.offline.get_plotlyjs() if has_charts else "",
         chart=lambda one: one.to_html(full_html=False, include_plotlyjs=False, config=_CONTROLS),
     )
+
+
+def without_repeats(sections: Sequence[Section]) -> Iterator[Section]:
+    """A fact is said again only where it changes, and a warning only once."""
+    known: dict[str, str] = {}
+    warned: set[str] = set()
+    for section in sections:
+        caption = section.caption
+        new = {name: text for name, text in caption.facts.items() if known.get(name) != text}
+        warnings = [one for one in dict.fromkeys(caption.warnings) if one not in warned]
+        if not section.folded:
+            known |= new
+            warned |= set(warnings)
+        above = {name: text for name, text in caption.facts.items() if name not in new}
+        brief = replace(caption, facts=new, warnings=warnings)
+        yield replace(section, caption=brief, said_above=above)
+
+
+def render(template: str, **content: Any) -> str:
+    return _templates().get_template(template).render(content)
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("mechattr.viz"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals.update(swatches=swatches, NEGATIVE=NEGATIVE, POSITIVE=POSITIVE, ALARM=ALARM)
+    return templates
+
+
+def _write_picture(sections: Sequence[Section], path: PathLike, caption: bool) -> None:
+    kind = Path(path).suffix.lower().removeprefix(".")
+    if kind not in ("svg", "png", "pdf"):
+        raise MechattrError(f"Cannot tell the format of {path}. Name it .svg, .png or .pdf.")
+    check_writable(path)
+    sheet = Sheet()
+    has_content = (one for one in sections if one.draw or one.figures or one.caption.finding)
+    for section in without_repeats([one for one in has_content if not one.folded]):
+        sheet.y += 16 * bool(sheet.y)
+        if caption:
+            _draw_caption(sheet, section.caption)
+        for figure in section.figures:
+            width = max(WIDTH, (figure.layout.meta or {}).get("least_width", 0))
+            width, height = figure.layout.width or width, figure.layout.height or 450
+            sheet.embed(_chart_as_svg(figure, width, height), width, height)
+        if section.draw:
+            section.draw(sheet)
+    svg = sheet.svg()
+    write_bytes(path, svg.encode() if kind == "svg" else _converted(svg, kind))
+
+
+def _draw_caption(sheet: Sheet, caption: Caption) -> None:
+    sheet.paragraph(caption.title, 17, bold=True)
+    facts = (f"{name}: {text}." for name, text in caption.facts.items())
+    sheet.paragraph(" ".join(facts), 11, GREY)
+    for warning in caption.warnings:
+        sheet.paragraph(f"Warning. {warning}", 12, ALARM, bold=True)
+    sheet.paragraph(caption.finding, 13)
+    sheet.paragraph(caption.reading, 11, GREY)
+
+
+def _converted(svg: str, kind: str) -> bytes:
+    try:
+        import vl_convert
+    except ImportError:
+        raise MechattrError(f"PNG and PDF need a converter. {_INSTALL}") from None
+    return vl_convert.svg_to_png(svg, scale=2) if kind == "png" else vl_convert.svg_to_pdf(svg)
+
+
+def _chart_as_svg(figure: Any, width: int, height: int) -> bytes:
+    try:
+        import kaleido
+    except ImportError:
+        raise MechattrError(f"Charts need plotly's exporter. {_INSTALL}") from None
+    options = {"format": "svg", "width": width, "height": height}
+    try:
+        # MathJax would come from the network, and would read "$5 or $6" as a formula.
+        return kaleido.calc_fig_sync(figure.to_dict(), opts=options, kopts={"mathjax": False})
+    except kaleido.errors.ChromeNotFoundError as error:
+        raise MechattrError(
+            "plotly's exporter needs Chrome or Chromium. Install one, or run plotly_get_chrome."
+        ) from error

@@ -1,4 +1,7 @@
-"""Vector drawing with no browser. A sheet is filled from the top down."""
+"""Vector drawing with no browser. A sheet is filled from the top down.
+
+The colours are from the palette of Okabe and Ito, which stays distinct under colour blindness.
+"""
 
 import itertools
 import unicodedata
@@ -7,8 +10,6 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 import regex
-
-from mechattr.viz.colours import GREY, INK, RULE, swatches
 
 WIDTH, MARGIN = 760, 12
 _WIDEST_CELL, _WIDEST_HEADING = 230, 140
@@ -23,6 +24,11 @@ _HELVETICA = {
 }
 _EMS = {character: width for width, some in _HELVETICA.items() for character in some}
 _NOT_IN_XML = regex.compile(r"[\p{Cc}\p{Cs}\ufffe\uffff]")
+
+
+NEGATIVE, POSITIVE = (0, 114, 178), (230, 120, 0)
+LINES = ("#E67800", "#0072B2", "#009E73", "#CC79A7", "#56B4E9", "#000000", "#D55E00", "#999999")
+INK, GREY, RULE, ALARM = "#1c1c1c", "#555555", "#dddddd", "#8a1c00"
 
 
 class Piece(NamedTuple):
@@ -40,7 +46,7 @@ class Box(NamedTuple):
 
 
 def width_of(text: str, size: float, bold: bool = False) -> float:
-    """About that in Helvetica. Each text is then stretched to it, so that any font fits."""
+    """About its width in Helvetica. Each text is stretched to that, so that any font fits."""
 
     def ems(character: str) -> float:
         if unicodedata.combining(character):
@@ -185,3 +191,15 @@ class Sheet:
         ElementTree.SubElement(whole, "rect", size, x=str(-MARGIN), y=str(-MARGIN), fill="white")
         whole.extend(self.root)
         return ElementTree.tostring(whole, encoding="unicode")
+
+
+def tint(score: float, limit: float, most: float = 0.75) -> str:
+    """White at 0. At the `limit` it is still light enough to read black on."""
+    strength = most * min(1, abs(score) / limit) if limit else 0
+    hue = NEGATIVE if score < 0 else POSITIVE
+    return "#" + "".join(f"{round(255 + (channel - 255) * strength):02x}" for channel in hue)
+
+
+def swatches(signed: bool = True) -> list[str]:
+    """A legend's steps."""
+    return [tint(step, 5) for step in range(-5 if signed else 0, 6)]

@@ -1,25 +1,34 @@
-"""Text coloured by score."""
+"""Text coloured by score, and the verdict on it."""
 
 import functools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from mechattr.core.attribution import Attribution
 from mechattr.core.example import Example, Span
-from mechattr.core.score import Score
-from mechattr.core.subject import Subject
+from mechattr.core.results import Attribution, Score, Subject
 from mechattr.core.units import group, text_of, words
 from mechattr.support.errors import MechattrError
-from mechattr.viz import glossary
-from mechattr.viz.caption import Caption, aim_of, earlier_settings, facts
-from mechattr.viz.colours import GREY, INK, tint
-from mechattr.viz.page import View
-from mechattr.viz.readable import headings, listed, one_line, quoted, readable
-from mechattr.viz.sheet import Piece, Sheet
+from mechattr.viz.caption import (
+    Caption,
+    about_pi,
+    aim_of,
+    earlier_settings,
+    facts,
+    headings,
+    listed,
+    one_line,
+    plain_name,
+    quoted,
+    readable,
+    warning,
+    warnings_of,
+)
+from mechattr.viz.page import Section, View
+from mechattr.viz.sheet import GREY, INK, Piece, Sheet, tint
 
 _READING = (
     "Orange text counts for the chosen target, which is underlined, and blue text against it. The "
@@ -73,13 +82,13 @@ def compare(
     choices, start = _choices(shown, texts, scores), target % len(labels)
     subject = Subject(shown[0].origin, shown[0].example)
     verb = "switch on" if shown[0].example.readout_site else "led to"
-    warnings = [glossary.warning(one.method, flag) for one in shown for flag in one.flags]
+    warnings = [warning(one.method, flag) for one in shown for flag in one.flags]
     caption = Caption(
         f"Which parts of the text {verb} {aim_of(subject)}?",
         shared,
         _READING,
         choices[start]["finding"],
-        warnings + glossary.warnings_of(score for row in scores for score in row),
+        warnings + warnings_of(score for row in scores for score in row),
     )
     content: dict[str, Any] = {"texts": texts, "choices": choices, "start": start}
     content["note"] = _note(scores)
@@ -182,11 +191,11 @@ def _table(scores: Sequence[Sequence[Score]], target: str, run: Span | None) -> 
         if math.isnan(score.value):
             return "–"
         if run is None or not score.steps:
-            return f"{score.value:.3f}" + " (all targets)" * (run is not None)
+            return f"{score.value:.3f}" + ("" if run is None else " (all targets)")
         own = [score.steps[step] for step in range(*run) if step in score.steps]
         return f"{statistics.fmean(own):.3f}" if own else "–"
 
-    names = (f"{name}\n{glossary.plain_name(name)}".strip() for name in headings(scores[0]))
+    names = (f"{name}\n{plain_name(name)}".strip() for name in headings(scores[0]))
     corner = "Mean over the targets" if target == "all targets together" else f"Scores for {target}"
     # A control has no score for the metrics that judge a method, which come last.
     lines = [[corner, *names], *([row[0].method, *map(figure, row)] for row in scores)]
@@ -198,7 +207,7 @@ def _note(scores: Sequence[Sequence[Score]]) -> str:
     settings = "; ".join(metric for metric in metrics if "(" in metric)
     parts = [
         "The table tests each explanation: ↑ higher is better, ↓ lower is better, – not scored.",
-        glossary.about_pi(metrics),
+        about_pi(metrics),
         settings and f"Settings: {settings}.",
     ]
     return " ".join(filter(None, parts))
@@ -224,3 +233,26 @@ def _draw(
     if lines := choices[start]["table"]:
         sheet.table(lines)
         sheet.paragraph(note, 11, GREY)
+
+
+def verdicts(by_method: Mapping[str, Iterable[Any]], foot: str) -> View:
+    """Each method's findings as they print, and under the last what holds for them all."""
+    sections = []
+    for number, (method, findings) in enumerate(by_method.items(), 1):
+        content: dict[str, Any] = {
+            "findings": [(one.outcome, str(one).split("\n")) for one in findings],
+            "foot": foot if number == len(by_method) else "",
+        }
+        caption = Caption("Verdict" if len(by_method) == 1 else f"Verdict on {method}")
+        draw = functools.partial(_draw_verdicts, **content)
+        sections.append(Section(caption, "verdict.html", content, draw))
+    return View(tuple(sections))
+
+
+def _draw_verdicts(sheet: Sheet, findings: Sequence[tuple[str, list[str]]], foot: str) -> None:
+    for outcome, (first, *rest) in findings:
+        sheet.paragraph(first, bold=outcome != "undecided")
+        for line in rest:
+            sheet.paragraph(line)
+        sheet.y += 6
+    sheet.paragraph(foot, 11, GREY)

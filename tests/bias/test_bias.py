@@ -11,15 +11,7 @@ import mechattr as ma
 from mechattr.bias.layers import first_tokens, lead_gradients
 from mechattr.lenses.reader import Patch, Reader
 from tests import tiny
-
-TASK = ma.bias.Task(
-    "color",
-    ["green", "blue", "hot"],
-    source="a {attribute} {noun}",
-    prompt="The {x} is",
-    questions=["The {noun} is", "a {noun} is", "{noun}, {a} or {b}:"],
-)
-NOUNS = [("grass", "green", "blue"), ("sky", "blue", "hot"), ("zebra", "hot", "green")]
+from tests.bias.helpers import NOUNS, TASK
 
 
 def test_a_task_writes_its_sentences():

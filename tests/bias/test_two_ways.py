@@ -5,7 +5,7 @@ import pytest
 
 import mechattr as ma
 from tests import tiny
-from tests.bias.test_bias import NOUNS, TASK
+from tests.bias.helpers import NOUNS, TASK
 
 
 @pytest.mark.parametrize("decode", [None, ma.BALOR(2), ma.BALOR(2, contrast="patched")], ids=str)

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import mechattr as ma
 from tests import tiny
 from tests.circuits import slow
-from tests.circuits.test_edges import CLOSE
+from tests.circuits.helpers import CLOSE
 
 
 def test_direct_effects_sum_to_the_logit_difference(decoder):

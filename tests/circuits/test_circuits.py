@@ -12,9 +12,10 @@ import torch
 from torch.testing import assert_close
 
 import mechattr as ma
-from tests import test_contract, tiny
+from mechattr.support.settings import describe
+from tests import contract, tiny
 from tests.circuits import induction, slow
-from tests.circuits.test_edges import CLOSE, some
+from tests.circuits.helpers import CLOSE, some
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 KNOWN = {("input", "a0.h0<v>"), ("a0.h0", "a1.h1<k>"), ("a1.h1", "logits")}
@@ -99,9 +100,7 @@ def test_what_cannot_be_tested_says_why(gpt2):
 
 
 @pytest.mark.filterwarnings("ignore:.*(completeness gap|no probe stopped|no edit changed)")
-@pytest.mark.parametrize(
-    "thing", test_contract.METHODS + test_contract.METRICS, ids=test_contract.describe
-)
+@pytest.mark.parametrize("thing", contract.METHODS + contract.METRICS, ids=describe)
 def test_any_method_and_metric_runs_on_a_circuit(thing, llama):
     """With every edge it gives the model's result; with fewer, what it gives with no shortcut."""
     asked = tiny.example(llama, counterfactual="The cat is cold and the grass", gold=["blue"])
@@ -109,14 +108,14 @@ def test_any_method_and_metric_runs_on_a_circuit(thing, llama):
     every = ma.Circuit.of(llama)
 
     def outcome(model):
-        return test_contract.outcome(thing, model, example)
+        return contract.outcome(thing, model, example)
 
     plain, circuit = outcome(llama), some(every, 0.9)
     close = {"atol": 1e-3 * float(plain.abs().max()) + 1e-6, "rtol": 0}
     assert_close(outcome(llama.under(every)), plain, **close)
     found = outcome(llama.under(circuit))
     assert_close(outcome(llama.under(circuit, ma.Site("embed").edit(lambda x: x))), found, **close)
-    is_blind = isinstance(thing, test_contract.NEVER_RUN_THE_MODEL)
+    is_blind = isinstance(thing, contract.NEVER_RUN_THE_MODEL)
     assert is_blind or not torch.allclose(found, plain, atol=1e-6)
 
 

@@ -12,14 +12,7 @@ import mechattr as ma
 from mechattr.core.edges import EdgeGraph
 from tests import tiny
 from tests.circuits import slow
-
-# Several families compute their norms and softmax in float32, whatever the weights.
-CLOSE = {"atol": 2e-5, "rtol": 1e-4}
-
-
-def some(circuit, share, seed=0):
-    draws = torch.rand(len(circuit.mask), generator=torch.Generator().manual_seed(seed))
-    return circuit.with_mask(draws < share)
+from tests.circuits.helpers import CLOSE, some
 
 
 @pytest.mark.parametrize(

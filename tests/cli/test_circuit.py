@@ -6,12 +6,7 @@ import pytest
 
 import mechattr as ma
 from mechattr.cli.main import main
-
-WORDS = ["cat", "dog", "film", "movie", "food", "news"]
-ROWS = [
-    {"prompt": f"The {a} is", "counterfactual": f"The {b} is", "target": " blue", "foil": " green"}
-    for a, b in zip(WORDS, [*WORDS[1:], "sky"], strict=True)
-]
+from tests.cli.helpers import ROWS
 
 
 @pytest.fixture

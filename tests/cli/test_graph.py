@@ -4,7 +4,7 @@ import pytest
 
 import mechattr as ma
 from mechattr.cli.main import main
-from tests.graphs.test_cage import OUTPUT, PROMPT
+from tests.methods.helpers import OUTPUT, PROMPT
 
 pytestmark = pytest.mark.filterwarnings("ignore::mechattr.support.errors.MechattrWarning")
 

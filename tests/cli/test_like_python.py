@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import mechattr as ma
 from mechattr.cli.main import main
 from tests import tiny
-from tests.cli.test_circuit import ROWS
+from tests.cli.helpers import ROWS
 
 pytestmark = pytest.mark.filterwarnings("ignore::mechattr.support.errors.MechattrWarning")
 PROMPT = "The sky is blue. A cat is up."

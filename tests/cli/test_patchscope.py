@@ -5,7 +5,7 @@ import pytest
 import mechattr as ma
 from mechattr.cli.main import main
 from mechattr.cli.terminal import inert
-from mechattr.viz.readable import one_line
+from mechattr.viz.caption import one_line
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 import mechattr as ma
 from tests import tiny
 from tests.circuits import slow
-from tests.experiments.test_studies import STUDIES
+from tests.experiments.helpers import STUDIES
 from tests.real.conftest import pair
 
 pytestmark = pytest.mark.study

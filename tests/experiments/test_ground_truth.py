@@ -10,7 +10,7 @@ import torch
 
 import mechattr as ma
 from tests import planted, tiny
-from tests.experiments.test_studies import STUDIES, options_for, saved
+from tests.experiments.helpers import STUDIES, options_for, saved
 
 pytestmark = pytest.mark.study
 

@@ -9,7 +9,6 @@ import runpy
 import subprocess
 import sys
 import warnings
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -17,9 +16,8 @@ from torch.testing import assert_close
 
 import mechattr as ma
 from tests import tiny
+from tests.experiments.helpers import EXPERIMENTS, STUDIES, options_for, saved
 
-EXPERIMENTS = Path(__file__).parents[2] / "experiments"
-STUDIES = EXPERIMENTS / "studies"
 TEXTS = ["a dull film , the grass is green .", "a good movie and good food in Paris !"]
 CLAIMS = [
     f"The {thing} is blue." for thing in "sky grass cat dog film movie food news user".split()
@@ -47,7 +45,7 @@ def run_study(module, tmp_path, monkeypatch):
         texts = CLAIMS if name == "feverous_claims" else TEXTS
         rows = (ROW | dict.fromkeys(["id", "text", "passage", "context"], text) for text in texts)
         (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    monkeypatch.setattr("mechattr.methods.span_ablation.masked_lm_fill", lambda *_: " cat")
+    monkeypatch.setattr("mechattr.methods.sentences.masked_lm_fill", lambda *_: " cat")
 
     def run(script, family, *flags, **changes):
         saved(family, tmp_path / "model", **changes)
@@ -191,20 +189,6 @@ def test_the_cage_study(run_study):
     assert f"40 of 40 | {pd.Series(ratios).mean():+.1%} [" in text
 
 
-def saved(family, folder, **changes):
-    tiny.plain(family, max_position_embeddings=512, num_hidden_layers=2, **changes).save_pretrained(
-        folder
-    )
-    tiny.tokenizer_of(family).save_pretrained(folder)
-    return str(folder)
-
-
-def options_for(folder, tables, **settings):
-    for name, listed in tables.items():
-        (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, listed)))
-    return argparse.Namespace(data=folder, out=folder / "out", parts=None, **settings)
-
-
 def test_the_proxyspex_study(module, tmp_path, monkeypatch):
     study = module("proxyspex_study")
     monkeypatch.setattr(study, "LENGTHS", {"short": (9, 9), "long": (9, 9)})
@@ -213,7 +197,7 @@ def test_the_proxyspex_study(module, tmp_path, monkeypatch):
     monkeypatch.setattr(
         "shapiq.ProxySPEX.approximate", lambda peer, *_: vars(peer).update(terms={})
     )
-    monkeypatch.setattr("mechattr.interactions.trees._MOST_TREES", 8)
+    monkeypatch.setattr("mechattr.interactions.proxyspex._MOST_TREES", 8)
     kinds = ["short", "long", "hotpot"]
     preset = study.Preset(
         dict.fromkeys(study.SMALL, 1),

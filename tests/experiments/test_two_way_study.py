@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import mechattr as ma
-from tests.experiments.test_studies import STUDIES, options_for, saved
+from tests.experiments.helpers import STUDIES, options_for, saved
 
 pytestmark = pytest.mark.study
 

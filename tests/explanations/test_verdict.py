@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import mechattr as ma
-from mechattr.explanations.wording import percent
+from mechattr.explanations.verdict import percent
 from mechattr.support.settings import describe
-from tests import planted, test_contract, tiny
+from tests import contract, planted, tiny
 
 PROMPT = "The skyline is blue, and the grass"
 pytestmark = pytest.mark.filterwarnings("ignore:.*much the same scores", "ignore:.*ends in a space")
@@ -170,7 +170,7 @@ def test_a_probability_never_rounds_to_certainty():
 
 
 @pytest.mark.filterwarnings("ignore::mechattr.support.errors.MechattrWarning")
-@pytest.mark.parametrize("method", test_contract.METHODS, ids=describe)
+@pytest.mark.parametrize("method", contract.METHODS, ids=describe)
 def test_every_method_reads_against_rivals_and_gets_a_verdict(llama, method):
     example = tiny.example(llama, readout="rivals")
     metrics = [ma.Specificity(answers=1)]

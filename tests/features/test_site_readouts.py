@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import mechattr as ma
 from mechattr.support.settings import describe
-from tests import test_contract, tiny
+from tests import contract, tiny
 from tests.features.planted import LAYER, PROMPT, Planted, hooked
 
 PLANTED = Planted.random()
@@ -100,7 +100,7 @@ def test_grad_ellm_uses_the_layers_below_the_site(llama):
 
 
 @pytest.mark.parametrize("name", ["llama", "bert"])
-@pytest.mark.parametrize("thing", test_contract.METHODS + test_contract.METRICS, ids=describe)
+@pytest.mark.parametrize("thing", contract.METHODS + contract.METRICS, ids=describe)
 def test_every_method_and_metric_takes_one(name, thing):
     """With every shortcut it gives what it gives with none, and it depends on the site."""
     model = tiny.model(name)
@@ -110,17 +110,17 @@ def test_every_method_and_metric_takes_one(name, thing):
         target = " is" if name == "llama" else 0
         readout = site.narrowed(positions=position)
         example = model.example(PROMPT, target, readout=readout, gold=["blue"])
-        return test_contract.outcome(thing, model, example)
+        return contract.outcome(thing, model, example)
 
     if isinstance(thing, MEASURE_THE_PREDICTION):
         with pytest.raises(ma.MechattrError, match="measures the prediction|classifier"):
             outcome(NEURON)
         return
     result = outcome(SAE.features(2))
-    with model.hooked.hooks(fwd_hooks=[(test_contract.HOOK, lambda z, hook: z)]):
+    with model.hooked.hooks(fwd_hooks=[(contract.HOOK, lambda z, hook: z)]):
         slow = outcome(SAE.features(2))
     assert_close(result, slow, atol=1e-3, rtol=1e-3, equal_nan=True)
-    blind = (ma.Attention, ma.Rollout, ma.ValueZeroing, *test_contract.NEVER_RUN_THE_MODEL)
+    blind = (ma.Attention, ma.Rollout, ma.ValueZeroing, *contract.NEVER_RUN_THE_MODEL)
     assert isinstance(thing, (*blind, ma.LDS)) or not result.equal(outcome(NEURON))
 
 

@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import mechattr as ma
-from mechattr.games.kernel import kernel_shap
-from mechattr.games.partition import partition_shap
-from mechattr.support.seeds import stream
+from mechattr.games.shapley import kernel_shap, partition_shap
+from mechattr.support.numbers import stream
 from tests import brute_force
 
 

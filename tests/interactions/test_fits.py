@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mechattr as ma
-from mechattr.interactions import fourier, msr, surrogate, trees
+from mechattr.interactions import fits, proxyspex
+from mechattr.interactions.spectrum import evaluate, largest
 from tests import brute_force
 from tests.interactions.games import all_masks, exact, polynomial, random_game
 
@@ -23,12 +24,12 @@ PLANTED = {(0,): 1.0, (5,): -2.0, (2, 7): 3.0, (3, 11): -2.5, (1, 4, 9): 4.0}
 def test_the_spectrum_and_shapley_values_of_trees_are_exact(seed, depth):
     masks = all_masks(6)
     values = random_game(6, seed).scalar(masks).numpy() + 5
-    booster = trees.boost(masks.numpy(), values, [depth], [0.3], [12], 1)
+    booster = proxyspex.boost(masks.numpy(), values, [depth], [0.3], [12], 1)
     ensemble = ma.Game(lambda masks: booster.predict(masks.float().numpy()), 6)
-    predicted = fourier.evaluate(trees.spectrum(booster), masks.numpy())
+    predicted = evaluate(proxyspex.spectrum(booster), masks.numpy())
     assert predicted == pytest.approx(ensemble.scalar(masks).numpy())
     assert np.ptp(predicted) > 0.1
-    assert trees.shapley(booster) == pytest.approx(brute_force.shapley(ensemble)[0].numpy())
+    assert proxyspex.shapley(booster) == pytest.approx(brute_force.shapley(ensemble)[0].numpy())
 
 
 @pytest.mark.parametrize("scale", [1e-9, 1, 1e9])
@@ -58,15 +59,15 @@ def test_r2_is_held_out_so_parity_is_seen_to_be_missed():
 
 def test_repeats_and_complements_share_a_fold():
     masks = ma.Samples.draw(polynomial(20, PLANTED), 100).masks.numpy()
-    first, again, opposite = surrogate.folds(np.concatenate([masks, masks, ~masks])).reshape(3, -1)
+    first, again, opposite = fits.folds(np.concatenate([masks, masks, ~masks])).reshape(3, -1)
     assert first.tolist() == again.tolist() == opposite.tolist()
     assert np.bincount(first).min() >= 19
 
 
 def test_sparsifying_keeps_the_constant_and_the_term_that_crosses():
     terms = {(): 0.0, (0,): 3.0, (1,): -2.0, (0, 1): 1.0}
-    assert list(fourier.largest(terms, energy=0.65)) == [(), (0,), (1,)]
-    assert list(fourier.largest(terms, energy=1.0)) == list(terms)
+    assert list(largest(terms, energy=0.65)) == [(), (0,), (1,)]
+    assert list(largest(terms, energy=1.0)) == list(terms)
     samples = ma.Samples.draw(polynomial(20, PLANTED), 300)
     kept, refitted = (ma.ProxySPEX(terms=9, refit=refit)(samples) for refit in (False, True))
     assert len(kept.terms) == 9
@@ -79,9 +80,9 @@ def test_the_msr_correction_is_unbiased():
     # Each size equally often, and each mask of a size alike: the distribution itself.
     masks = masks.repeat_interleave(torch.tensor([10, 2, 1, 1, 2, 10])[masks.sum(dim=1)], dim=0)
     values = game.scalar(masks).numpy()
-    found = msr.correction(masks.numpy(), values, values[-1] - values[0])
+    found = proxyspex.correction(masks.numpy(), values, values[-1] - values[0])
     assert found == pytest.approx(brute_force.shapley(game)[0].numpy())
-    sizes = msr.draw_by_size(9, 6000, 0)[2:, :5].sum(dim=1).bincount()
+    sizes = proxyspex.draw_by_size(9, 6000, 0)[2:, :5].sum(dim=1).bincount()
     assert sizes.tolist() == pytest.approx([1000] * 6, rel=0.1)
 
 

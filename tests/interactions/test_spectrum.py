@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mechattr as ma
-from mechattr.interactions import indices, selection
+from mechattr.interactions.spectrum import INDICES
 from tests import brute_force
 from tests.interactions.games import all_masks, exact, polynomial, random_game
 
@@ -49,7 +49,7 @@ def by_definition(game, name, order):
     return {t: mean(t, weight) for t in sets}
 
 
-@pytest.mark.parametrize("name", indices.INDICES)
+@pytest.mark.parametrize("name", INDICES)
 @given(game=small_games, order=st.integers(1, 5))
 def test_each_index_equals_its_definition(name, game, order):
     order = min(order, len(game.players))
@@ -65,7 +65,7 @@ def test_each_index_agrees_with_shapiq(order):
     peer = pytest.importorskip("shapiq").ExactComputer(lambda m: game.scalar(m).numpy(), 6)
     spectrum = exact(game)
     theirs = ["SII", "BII", "Moebius", "FSII", "FBII", "STII"]
-    for name, their_name in zip(indices.INDICES, theirs, strict=True):
+    for name, their_name in zip(INDICES, theirs, strict=True):
         ours, values = spectrum.index(name, order), peer(their_name, order)
         assert len(ours) == len(subsets(range(6), order)) - 1
         assert np.asarray(ours) == pytest.approx([values[t] for t in ours.sets], abs=1e-6)
@@ -116,7 +116,7 @@ def test_the_best_set_equals_enumeration(seed, r, count):
     values = spectrum.predict(masks[masks.sum(1) == 7 - r]).numpy()
     for few in (0, 100):  # The 0/1 program, then the listing of all sets.
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(selection, "_FEW_SETS", few)
+            patch.setattr("mechattr.interactions.spectrum._FEW_SETS", few)
             removed, kept = spectrum.best_to_remove(r), spectrum.best_to_keep(7 - r)
         assert abs(removed.value - whole) == pytest.approx(abs(values - whole).max(), abs=1e-6)
         assert kept.value == pytest.approx(float(values.max()), abs=1e-6)
@@ -125,8 +125,8 @@ def test_the_best_set_equals_enumeration(seed, r, count):
 
 
 def test_out_of_time_the_set_is_greedy_and_says_so(monkeypatch):
-    monkeypatch.setattr(selection, "program", lambda *_: ([], False))
-    monkeypatch.setattr(selection, "_FEW_SETS", 0)
+    monkeypatch.setattr("mechattr.interactions.spectrum.program", lambda *_: ([], False))
+    monkeypatch.setattr("mechattr.interactions.spectrum._FEW_SETS", 0)
     game, mask = random_game(6, 0), torch.ones(6, dtype=torch.bool)
     for _ in range(3):
         options = (mask & ~torch.eye(6, dtype=torch.bool))[mask]

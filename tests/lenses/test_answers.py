@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import mechattr as ma
-from mechattr.lenses.answers import paths
+from mechattr.lenses.reader import paths
 from tests import tiny
-from tests.lenses.test_patchscope import PROMPT, ids, plain_logits, state
+from tests.lenses.helpers import PROMPT, ids, plain_logits, state
 
 SOURCE, BARE = "The blue grass", "The grass"
 ANSWERS = ["blue", "zebra", "zebra crossing", "green"]

@@ -1,6 +1,5 @@
 """The lenses, affine maps, and how readings of the next token are scored."""
 
-import random
 from pathlib import Path
 
 import pytest
@@ -8,12 +7,11 @@ import torch
 from torch.testing import assert_close
 
 import mechattr as ma
-from mechattr.lenses.mapping import align
+from mechattr.lenses.states import align
 from tests import tiny
+from tests.lenses.helpers import TEXTS, WORDS
 
 TEXT = "The sky is blue and the grass"
-WORDS = " ".join(tiny.CORPUS).split()
-TEXTS = [" ".join(random.Random(seed).sample(WORDS, 12)) for seed in range(20)]
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import mechattr as ma
-from mechattr.methods.adaptive_path import refined
+from mechattr.methods.integrated_gradients import refined
 from tests import tiny
 
 

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import mechattr as ma
 from tests import tiny
-from tests.methods.test_lrp import with_rules_as_backward_hooks
+from tests.methods.helpers import with_rules_as_backward_hooks
 
 
 class SofterBackward(torch.autograd.Function):

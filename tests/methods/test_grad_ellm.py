@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import mechattr as ma
 from mechattr.runtime.head_gradients import Rules, head_gradients
 from tests import tiny
-from tests.methods.test_lrp import with_rules_as_backward_hooks
+from tests.methods.helpers import with_rules_as_backward_hooks
 
 VECTOR = torch.linspace(-1, 1, tiny.WIDTH)
 EDITS = {

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import mechattr as ma
 from mechattr.methods.reagent import update
-from mechattr.support.seeds import stream
+from mechattr.support.numbers import stream
 from tests import brute_force, planted, tiny
 
 

@@ -11,40 +11,11 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import mechattr as ma
-from mechattr.methods.context_cite import weights
-from mechattr.methods.fillers import masked_lm_fill
+from mechattr.methods.sentences import masked_lm_fill, weights
 from tests import tiny
+from tests.methods.helpers import SENTENCES, case, column, log_probs, overwritten, own
 
-SENTENCES = ["The sky is blue.", " A good movie!", " Name a fruit:", " Snow is cold.", " Yes"]
 pytestmark = pytest.mark.filterwarnings("ignore:.*completeness gap")
-
-
-def case(family):
-    plain, model = tiny.pair(family)
-    example = model.example("".join(SENTENCES[:3]), "".join(SENTENCES[3:]))
-    return plain, model, example, [example.locate(text.strip()) for text in SENTENCES]
-
-
-def log_probs(plain, example, ids):
-    """[target, vocab], when the ids before the output are `ids`'s."""
-    with torch.no_grad():
-        logits = plain(ids[None]).logits[0]
-    return logits[-len(example.targets) - 1 : -1].log_softmax(-1)
-
-
-def own(example, log_p):
-    return log_p[torch.arange(len(log_p)), list(example.targets)]
-
-
-def overwritten(model, example, run, ids=()):
-    tokens, (first, stop) = example.tokens.clone(), run
-    padded = [*ids, *[model.hooked.tokenizer.eos_token_id] * (stop - first)]
-    tokens[first:stop] = torch.tensor(padded[: stop - first])
-    return tokens
-
-
-def column(attribution, run):
-    return attribution.scores[:, attribution.columns.cuts.index(run[0])]
 
 
 def test_perturbation_and_clp_equal_a_pass_on_overwritten_ids(decoder):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mechattr as ma
-from mechattr.metrics import rewordings
+from mechattr.metrics import of_methods
 from tests import tiny
 
 
@@ -85,13 +85,13 @@ def test_an_edit_that_changes_the_prediction_is_dropped(bert):
 
 
 def test_rewordings():
-    assert [edit("a dull film . ") for edit in rewordings.REWORDINGS] == [
+    assert [edit("a dull film . ") for edit in of_methods.REWORDINGS] == [
         "a dull film ",
         "Note: a dull film . ",
         "a dull movie . ",
     ]
     assert (
-        rewordings.toggle_full_stop("filmy") == rewordings.swap_neutral_word("filmy.") == "filmy."
+        of_methods.toggle_full_stop("filmy") == of_methods.swap_neutral_word("filmy.") == "filmy."
     )
 
 

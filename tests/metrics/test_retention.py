@@ -4,8 +4,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from mechattr.metrics.distances import hellinger
-from mechattr.metrics.retention import at_retention, min_max
+from mechattr.metrics.soft import at_retention, hellinger, min_max
 
 
 def keep(scores, pi, **options):

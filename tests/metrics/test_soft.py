@@ -6,8 +6,8 @@ import torch
 from torch.testing import assert_close
 
 import mechattr as ma
-from mechattr.metrics.retention import at_retention
-from mechattr.support.seeds import stream
+from mechattr.metrics.soft import at_retention
+from mechattr.support.numbers import stream
 from tests import tiny
 
 CHAT = [{"role": "user", "content": "The sky is blue and the grass"}]

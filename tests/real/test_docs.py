@@ -45,7 +45,7 @@ loaded_once = functools.lru_cache(maxsize=3)(load_hooked)
 
 @pytest.fixture(autouse=True)
 def _shared_weights(monkeypatch):
-    monkeypatch.setattr("mechattr.runtime.loading.load_hooked", loaded_once)
+    monkeypatch.setattr("mechattr.runtime.model.load_hooked", loaded_once)
 
 
 @pytest.mark.parametrize("page", [name for name, text in TEXTS.items() if "```python" in text])

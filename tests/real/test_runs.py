@@ -7,7 +7,7 @@ import pytest
 
 import mechattr as ma
 from tests.real.conftest import SST2, pair
-from tests.runs.test_course import correct
+from tests.runs.helpers import correct
 
 DISTILGPT2 = "distilbert/distilgpt2"
 pytestmark = pytest.mark.real

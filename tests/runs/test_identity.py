@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import mechattr as ma
-from mechattr.runs.fingerprints import fingerprint
+from mechattr.runs.identity import fingerprint
 from mechattr.support.settings import describe
 from tests import tiny
-from tests.runs.test_run import ROOT, TEXTS, stored
+from tests.runs.helpers import ROOT, TEXTS, Scaled, defined, scaled, stored, things
 
 TASK = ma.Task(target=" cat dog")
 
@@ -27,27 +27,8 @@ def run(llama, tmp_path):
     return run
 
 
-def scaled(model, example, by=1.0):
-    return ma.Attribution(example, ma.Saliency()(model, example).scores * float(by))
-
-
 def closed_over(by):
     return lambda model, example: scaled(model, example, by)
-
-
-class Scaled:
-    def __init__(self, by):
-        self.by = by
-
-    def __call__(self, model, example):
-        return scaled(model, example, self.by)
-
-
-def defined(source, **names):
-    """A function as a script or a notebook's cell defines it."""
-    namespace = {"__name__": "__main__", "scaled": scaled, **names}
-    exec(source, namespace)
-    return namespace["f"]
 
 
 METHODS = {
@@ -144,18 +125,11 @@ def test_a_weight_that_the_probe_never_meets_makes_another_model(run):
         run(tiny.wrap(weights, "gpt2"))
 
 
-def shout(text):
-    return text + " !"
-
-
-def things():
-    metric = ma.InputStability(edits=(shout,))
-    return [metric, defined("def f(x): return x in {'a', 'b', 'c'}"), Scaled({"x", "y", "z"})]
-
-
 def test_names_and_digests_are_the_same_in_another_process():
     script = """
-from tests.runs.test_identity import *
+from mechattr.runs.identity import fingerprint
+from mechattr.support.settings import describe
+from tests.runs.helpers import things
 print([describe(things()[0]), *map(fingerprint, things())])
 """
     environment = os.environ | {"PYTHONHASHSEED": "7"}

@@ -16,31 +16,7 @@ import torch
 import mechattr as ma
 from mechattr.runs.summary import interval
 from tests import tiny
-
-TEXTS = ["The sky is blue", "a dull film , a good movie", "one two three four", "hot cold up down"]
-SETTINGS = {
-    "methods": [ma.InputXGradient.inseq(), ma.GradELLM(), ma.Random()],
-    "metrics": [ma.PiSoftNC(grid=(0.3, 0.7), draws=2), ma.Deletion()],
-    "task": ma.Task(max_tokens=2, temperature=0.8),
-}
-ROOT = Path(__file__).parents[2]
-
-
-def stored(folder):
-    """Every row's file, but for the time that it took."""
-    rows = [json.loads(file.read_bytes()) for file in sorted(Path(folder).glob("rows/*"))]
-    for explanation in (one for row in rows for one in row["methods"].values()):
-        del explanation["seconds"]
-    return rows
-
-
-def nearly(content):
-    """Equal to the same JSON, but for the rounding that a batch's shape decides."""
-    if isinstance(content, dict):
-        return {key: nearly(value) for key, value in content.items()}
-    if isinstance(content, list):
-        return [nearly(value) for value in content]
-    return pytest.approx(content, rel=1e-4, abs=1e-5) if isinstance(content, float) else content
+from tests.runs.helpers import ROOT, SETTINGS, TEXTS, nearly, stored
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +54,7 @@ def test_a_killed_run_resumes_to_the_same_result(llama, unbroken, tmp_path):
     script = f"""
 import os, signal, torch, mechattr as ma
 from tests import tiny
-from tests.runs.test_run import SETTINGS, TEXTS
+from tests.runs.helpers import SETTINGS, TEXTS
 torch.set_num_threads({torch.get_num_threads()})
 def rows():
     yield from TEXTS[:2]
@@ -321,3 +297,32 @@ def test_ids_take_a_fixed_target_and_refuse_columns(llama):
     for task in (ma.Task(target="{y}"), ma.Task(template="{text}!"), ma.Task(chat=True, reply="A")):
         with pytest.raises(ma.MechattrError, match="has no columns"):
             task.request([5, 6])
+
+
+def test_a_batch_that_fails_is_done_in_parts_and_says_so(llama, tmp_path):
+    class OneAtATime:
+        def many(self, model, examples):
+            raise ValueError("no batches")
+
+        def __call__(self, model, example):
+            return ma.Uniform()(model, example)
+
+    task = ma.Task(max_tokens=1)
+    with pytest.warns(ma.MechattrWarning, match="done in parts.*ValueError: no batches"):
+        run = ma.run(llama, TEXTS * 3, methods=OneAtATime(), metrics=[], out=tmp_path, task=task)
+    assert run.failures().empty
+    assert all(run.attributions(row) for row in range(3 * len(TEXTS)))
+
+
+def test_a_soft_metrics_control_in_a_run_is_that_of_many_shuffles(llama, tmp_path):
+    class Unseeded(ma.SoftNC):
+        """A run would give it another seed for each example."""
+
+        def __post_init__(self):
+            object.__setattr__(self, "seed", 0)
+
+    metric = Unseeded(draws=4)
+    run = ma.run(llama, TEXTS[:1], methods=ma.Saliency(), metrics=metric, out=tmp_path)
+    (attribution,) = run.attributions(0).values()
+    (stored,) = run.frame().query("shuffled")["value"]
+    assert stored == pytest.approx(metric.control(llama, attribution).value, abs=1e-5)

@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 import mechattr as ma
-from mechattr.runs.cluster import connected, free_shares, shares
+from mechattr.runs.workers import connected, free_shares, shares
 from tests import tiny
-from tests.runs.test_run import SETTINGS, TEXTS, nearly, stored
+from tests.runs.helpers import SETTINGS, TEXTS, nearly, stored
 
 
 def llama():

@@ -9,12 +9,11 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import mechattr as ma
-from mechattr.metrics.cost import _LiveTensors
+from mechattr.metrics.of_methods import _LiveTensors
 from mechattr.support.settings import describe
 from tests import tiny
-from tests.runs.test_run import nearly, stored
-from tests.runtime.test_passes import widths_at
-from tests.runtime.test_verbs import PROMPTS, close, examples_of
+from tests.runs.helpers import nearly, stored
+from tests.runtime.helpers import PROMPTS, close, examples_of, widths_at
 
 BATCHED = [
     ma.Saliency(),

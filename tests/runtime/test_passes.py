@@ -5,19 +5,7 @@ from torch.testing import assert_close
 import mechattr as ma
 from mechattr.support.batches import slices
 from tests import tiny
-
-
-def widths_at(model, name, work):
-    """The [batch, pos] of each input of a module, seen without looking like a user's hook."""
-    assert model.shortcuts.available  # The probes run now, and not during the work.
-    point, shapes = model.adapter.points[name], []
-    forward = point.forward
-    point.forward = lambda x: shapes.append(tuple(x.shape[:2])) or forward(x)
-    try:
-        work()
-    finally:
-        del point.forward
-    return shapes
+from tests.runtime.helpers import widths_at
 
 
 def test_masked_passes_are_batched_skip_the_template_and_unembed_one_position(llama):

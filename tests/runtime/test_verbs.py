@@ -8,24 +8,7 @@ from torch.testing import assert_close
 
 import mechattr as ma
 from tests import tiny
-from tests.runtime.test_passes import widths_at
-
-PROMPTS = ["The sky is blue and the grass", "a dull film", "one two three four five six cat dog"]
-OTHERS = ["The cat is blue and the grass", "a good film", "one two three four hot six cat dog"]
-
-
-def close(ours, theirs):
-    assert_close(ours, theirs, atol=2e-4, rtol=1e-4)
-
-
-def examples_of(model):
-    """Of unequal lengths, and in a decoder with 3, 1 and 2 targets."""
-    targets = [None] * 3 if model.is_classifier else [" is green .", " movie", " up down"]
-    rows = zip(PROMPTS, targets, OTHERS, ["sky is", "dull film", "five six"], strict=True)
-    return [
-        model.example(prompt, target, counterfactual=other, spans={"pair": pair}, readout="logit")
-        for prompt, target, other, pair in rows
-    ]
+from tests.runtime.helpers import close, examples_of, widths_at
 
 
 def test_read_gives_the_plain_models_hidden_states(family):
@@ -174,3 +157,17 @@ def test_a_result_records_a_digest_of_its_edits_values(llama):
         return ma.Uniform()(view, tiny.example(llama)).origin["edits"][0]["digest"]
 
     assert digest(1) == digest(1) != digest(2)
+
+
+def test_a_loop_over_batches_sees_every_example_once_and_halves_what_does_not_fit(llama):
+    examples, found = examples_of(llama), {}
+    for batch in ma.Model(llama.hooked, batch_size=4).batches(examples):
+        with batch as rows:
+            if len(rows) > 2:
+                raise torch.OutOfMemoryError
+            cache = llama.record([examples[row] for row in rows], "resid_post")
+            assert not found.keys() & set(rows)
+            found.update(zip(rows, cache["blocks.1.hook_resid_post"], strict=True))
+    for row, example in enumerate(examples):
+        alone = llama.read(example, ma.Site("resid_post", 1))[0]
+        close(found[row][: len(alone)], alone)

@@ -59,7 +59,7 @@ def test_a_lens_and_readings(gpt2):
 
 def test_a_result_shows_as_its_view_or_else_as_its_table(llama, monkeypatch):
     shown = []
-    monkeypatch.setattr("mechattr.support.display.in_notebook", lambda: True)
+    monkeypatch.setattr("mechattr.core.results.in_notebook", lambda: True)
     monkeypatch.setattr("IPython.display.display", shown.append)
     example = tiny.example(llama, counterfactual="The dog is blue and the grass")
     attribution = ma.Random()(llama, example)

@@ -12,12 +12,12 @@ import torch
 
 import mechattr as ma
 from mechattr.bias.layers import LayerChoice
-from mechattr.core.subject import Subject
-from mechattr.viz import glossary
-from mechattr.viz.colours import tint
+from mechattr.core.results import Subject
+from mechattr.viz.caption import plain_name
+from mechattr.viz.sheet import tint
 from tests import tiny
-from tests.test_contract import JUDGES, METRICS
-from tests.viz.test_views import MARKUP
+from tests.contract import JUDGES, METRICS
+from tests.viz.helpers import MARKUP
 
 DRAWN = ["arcs", "circuit", "compare", "feature", "graph", "lens", "readings", "tokens"]
 SVG = "{http://www.w3.org/2000/svg}"
@@ -166,7 +166,7 @@ def test_charts_export_through_plotly(name, start, tmp_path, chromium):
 
 
 def test_metrics_have_plain_names_and_warnings_have_the_pages_labels(gpt2):
-    assert all(glossary.plain_name(type(metric).__name__) for metric in METRICS + JUDGES)
+    assert all(plain_name(type(metric).__name__) for metric in METRICS + JUDGES)
     example = gpt2.example("A cat. A dog.", " Yes. Hi.", readout="logit")
     graph = ma.Graph(ma.Attribution(example, -example.visible.float()).by(ma.sentences))
     first, *_ = ma.viz.graph(graph).sections[0].caption.warnings

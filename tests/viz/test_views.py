@@ -8,12 +8,11 @@ from torch.testing import assert_close
 
 import mechattr as ma
 from mechattr.bias.layers import LayerChoice
-from mechattr.lenses.readings import Reading, Readings
-from mechattr.viz.readable import one_line
+from mechattr.lenses.patchscope import Reading, Readings
+from mechattr.viz.caption import one_line
 from tests import tiny
 from tests.circuits import slow
-
-MARKUP = "a <b> & <!-- c </script> &amp; %{x} 你好"
+from tests.viz.helpers import MARKUP
 
 
 @pytest.fixture

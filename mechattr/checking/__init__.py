@@ -1,1 +1,0 @@
-"""Whether a model does here what it does in plain `transformers`."""

@@ -1,1 +1,0 @@
-"""Attribution graphs: credit for an answer, traced through the reasoning to the prompt."""

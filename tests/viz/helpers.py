@@ -1,0 +1,3 @@
+"""What several test files share."""
+
+MARKUP = "a <b> & <!-- c </script> &amp; %{x} 你好"
