@@ -7,20 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import mechattr as ma
-from mechattr.checking.report import Check
+from mechattr.checking import Check
 from mechattr.circuits.circuit import EdgeScores
 from mechattr.circuits.faithfulness import Faithfulness
-from mechattr.explanations.evidence import Evidence
-from mechattr.explanations.explanation import Explanation
-from mechattr.explanations.verdict import Finding, Verdict
+from mechattr.explanations.explain import Explanation
+from mechattr.explanations.verdict import Evidence, Finding, Verdict
 from mechattr.features.coder import Fit
-from mechattr.features.probe import Probe
+from mechattr.features.direction import Probe
 from mechattr.features.profile import Hit, Profile
-from mechattr.games.features import FeatureGame
-from mechattr.games.heads import HeadGame
-from mechattr.games.index import Index
+from mechattr.games.components import FeatureGame, HeadGame
+from mechattr.games.game import Index
 from mechattr.lenses.lens import Lens
-from mechattr.lenses.readings import Readings
+from mechattr.lenses.patchscope import Readings
 from mechattr.support.settings import Settings, describe
 from mechattr.viz.page import View
 
@@ -113,7 +111,7 @@ def entry(name: str, thing: Any, built: bool = True) -> Iterator[str]:
         if (inspect.isroutine(value) or isinstance(value, property))
         and getattr(getattr(value, "fget", value), "__module__", None) not in (None, "builtins")
         and not member.startswith("_")
-        and f".{member}" in MANUAL
+        and (f"model.{member}" if name == "ma.Model" else f".{member}") in MANUAL
     )
 
 
