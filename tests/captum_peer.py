@@ -11,7 +11,8 @@ from tests import tiny
 METHODS = {
     "Saliency": ma.Saliency(),
     "InputXGradient": ma.InputXGradient(),
-    "IntegratedGradients": ma.IntegratedGradients(steps=50),
+    # From a space, SmolLM2's path crosses a cliff at which float32's rounding grows to 2e-3.
+    "IntegratedGradients": ma.IntegratedGradients(steps=50, baseline="mean"),
     "DeepLIFT": ma.DeepLIFT(rules="captum"),
     "Occlusion": ma.Occlusion(),
 }
@@ -30,6 +31,8 @@ def captum_scores(name, weights, tokenizer, example):
     x, table = tiny.plain_embeddings(weights, example)[None], weights.get_input_embeddings()
     space = tokenizer.encode(" ", add_special_tokens=False)
     fill = table(torch.tensor(tokenizer.mask_token_id if example.is_classification else space[0]))
+    if name == "IntegratedGradients":
+        fill = table(torch.arange(table.num_embeddings)).mean(dim=0)
     baseline, f = (
         torch.where(example.special[:, None], x, fill.detach()),
         Readouts(weights, example),
