@@ -4,6 +4,7 @@ A `Comparison` holds both copies. It finds and edits an activation in the plain 
 that no name is needed. Each thing that is tried becomes a line of the `Check`.
 """
 
+import copy
 import dataclasses
 import functools
 import os
@@ -324,8 +325,21 @@ class Comparison:
         """A padded sweep of late edits takes every shortcut that does not need a gradient."""
         if reason := self.model.why_not(capability):
             raise MechattrError(f"It is not taken, as {reason}. Results are the same, but slower.")
-        if capability is not Capability.ONE_BACKWARD:
+        if capability in (Capability.FUSED, Capability.CHECKPOINTS):
+            self._as_if_long(capability).gradients()
+        if capability is Capability.FUSED:
+            self._as_if_long(capability).logits()
+        elif capability not in (Capability.ONE_BACKWARD, Capability.CHECKPOINTS):
             require_same(*self._sweep, self.dtype, "A sweep")
+
+    def _as_if_long(self, capability: Capability) -> "Comparison":
+        other = copy.copy(self)
+        other.model = copy.copy(self.model)
+        if capability is Capability.FUSED:
+            other.model.long_from = 1
+        else:
+            other.model.memory = 1
+        return other
 
     @functools.cached_property
     def _sweep(self) -> tuple[Tensor, Tensor]:

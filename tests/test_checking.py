@@ -25,7 +25,7 @@ def test_every_family_passes_as_the_manual_says(name):
 
 def test_a_refusal_cannot_hide_a_fault_in_a_plain_decoder():
     refused = {line.name for line in table.checked("llama").lines if line.status != "works"}
-    assert refused == {"router"}
+    assert refused == ({"router"} if tiny.IS_BRIDGE else {"router", "fused attention"})
 
 
 def test_the_table_has_every_family():

@@ -5,12 +5,15 @@ shortcuts a model can take is tried against its plain pass once, and its config 
 """
 
 import collections
+import ctypes
 import functools
 import itertools
 import operator
+import platform
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -18,6 +21,7 @@ import torch
 import transformer_lens
 from jaxtyping import Float, Int
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from transformer_lens.hook_points import HookPoint
 from transformers.activations import NewGELUActivation
 
@@ -41,6 +45,7 @@ _HOOK_TABLES = operator.itemgetter("_forward_hooks", "_forward_pre_hooks", "_bac
 # Not on the adapter: several may wrap one model, and a lock cannot be copied with it.
 _LOCKS: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
+_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 _CAUSAL_ONLY = (Capability.UNEMBEDDING, Capability.PREFIX, Capability.ONE_BACKWARD)
 _CHANGE_THE_LENGTH = (Capability.PADDING, Capability.PREFIX, Capability.ONE_BACKWARD)
 # By model, since several adapters may wrap one.
@@ -79,6 +84,8 @@ class Hook:
     """Run after all the others, to see what the model goes on with."""
     watches: bool = False
     """Never replaces, so nothing need be written back."""
+    if_eager: bool = False
+    """On scores or a pattern: it may be left out, where attention is fused."""
 
 
 class Undo:
@@ -102,7 +109,7 @@ class Undo:
     def later(self, step: Callable[..., object], *arguments: Any) -> None:
         self._steps.append(functools.partial(step, *arguments))
 
-    def replace(self, module: nn.Module, name: str, value: Any) -> None:
+    def replace(self, module: object, name: str, value: Any) -> None:
         own = vars(module)
         if name in own:  # accelerate puts a `forward` there, to move the inputs to their device.
             self.later(own.update, {name: own[name]})
@@ -177,6 +184,31 @@ class Adapter:
     def cached(self, cache: Cache) -> list[Float[Tensor, "row pos kv_head d_head"]]:
         """Views of each layer's keys and values, in a cache that grows."""
         raise NotImplementedError
+
+    def why_not_fused(self) -> str | None:
+        """What is known without a trial."""
+        return "an encoder's texts are short" if self.is_classifier else "it needs a bridge"
+
+    def fuse(self, layers: Collection[int], undo: Undo) -> None:
+        """For one pass. The scores and patterns of these layers then reach no hook."""
+        raise NotImplementedError
+
+    def checkpoint(self, again: Callable[[], AbstractContextManager[Any]], undo: Undo) -> None:
+        """For one pass, each block keeps only its input. Going back, it runs inside `again()`."""
+
+        def kept_short(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            _hand_back_freed_memory()
+            # A block that stopped early would leave our hooks' pairs half done.
+            with set_checkpoint_early_stop(False):
+                return checkpoint(
+                    functools.partial(forward, **kwargs),
+                    *args,
+                    use_reentrant=False,
+                    context_fn=lambda: (nullcontext(), _EachTime(again)),
+                )
+
+        for block in self.hooked.blocks:
+            undo.replace(block, "forward", functools.partial(kept_short, block.forward))
 
     def wiring(self) -> Wiring:
         """It holds views of the weights as they are now. Ask for `Capability.EDGES` first."""
@@ -317,6 +349,27 @@ class Adapter:
         return silent
 
 
+class _EachTime:
+    """A context that can be entered again, as it is for each target."""
+
+    def __init__(self, make: Callable[[], AbstractContextManager[Any]]) -> None:
+        self.make = make
+
+    def __enter__(self) -> None:
+        _hand_back_freed_memory()
+        self.context = self.make()
+        self.context.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self.context.__exit__(*error)
+
+
+def _hand_back_freed_memory() -> None:
+    """glibc cannot reuse the gaps between the inputs that blocks keep. They double the peak."""
+    if _HAS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _set_trained(weights: Sequence[nn.Parameter], is_trained: bool) -> None:
     for weight in weights:
         weight.requires_grad = is_trained
@@ -383,6 +436,8 @@ def _by_config(adapter: Adapter, capability: Capability) -> str | None:
         return "a classifier norms its stream after every step, so the stream is no sum"
     if capability in _CHANGE_THE_LENGTH and _rotary_depends_on_length(adapter):
         return "its rotary embedding depends on the length of the pass"
+    if capability is Capability.FUSED:
+        return adapter.why_not_fused()
     if capability is Capability.NEURONS and adapter.layout.n_experts:
         return "its MLPs are mixtures of experts"
     return None

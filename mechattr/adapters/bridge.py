@@ -3,7 +3,8 @@
 Where a bridge has no hook point that can edit, we add one inside the module's own code.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache
 
+from mechattr.adapters import fused
 from mechattr.adapters.adapter import Adapter, Cache, Hook, Hooked, Undo, rows_of
 from mechattr.core.edges import Block, Norm, Wiring
 from mechattr.core.site import NEURONS, hook_name, kind_of
@@ -19,6 +21,7 @@ from mechattr.support.errors import MechattrError
 
 Around = Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]
 """Takes the place of an operation. It gets the operation and its first argument."""
+_IMPLEMENTATION = "_attn_implementation_internal"
 
 
 class BridgeAdapter(Adapter):
@@ -52,6 +55,31 @@ class BridgeAdapter(Adapter):
 
     def cached(self, cache: Cache) -> list[Float[Tensor, "row pos kv_head d_head"]]:
         return [x.transpose(1, 2) for layer in cache.layers for x in (layer.keys, layer.values)]
+
+    def why_not_fused(self) -> str | None:
+        return None
+
+    def fuse(self, layers: Collection[int], undo: Undo) -> None:
+        config, setting = self.hooked.original_model.base_model.config, _IMPLEMENTATION
+        usual = config._attn_implementation
+
+        def attention(layer: int, forward: Any, *args: Any, **kwargs: Any) -> Any:
+            def under(mask: Tensor) -> Any:
+                return forward(*args, **kwargs | {"attention_mask": mask})
+
+            mask = kwargs["attention_mask"]
+            # Only the mask is ours. A module that looks up its attention must find its usual one.
+            with Undo() as inner, inner:
+                inner.replace(config, setting, usual)
+                if layer in layers:
+                    return fused.in_linear_memory(under, mask, self.embedding)
+                return under(mask.rows(0, mask.n_queries).to(self.embedding.dtype))
+
+        undo.replace(config, setting, fused.IMPLEMENTATION)
+        for layer, block in enumerate(self.hooked.blocks):
+            if _part(block, "attn") is not None:
+                own = functools.partial(attention, layer, block.attn.forward)
+                undo.replace(block.attn, "forward", own)
 
     def wiring(self) -> Wiring:
         def norm(owner: nn.Module, *names: str) -> Norm:

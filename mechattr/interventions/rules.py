@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from mechattr.adapters.adapter import Hook, Undo
+from mechattr.adapters.fused import Attention, attend
 from mechattr.core.edits import Capability, Intervention
 from mechattr.core.example import Example
 from mechattr.core.site import hook_name
@@ -115,6 +116,22 @@ def _scaled_gradients(model: ModelState, shares: dict[str, float]) -> list[Hook]
     ]
 
 
+class SofterAttention(ConstantNorms):
+    """GIM's rule for the softmax, where attention is fused and so has no pattern to hook."""
+
+    def __init__(self, temperature: float) -> None:
+        super().__init__(head_activation=False)
+        self.temperature = temperature
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not attend:
+            return super().__torch_function__(func, types, args, kwargs)
+        attention, q, k, v = args
+        z = attend(attention, q.detach(), k.detach(), v)
+        softer = attend(attention.times(1 / self.temperature), q, k, v.detach())
+        return as_if(z, z + self.temperature * softer)
+
+
 def gim_rules(model: ModelState, temperature: float) -> Rules:
     """Those of GIM (arXiv 2505.17630), for one pass."""
 
@@ -127,13 +144,13 @@ def gim_rules(model: ModelState, temperature: float) -> Rules:
             return as_if(pattern, temperature * softer)
 
         return [
-            Hook(hook_name("attn_scores", layer), scores_seen.append),
-            Hook(hook_name("pattern", layer), softened, first=True),
+            Hook(hook_name("attn_scores", layer), scores_seen.append, if_eager=True),
+            Hook(hook_name("pattern", layer), softened, first=True, if_eager=True),
         ]
 
     softmaxes = [hook for layer in range(model.layout.n_layers) for hook in softmax(layer)]
     hooks = _scaled_gradients(model, _EVEN_SHARES) + softmaxes
-    return Rules(hooks, ConstantNorms(head_activation=False))
+    return Rules(hooks, SofterAttention(temperature))
 
 
 def lacks_neurons(model: ModelState) -> str | None:
@@ -205,6 +222,8 @@ class Rescale(TorchFunctionMode):
             args = (args[0], *args[-1])
         if name == "baddbmm" and self.enabled:
             return self.baddbmm(*args, **kwargs)
+        if func is attend and self.enabled:
+            return self.attention(*args)
         live = [index for index, argument in enumerate(args) if is_live(argument)]
         if not (live and self.enabled and torch.is_grad_enabled()):
             return func(*args, **kwargs)
@@ -278,6 +297,22 @@ class Rescale(TorchFunctionMode):
             return alpha * product + beta * input if beta else alpha * product
         return torch.baddbmm(input, batch1, batch2, beta=beta, alpha=alpha)
 
+    def attention(self, attention: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Fused: the same rules on a few queries at a time, beside those of the baseline."""
+        q_then, k_then, v_then = map(self.baseline_of, (q, k, v))
+
+        def rows(*given: Tensor) -> Tensor:
+            # Its rules act on what needs a gradient, and must act alike in both passes.
+            q, q_then, k, k_then, v, v_then = (
+                x if x.requires_grad else x.clone().requires_grad_() for x in given[:-1]
+            )
+            with Rescale() as own:
+                attention.eager(q_then, k_then, v_then, mask=given[-1])
+                own.replay()
+                return attention.eager(q, k, v, mask=given[-1])
+
+        return attention.by_rows(rows, [q, q_then], [k, k_then, v, v_then])
+
     def normalise(self, x: Tensor, eps: float) -> Tensor:
         variance = self.product(torch.mul, x, x).mean(-1, keepdim=True)
         return self.product(torch.mul, x, self.elementwise(torch.rsqrt, variance + eps))
@@ -316,6 +351,7 @@ def rescaled_traces(
     as_captum: bool,
 ) -> tuple[Trace, Trace]:
     """The pass under the edits that feed the baseline, and the real one with the multipliers."""
+    model = model.without(Capability.CHECKPOINTS, "DeepLIFT pairs the operations of two passes")
     rescale = Rescale()
     rules = Rules(context=rescale, covers_readout=True)
     with model.adapter.lock, Undo() as undo, undo:

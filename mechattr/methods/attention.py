@@ -28,7 +28,8 @@ class Attention(BatchedMethod):
 
     def explain_batch(self, model: Model, batch: Sequence[Example]) -> list[Attribution]:
         site = Site("pattern", layers=-1 if self.last_layer else None)
-        return _rows_read(batch, mean_pattern(model, batch, site))
+        paid = attention_paid(model, batch, site, list(map(predicting_queries, batch)))
+        return [Attribution(example, own) for example, own in zip(batch, paid, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -39,29 +40,52 @@ class Rollout(BatchedMethod):
     """
 
     def explain_batch(self, model: Model, batch: Sequence[Example]) -> list[Attribution]:
-        flow = torch.eye(max(map(model.stop, batch)))
+        flow = None
 
         def mix(layer: int, pattern: Tensor) -> None:
             nonlocal flow
             mean = _over_heads(pattern)
-            flow = (mean @ flow.to(mean) + flow.to(mean)) / 2
+            before = (torch.eye(mean.shape[-1]) if flow is None else flow).to(mean)
+            flow = (mean @ before + before) / 2
 
         model.watch(batch, Site("pattern"), mix)
+        assert flow is not None
         return _rows_read(batch, flow.cpu())
 
 
-def mean_pattern(
-    model: Model, examples: Sequence[Example], site: Site
-) -> Float[Tensor, "example query key"]:
-    """Over the heads and the site's layers, for one batch."""
-    total = torch.zeros(())
+def predicting_queries(example: Example) -> Float[Tensor, "target pos"]:
+    return (torch.arange(len(example.tokens)) == example.read_positions[:, None]).float()
 
-    def add(layer: int, pattern: Tensor) -> None:
-        nonlocal total
-        total = total.to(pattern.device) + _over_heads(pattern)
 
-    model.watch(examples, site, add)
-    return total.cpu() / len(site.names(model.layout))
+def attention_paid(
+    model: Model,
+    examples: Sequence[Example],
+    site: Site,
+    queries: Sequence[Float[Tensor, "_row _pos"]],
+    heads: Float[Tensor, "layer head"] | None = None,
+) -> list[Tensor]:
+    """For one batch, each example's [row, pos]: its `queries`' weighted sums of the patterns' rows.
+
+    They are averaged over the heads and the site's layers, or summed with the weights `heads`.
+    """
+    n_rows, length = (max(own.shape[axis] for own in queries) for axis in (0, 1))
+    weights = torch.zeros(len(examples), n_rows, length)
+    for padded, own in zip(weights, queries, strict=True):
+        padded[: len(own), : own.shape[1]] = own
+    start = int(weights.flatten(0, 1).any(dim=0).nonzero()[0])
+    total = widen(torch.zeros_like(weights, dtype=model.dtype, device=model.device))
+    weights, n_layers = weights.to(total), len(site.names(model.layout))
+
+    def add(some: slice, layer: int, pattern: Tensor) -> None:
+        if heads is None:
+            mixed = _over_heads(pattern).to(total) / n_layers
+        else:
+            mixed = torch.einsum("h,bhqk->bqk", heads[layer].to(total), pattern.to(total))
+        total[:, :, : mixed.shape[-1]] += weights[:, :, some] @ mixed
+
+    model.watch_attention(examples, site, start, add)
+    pairs = zip(total.cpu(), queries, strict=True)
+    return [paid[: len(own), : own.shape[1]] for paid, own in pairs]
 
 
 def _over_heads(pattern: Float[Tensor, "batch head query key"]) -> Float[Tensor, "batch query key"]:

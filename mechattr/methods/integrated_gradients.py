@@ -28,7 +28,7 @@ from mechattr.core.units import Units
 from mechattr.games import tokens
 from mechattr.games.tokens import NEUTRAL, Baseline
 from mechattr.interventions.edits import feed, replace_embeddings
-from mechattr.methods.attention import mean_pattern
+from mechattr.methods.attention import attention_paid, predicting_queries
 from mechattr.methods.base import method
 from mechattr.methods.gradient import (
     LARGE_GAP,
@@ -320,11 +320,8 @@ class AttentionXIG(Settings):
         ig = IntegratedGradients.cage()
         ig = dataclasses.replace(ig, steps=self.steps, baseline=self.baseline, readout=None)
         (result,) = ig.explain(model, [example.reading_log_prob()])
-        rows = example.visible
-        if self.queries == "predicting":
-            rows = torch.nn.functional.one_hot(example.read_positions, len(example.tokens))
+        rows = predicting_queries(example) if self.queries == "predicting" else example.visible
         queries = rows / rows.sum(dim=1, keepdim=True)
-        (pattern,) = mean_pattern(model, [example], Site("pattern"))
-        attention = queries[:, : len(pattern)].to(pattern) @ pattern
-        result.scores = result.scores * on_all_positions(example, attention)
+        (attention,) = attention_paid(model, [example], Site("pattern"), [queries])
+        result.scores = result.scores * attention
         return result

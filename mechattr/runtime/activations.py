@@ -8,9 +8,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechattr.adapters.adapter import Hook
+from mechattr.core.edits import Capability
 from mechattr.core.example import Example
 from mechattr.core.site import Site, hook_name, sparse_values
-from mechattr.runtime import budget, passes
+from mechattr.runtime import budget, long_texts, passes
 from mechattr.runtime.hooks import Batch, Part
 from mechattr.runtime.state import ModelState
 from mechattr.support.numbers import finite
@@ -20,8 +21,46 @@ def watch(
     model: ModelState, examples: Sequence[Example], site: Site, see: Callable[[int, Tensor], object]
 ) -> None:
     """One pass over a batch, up to each last target. `see` gets each layer and its activation."""
+    _watch(model, _up_to_the_last_target(model, examples), site, see)
+
+
+def watch_attention(
+    model: ModelState,
+    examples: Sequence[Example],
+    site: Site,
+    start: int,
+    see: Callable[[slice, int, Float[Tensor, "batch head _query _key"]], object],
+) -> None:
+    """Show `see` some queries, a layer and their rows of its pattern, for all from `start` on.
+
+    On a long text, the positions before are a cached prefix, and the rest run a few at a time.
+    """
+    whole = _up_to_the_last_target(model, examples)
+    if not (long_texts.is_long(model, whole) and model.allows(Capability.PREFIX)):
+        _watch(model, whole, site, functools.partial(see, slice(0, whole.stop)))
+        return
+    cache = (
+        passes.prefix(model, examples, start) if start else model.adapter.new_cache(len(examples))
+    )
+    for first in range(start, whole.stop, model.long_from):
+        queries = slice(first, min(first + model.long_from, whole.stop))
+        parts = [Part(one.example, max(first, min(one.stop, queries.stop))) for one in whole.parts]
+        own = functools.partial(see, queries)
+        _watch(model, Batch(parts, first, cache), site, own, counted=first == start)
+
+
+def _up_to_the_last_target(model: ModelState, examples: Sequence[Example]) -> Batch:
+    return Batch([Part(example, model.stop(example)) for example in examples])
+
+
+def _watch(
+    model: ModelState,
+    batch: Batch,
+    site: Site,
+    see: Callable[[int, Tensor], object],
+    counted: bool = True,
+) -> None:
     layers = {name: layer for layer, name in site.names(model.layout).items()}
-    batch = Batch([Part(example, model.stop(example)) for example in examples])
     # TransformerLens 3 turns NaN attention into zeros, so only the stream shows an overflow.
     stream = hook_name("resid_post", max(layers.values()))
 
@@ -31,7 +70,7 @@ def watch(
         if name == stream:
             finite(x)
 
-    passes.watch(model, batch, {*layers, stream}, look)
+    passes.watch(model, batch, {*layers, stream}, look, counted=counted)
 
 
 def record(

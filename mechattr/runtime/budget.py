@@ -38,7 +38,7 @@ class RowShape(NamedTuple):
 def memory(model: ModelState) -> int:
     """Bytes of activations that one batch may hold."""
     if model.memory is None and (gpus := model.adapter.gpus):
-        return min(map(_free_memory, gpus)) // 2
+        return min(map(free_memory, gpus)) // 2
     return model.memory or _CPU_MEMORY
 
 
@@ -156,7 +156,7 @@ def _cost(row: RowShape) -> float:
     return row.depth * (row.stop - row.start)
 
 
-def _free_memory(gpu: torch.device) -> int:
+def free_memory(gpu: torch.device) -> int:
     """What torch holds in reserve is free too."""
     spare = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
     return torch.cuda.mem_get_info(gpu)[0] + spare

@@ -14,7 +14,7 @@ from mechattr.adapters.adapter import Hook, Undo
 from mechattr.core.edits import NO_EDITS, Capability, Intervention
 from mechattr.core.example import Example, less_foils, sequences_of
 from mechattr.core.site import UNEMBED_INPUT, Site
-from mechattr.runtime import activations, budget, passes
+from mechattr.runtime import activations, budget, long_texts, passes
 from mechattr.runtime.hooks import Batch, Part
 from mechattr.runtime.state import ModelState
 from mechattr.support.batches import slices
@@ -44,9 +44,10 @@ class Taps:
 
     def hook(self, name: str) -> Hook:
         def tap(x: Tensor) -> Tensor:
-            self.found[name] = x if x.requires_grad else x.detach().requires_grad_(self.are_live)
+            live = x if x.requires_grad else x.detach().requires_grad_(self.are_live)
+            self.found.setdefault(name, live)  # The first, as a checkpointed block runs again.
             # The point may hand over a view, which is in the graph only if it is returned.
-            return self.found[name].clone()
+            return live.clone()
 
         return Hook(name, tap, first=True)
 
@@ -135,6 +136,8 @@ class Trace:
             return {name: self._folded(name, gradient) for name, gradient in pairs}
 
         size = budget.BatchSizer(self.model, "targets").rows(self.batch.stop, self.values.shape[1])
+        if not long_texts.goes_back_in_batches(self.model, self.batch):
+            size = 1
         results = []
         for attempt in slices(len(sums), max(1, size // len(self.owners)), "targets"):
             with attempt as some:

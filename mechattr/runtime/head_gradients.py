@@ -107,6 +107,7 @@ def _one_pass(
     model: ModelState, batch: Batch, points: Mapping[int, str], rules: Rules
 ) -> list[Tensor]:
     """Each layer's [example, pos, ...]."""
+    model = model.without(Capability.CHECKPOINTS, "the cuts go back through their own block")
     taps = Taps()
     cuts = [hook for layer in points for hook in _stay_in_position(layer, batch.offset)]
     hooks = [*rules.hooks, *cuts, *map(taps.hook, points.values())]

@@ -385,6 +385,7 @@ class Model(ModelState):
     # These take the model first, and are told in full in their own files.
     trace = trace
     head_gradients = head_gradients
+    watch_attention = activations.watch_attention
 
     def embed_ids(self, ids: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape d_model"]:
         """As `embed`, for ids of any shape and number."""

@@ -1,13 +1,14 @@
 """The one executor of passes, and the shortcuts inside a pass.
 
 `trials.py` tries each shortcut on the model. Padding is in `budget.py`, the cached prefix in
-`sweeps.py`, and Grad-ELLM's single backward pass in `head_gradients.py`.
+`sweeps.py`, Grad-ELLM's single backward pass in `head_gradients.py`, and fused attention and
+checkpoints in `long_texts.py`.
 """
 
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -20,7 +21,7 @@ from mechattr.core.edges import Rerouting
 from mechattr.core.edits import Capability, Edit, Intervention, Reach
 from mechattr.core.example import Example, Shortened
 from mechattr.core.site import EMBED, UNEMBED_INPUT, Site, hook_name, layer_of
-from mechattr.runtime import budget
+from mechattr.runtime import budget, long_texts
 from mechattr.runtime.hooks import (
     Batch,
     Part,
@@ -56,13 +57,49 @@ def run(
     if reads is not None:
         trimming = unembed_only_reads(model, reads)
         hooks += last_mlp_only_at_reads(model, reads, batch.stop - batch.offset, hooks)
-    with model.adapter.lock, Undo() as undo, undo:
-        silent = model.adapter.attach([*trimming, *hooks], batch.first_layer, undo)
-        tokens = _fed(model, batch, counted)
-        with rules or contextlib.nullcontext():
-            logits = model.adapter.forward(tokens, batch.lengths, batch.cache)
-    _require_all_ran(silent)
+    logits = _forward(model, batch, [*trimming, *hooks], rules, counted)
     return logits if reads is None or trimming else at_reads(logits, reads)
+
+
+def _forward(
+    model: ModelState,
+    batch: Batch,
+    hooks: Sequence[Hook],
+    rules: AbstractContextManager[Any] | None,
+    counted: bool,
+) -> Any:
+    """The model's logits, or None if a hook ends the pass."""
+    adapter, fused = model.adapter, long_texts.fused_layers(model, batch, hooks)
+    hooks = [hook for hook in hooks if not (hook.if_eager and layer_of(hook.name) in fused)]
+    has_graph, n_eager = torch.is_grad_enabled(), model.layout.n_layers - len(fused)
+    is_checkpointed = has_graph and long_texts.is_checkpointed(model, batch, len(fused))
+    keeps_every_layer = has_graph and not is_checkpointed
+    long_texts.require_room_to_run(model, batch, n_eager if keeps_every_layer else min(n_eager, 1))
+
+    def attach(undo: Undo) -> set[str]:
+        silent = adapter.attach(hooks, batch.first_layer, undo)
+        if fused:
+            adapter.fuse(fused, undo)
+        return silent
+
+    @contextlib.contextmanager
+    def again() -> Iterator[None]:
+        with adapter.lock, Undo() as undo, undo:
+            adapter.freeze(undo)
+            attach(undo)
+            with rules or contextlib.nullcontext():
+                yield
+
+    logits = None
+    with adapter.lock, Undo() as undo, undo:
+        silent = attach(undo)
+        if is_checkpointed:
+            adapter.checkpoint(again, undo)
+        tokens = _fed(model, batch, counted)
+        with rules or contextlib.nullcontext(), contextlib.suppress(Finished):
+            logits = adapter.forward(tokens, batch.lengths, batch.cache)
+    _require_all_ran(silent)
+    return logits
 
 
 def outputs(
@@ -93,6 +130,7 @@ def watch(
     names: Collection[str],
     see: Callable[[str, Tensor], object],
     first: bool = False,
+    counted: bool = True,
 ) -> None:
     """Show `see` the activations at `names`, after every edit or `first`. It may not keep them."""
 
@@ -105,22 +143,22 @@ def watch(
     watchers = [watcher(name) for name in names]
     with torch.no_grad():
         if model.reach > Reach.POSITION or any(Site(name).is_raw for name in names):
-            run(model, batch, watchers)
+            run(model, batch, watchers, counted=counted)
         else:
-            _run_as_far_as(model, batch, watchers, keep_graph=False)
+            _run_as_far_as(model, batch, watchers, keep_graph=False, counted=counted)
 
 
 def _run_as_far_as(
-    model: ModelState, batch: Batch, watchers: Sequence[Hook], keep_graph: bool
+    model: ModelState,
+    batch: Batch,
+    watchers: Sequence[Hook],
+    keep_graph: bool,
+    counted: bool = True,
 ) -> None:
     last = max(_depth(hook.name) for hook in watchers)
     hooks = [hook for hook in _edit_hooks(model, batch, keep_graph) if _depth(hook.name) <= last]
-    hooks += [*watchers, finish_after(last)]
-    with model.adapter.lock, Undo() as undo, undo:
-        silent = model.adapter.attach(hooks, batch.first_layer, undo)
-        with contextlib.suppress(Finished):
-            model.adapter.forward(_fed(model, batch, counted=True), batch.lengths, batch.cache)
-    _require_all_ran(silent)
+    model = model.without(Capability.CHECKPOINTS, "the pass ends inside a block")
+    _forward(model, batch, [*hooks, *watchers, finish_after(last)], None, counted)
 
 
 def _require_all_ran(silent: set[str]) -> None:
@@ -134,6 +172,7 @@ def _require_all_ran(silent: set[str]) -> None:
 def record(
     model: ModelState, batch: Batch, names: Collection[str], first: bool = False
 ) -> dict[str, Tensor]:
+    long_texts.require_room_to_keep(model, batch, names)
     found: dict[str, Tensor] = {}
     watch(model, batch, names, lambda name, x: found.update({name: x.clone()}), first)
     return {name: found[name] for name in names}
@@ -282,30 +321,37 @@ class SiteReadouts:
     def __init__(self, model: ModelState, batch: Batch) -> None:
         self.parts = [part for part in batch.parts if part.site is not None]
         self.sizes = [len(part.variants) * len(part.reads or ()) for part in self.parts]
-        self.terms: list[tuple[Tensor, Tensor]] = []
+        self.terms: dict[tuple[Site, str], tuple[Tensor, Tensor]] = {}
         cells, first = collections.defaultdict(list), 0
         for part, rows in zip(batch.parts, batch.rows, strict=True):
             if part.site is not None:
                 cells[part.site].append(_terms_of(part, rows, batch.offset, first))
                 first += len(part.variants) * len(part.reads or ())
         self.hooks = [
-            Hook(name, functools.partial(self._see, site, torch.cat(own)), last=True, watches=True)
+            Hook(
+                name,
+                functools.partial(self._see, site, name, torch.cat(own)),
+                last=True,
+                watches=True,
+            )
             for site, own in cells.items()
             for name in site.names(model.layout).values()
         ]
 
     def values(self) -> dict[Part, Float[Tensor, "variant read"]]:
-        device = self.terms[-1][1].device
-        slots = torch.cat([slots for slots, _ in self.terms]).to(device)
-        terms = torch.cat([term.to(device) for _, term in self.terms])
+        seen = list(self.terms.values())
+        device = seen[-1][1].device
+        slots = torch.cat([slots for slots, _ in seen]).to(device)
+        terms = torch.cat([term.to(device) for _, term in seen])
         totals = terms.new_zeros(sum(self.sizes)).index_add(0, slots, terms).split(self.sizes)
         pairs = zip(self.parts, totals, strict=True)
         return {part: total.view(len(part.variants), -1) for part, total in pairs}
 
-    def _see(self, site: Site, cells: Int[Tensor, "cell 3"], x: Tensor) -> None:
+    def _see(self, site: Site, name: str, cells: Int[Tensor, "cell 3"], x: Tensor) -> None:
         rows, columns, slots = cells.T
         values = site.values(x[rows, columns][None])[0]
-        self.terms.append((slots, widen(values).flatten(1).sum(dim=1)))
+        # The first, as a checkpointed block runs again.
+        self.terms.setdefault((site, name), (slots, widen(values).flatten(1).sum(dim=1)))
 
 
 def _summed_positions(part: Part) -> list[int] | None:

@@ -19,6 +19,9 @@ from mechattr.text.prompts import Processor
 
 
 class ModelState:
+    long_from = 256
+    """The tokens from which attention is fused. Below that, it saves nothing."""
+
     def __init__(
         self,
         adapter: Adapter,
@@ -30,6 +33,7 @@ class ModelState:
         self.batch_size, self.memory = batch_size, memory
         self.intervention = NO_EDITS
         self._least_reach = Reach.POSITION
+        self._withheld: dict[Capability, str] = {}
         self.sweeps_circuits = False
         """Whether batches need room for circuits that a sweep adds to the model's own edits."""
         self.sweeps_features = 0
@@ -92,6 +96,11 @@ class ModelState:
         model._least_reach = max(reach, self._least_reach)
         return model
 
+    def without(self, shortcut: Capability, reason: str) -> Self:
+        model = copy.copy(self)
+        model._withheld = self._withheld | {shortcut: reason}
+        return model
+
     def with_room_for(self, features: int) -> Self:
         model = copy.copy(self)
         model.sweeps_features = features
@@ -149,11 +158,13 @@ class ModelState:
     def why_not(self, shortcut: Capability) -> str | None:
         if self.adapter.has_user_hooks():
             return "hooks were added to model.hooked, and they may look at anything"
-        if max(self._least_reach, self.intervention.reach) > Reach.POSITION:
+        looks_across = max(self._least_reach, self.intervention.reach) > Reach.POSITION
+        # These two leave every activation whole.
+        if looks_across and shortcut not in (Capability.FUSED, Capability.CHECKPOINTS):
             return "an edit may look across positions; if it does not, give it pointwise=True"
-        if shortcut is Capability.LAYERS and self.has_circuit:
+        if shortcut in (Capability.LAYERS, Capability.CHECKPOINTS) and self.has_circuit:
             return "a circuit's edges come from the blocks below"
-        return self.lacks(shortcut)
+        return self._withheld.get(shortcut) or self.lacks(shortcut)
 
     def lacks(self, capability: Capability) -> str | None:
         """Why the model itself does not have it, whatever the edits."""

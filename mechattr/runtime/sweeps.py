@@ -20,7 +20,7 @@ from torch import Tensor
 
 from mechattr.adapters.adapter import Cache, Hook, rows_of
 from mechattr.core.edges import has_circuit
-from mechattr.core.edits import Capability
+from mechattr.core.edits import Capability, Intervention
 from mechattr.core.example import Derived, Example, Shortened
 from mechattr.core.site import Site, hook_name
 from mechattr.core.sweeps import Pending, T, together
@@ -159,11 +159,9 @@ class Plan:
 class Input:
     """The sweeps that share a clean pass."""
 
+    example: Example
+    under: Intervention
     plans: list[Plan] = field(default_factory=list)
-
-    @property
-    def sweep(self) -> Sweep:
-        return self.plans[0].sweep
 
     @functools.cached_property
     def stop(self) -> int:
@@ -171,7 +169,9 @@ class Input:
 
     @functools.cached_property
     def reads(self) -> list[int]:
-        return sorted({read for plan in self.plans for read in plan.reads})
+        """Those that some variant starts after, and so takes from the clean pass."""
+        starts = ((plan, max(plan.starts)) for plan in self.plans)
+        return sorted({read for plan, start in starts for read in plan.reads if read < start})
 
     @property
     def last_start(self) -> int:
@@ -190,7 +190,7 @@ class Input:
 
 
 def planned(model: ModelState, sweeps: Sequence[Sweep], grad: bool) -> list[Input]:
-    inputs: dict[Hashable, Input] = collections.defaultdict(Input)
+    inputs: dict[Hashable, Input] = {}
     cuts = not model.is_classifier and model.allows(Capability.PADDING)
     for sweep in sweeps:
         example = sweep.example
@@ -199,13 +199,26 @@ def planned(model: ModelState, sweeps: Sequence[Sweep], grad: bool) -> list[Inpu
         stop = model.processor.input_length(example)
         last = (reads or every)[-1]
         plan = Plan(sweep, reads, last + 1 if cuts else stop, [0] * sweep.edits.variants, 0)
-        inputs[_input_key(example), sweep.under].plans.append(plan)
+        shared = example.whole if _only_deletes(sweep) else example
+        key = _input_key(shared), sweep.under
+        inputs.setdefault(key, Input(shared, sweep.under)).plans.append(plan)
     for one in inputs.values():
         # A clean pass has no graph, so it would cut off the gradient of the view's edits.
         if not grad and sum(len(plan.starts) for plan in one.plans) > 1:
             _start_late(model, one)
             _fork(model, one)
     return list(inputs.values())
+
+
+def _only_deletes(sweep: Sweep) -> bool:
+    """Then it is a variant of the whole example, which starts at the first token that is gone."""
+    return isinstance(sweep.example, Shortened) and not sweep.edits.edits and sweep.site is None
+
+
+def _unmoved(example: Shortened) -> int:
+    """How many of its first tokens are the whole example's. A foil's may follow its prompt."""
+    moved = example.moved_to[: example.whole.n_prompt]
+    return int((moved == torch.arange(len(moved))).cumprod(dim=0).sum())
 
 
 def _input_key(example: Example) -> Hashable:
@@ -219,11 +232,13 @@ def _input_key(example: Example) -> Hashable:
 
 def _start_late(model: ModelState, one: Input) -> None:
     """Start each variant at its first change, if that saves more than the clean pass costs."""
-    layout, example = model.layout, one.sweep.example
+    layout, example = model.layout, one.example
     starts, layers = [], []
     for plan in one.plans:
         last = (plan.reads or [plan.stop - 1])[-1]
         own, layer = torch.full((len(plan.starts),), last), layout.n_layers - 1
+        if isinstance(plan.sweep.example, Shortened) and _only_deletes(plan.sweep):
+            own = own.clamp(max=_unmoved(plan.sweep.example))
         if (site := plan.sweep.site) is not None:  # The clean pass does not keep its values.
             own = own.clamp(max=0 if site.positions is not None else plan.reads[0])
             if site.positions is not None and not isinstance(example, Shortened):
@@ -274,7 +289,10 @@ def _groups(model: ModelState, inputs: Sequence[Input]) -> list[list[int]]:
     """As many inputs as fit. Only their clean pass is padded, so padding is given no cost."""
     if len(inputs) == 1:
         return [[0]]
-    rows = [budget.RowShape(0, 0, one.stop, len(one.reads), i) for i, one in enumerate(inputs)]
+    rows = [
+        budget.RowShape(0, 0, one.stop, max(len(plan.reads) for plan in one.plans), index)
+        for index, one in enumerate(inputs)
+    ]
     return budget.BatchSizer(model, "kept", max(one.kept_variants for one in inputs)).plan(rows)
 
 
@@ -340,15 +358,7 @@ class _Group:
         return {one: logits[0] for one, logits in zip(wanted, found, strict=True)}
 
     def _run_clean(self) -> None:
-        parts = [
-            Part(
-                one.sweep.example,
-                one.clean_stop,
-                [read for read in one.reads if read < one.last_start],
-                one.sweep.under,
-            )
-            for one in self.late
-        ]
+        parts = [Part(one.example, one.clean_stop, one.reads, one.under) for one in self.late]
         if any(one.last_start for one in self.late):
             self.prefix = self.model.adapter.new_cache(len(parts))
 

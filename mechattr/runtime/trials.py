@@ -7,16 +7,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mechattr.adapters.adapter import Adapter, Hook, Probe
+from mechattr.adapters.adapter import Adapter, Hook, Probe, Undo, why_not
 from mechattr.core.edits import Capability
 from mechattr.core.example import Example
-from mechattr.core.site import Site, hook_name
+from mechattr.core.site import EMBED, Site, hook_name
 from mechattr.runtime import passes
-from mechattr.runtime.gradients import NO_RULES
+from mechattr.runtime.gradients import NO_RULES, Taps
 from mechattr.runtime.head_gradients import head_gradients
 from mechattr.runtime.hooks import Batch, Part
 from mechattr.runtime.state import ModelState
-from mechattr.support.numbers import mismatch, widen
+from mechattr.support.numbers import differentiable, mismatch, pull_back, widen
 from mechattr.text import prompts
 
 _LENGTH = 6
@@ -25,8 +25,10 @@ _LENGTH = 6
 class _Trial(ModelState):
     """Takes one shortcut or none, without asking."""
 
+    long_from = 0
+
     def __init__(self, adapter: Adapter, shortcut: Capability | None) -> None:
-        super().__init__(adapter, {})
+        super().__init__(adapter, {}, memory=1)
         self.shortcut = shortcut
 
     def why_not(self, shortcut: Capability) -> str | None:
@@ -101,6 +103,25 @@ def _one_backward(plain: ModelState, fast: ModelState, example: Example) -> tupl
     return gradients(plain), gradients(fast)
 
 
+def _gradient(plain: ModelState, fast: ModelState, example: Example) -> tuple[Tensor, Tensor]:
+    def gradient(model: ModelState) -> Tensor:
+        taps, batch = Taps(), Batch([_last(example, model.adapter)])
+        with differentiable(), model.adapter.lock, Undo() as undo, undo:
+            model.adapter.freeze(undo)
+            logits = passes.run(model, batch, [taps.hook(EMBED)])
+        return pull_back(logits, [taps.found[EMBED]], logits.detach())[0]
+
+    return gradient(plain), gradient(fast)
+
+
+def _fused(adapter: Adapter) -> str | None:
+    """Whole and going back, and after a cached prefix, where the mask is no triangle."""
+    reason = _compared(_gradient, Capability.FUSED, adapter)
+    if reason or why_not(adapter, Capability.PREFIX, TRIALS):
+        return reason
+    return _compared(_prefix, Capability.FUSED, adapter)
+
+
 def _compared(
     trial: Callable[[ModelState, ModelState, Example], tuple[Tensor, Tensor]],
     capability: Capability,
@@ -167,11 +188,13 @@ _COMPARED = {
     Capability.PREFIX: _prefix,
     Capability.LAYERS: _layers,
     Capability.ONE_BACKWARD: _one_backward,
+    Capability.CHECKPOINTS: _gradient,
 }
 TRIALS: dict[Capability, Probe] = {
     capability: functools.partial(_compared, trial, capability)
     for capability, trial in _COMPARED.items()
 }
+TRIALS[Capability.FUSED] = _fused
 TRIALS[Capability.NEURONS] = _neurons
 TRIALS[Capability.EDGES] = _edges
 

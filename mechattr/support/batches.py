@@ -38,6 +38,8 @@ class Attempt:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         self.ran_out = isinstance(error, torch.OutOfMemoryError)
         if self.ran_out and self.size == 1:
+            if isinstance(error, OutOfMemoryError):  # It names the cause already.
+                return False
             raise OutOfMemoryError(
                 "One sequence does not fit in memory. Shorten it, or load the model in bfloat16."
             ) from error

@@ -8,17 +8,21 @@ import mechattr as ma
 from tests import tiny
 
 CAUSAL_ONLY = {"unembedding", "prefix", "one backward pass"}
+UNFUSED = set() if tiny.IS_BRIDGE else {"fused attention"}
 
 
 def test_every_family_has_every_shortcut_that_can_apply(family):
     missing = tiny.model(family).shortcuts.missing
-    assert set(missing) == (CAUSAL_ONLY if family in tiny.CLASSIFIERS else set())
+    if family in tiny.CLASSIFIERS:
+        assert set(missing) == CAUSAL_ONLY | {"fused attention"}
+    else:
+        assert set(missing) == UNFUSED
 
 
 def test_a_view_says_what_costs_it_its_shortcuts(llama):
-    assert not llama.under(ma.ablate("z")).shortcuts.missing
+    assert set(llama.under(ma.ablate("z")).shortcuts.missing) == UNFUSED
     unknown = llama.under(ma.Site("z").edit(lambda z: z))
-    assert not unknown.shortcuts.available
+    assert set(unknown.shortcuts.available) == {"fused attention", "checkpoints"} - UNFUSED
     assert "prefix: no, as an edit may look across positions" in repr(unknown.shortcuts)
     with llama.hooked.hooks(fwd_hooks=[("blocks.0.hook_resid_pre", lambda x, hook: x)]):
         assert "hooks were added" in llama.shortcuts.missing["padding"]
