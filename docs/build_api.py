@@ -10,6 +10,7 @@ import mechattr as ma
 from mechattr.checking import Check
 from mechattr.circuits.circuit import EdgeScores
 from mechattr.circuits.faithfulness import Faithfulness
+from mechattr.citations.result import Citation, Claim
 from mechattr.explanations.explain import Explanation
 from mechattr.explanations.verdict import Evidence, Finding, Verdict
 from mechattr.features.coder import Fit
@@ -24,6 +25,8 @@ from mechattr.viz.page import View
 
 RETURNED = [
     Check,
+    Citation,
+    Claim,
     EdgeScores,
     Explanation,
     Evidence,

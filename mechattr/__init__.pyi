@@ -9,6 +9,8 @@ from .circuits.paths import path_patching as path_patching
 from .circuits.scoring import EAP as EAP
 from .circuits.scoring import EAPIG as EAPIG
 from .circuits.scoring import EdgePatching as EdgePatching
+from .citations.cite import cite as cite
+from .citations.result import Citations as Citations
 from .core.edits import Intervention as Intervention
 from .core.example import Example as Example
 from .core.grid import Grid as Grid
@@ -54,6 +56,7 @@ from .lenses.patchscope import patchscope as patchscope
 from .lenses.patchscope import patchscope_sweep as patchscope_sweep
 from .lenses.reader import Scope as Scope
 from .lenses.states import AffineMap as AffineMap
+from .methods.at2 import AT2 as AT2
 from .methods.attention import Attention as Attention
 from .methods.attention import Rollout as Rollout
 from .methods.attention import ValueZeroing as ValueZeroing
@@ -78,6 +81,7 @@ from .methods.perturbation import Occlusion as Occlusion
 from .methods.perturbation import PartitionSHAP as PartitionSHAP
 from .methods.reagent import MaskedLM as MaskedLM
 from .methods.reagent import ReAGent as ReAGent
+from .methods.sentences import ARCJSD as ARCJSD
 from .methods.sentences import CLP as CLP
 from .methods.sentences import ContextCite as ContextCite
 from .methods.sentences import Infill as Infill

@@ -34,6 +34,8 @@ METHODS = [
     ma.Infill(units=None, filler=lambda before, text, after: " cat"),
     ma.AttentionXIG(steps=2),
     ma.ContextCite(units=None, ablations=12),
+    ma.ARCJSD(units=None),
+    ma.AT2(weights=torch.linspace(-1, 2, 12).view(tiny.LAYERS, tiny.HEADS).tolist()),
     ma.ProxySPEX(units=SPANS),
     ma.CAGE(ma.CLP(), units=None),
     ma.Random(),

@@ -17,6 +17,7 @@ def main() -> None:
     run("speed.py", *(["--inseq", options.inseq] if options.inseq else []))
     run("many.py", "--models", "openai-community/gpt2", "--rows", "50")
     run("command.py")
+    run("long_context.py")
 
 
 if __name__ == "__main__":

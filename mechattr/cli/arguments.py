@@ -17,6 +17,7 @@ from mechattr.support.files import check_writable
 
 SUMMARIES = {
     "explain": "explain a model's answer to one prompt, and say how far to trust the explanation",
+    "cite": "answer a question from documents, and find the passages that each claim rests on",
     "graph": "trace a model's answer through its reasoning back to the prompt",
     "interactions": "find the words that change a model's answer together",
     "patchscope": "read a word's hidden state at each layer, plainly and with BALOR",

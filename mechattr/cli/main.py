@@ -15,6 +15,7 @@ import mechattr as ma
 from mechattr.cli import arguments
 from mechattr.cli.arguments import SUMMARIES
 from mechattr.cli.circuit import circuit
+from mechattr.cli.cite import cite
 from mechattr.cli.commands import explain, graph, interactions, patchscope
 from mechattr.cli.runs import report, run
 from mechattr.support.errors import MechattrError, MechattrWarning, inert
@@ -33,6 +34,7 @@ def check(argv: Sequence[str]) -> None:
 
 _COMMANDS = {
     "explain": explain,
+    "cite": cite,
     "graph": graph,
     "interactions": interactions,
     "patchscope": patchscope,

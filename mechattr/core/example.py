@@ -24,7 +24,7 @@ Piece = str | Span | range
 NO_FOIL = -1
 _INSIDE_A_WORD = regex.compile(r"\w\w")
 
-Chat = Sequence[Mapping[str, str]]
+Chat = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -435,6 +435,17 @@ class Example:
                 f"{where!r} occurs {len(found)} times. Give its characters instead: {choices}."
             )
         return found.popitem()[1]
+
+    def locate_in_output(self, piece: str) -> Span:
+        """An answer often quotes its prompt, so this looks in the output alone."""
+        first = len(self.text) - len(self.output)
+        starts = [at for at in range(first, len(self.text)) if self.text.startswith(piece, at)]
+        starts = [at for at in starts if self._is_whole(at, piece)] or starts
+        if len(starts) != 1:
+            raise MechattrError(
+                f"{piece!r} occurs {len(starts)} times in the output. Give one that occurs once."
+            )
+        return self.locate((starts[0], starts[0] + len(piece)))
 
     def _is_whole(self, start: int, piece: str) -> bool:
         """Whether the piece of the text that begins here cuts no word at either end."""

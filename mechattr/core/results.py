@@ -17,8 +17,8 @@ from torch import Tensor
 
 from mechattr.core import storage
 from mechattr.core.address import is_mask
-from mechattr.core.example import Example
-from mechattr.core.units import Grouping, Units, group, output_units, text_of
+from mechattr.core.example import Example, Span
+from mechattr.core.units import Grouping, Units, group, output_rows, output_units, snapped, text_of
 from mechattr.support.errors import MechattrError, warn
 from mechattr.support.files import PathLike
 from mechattr.support.numbers import stream, widen
@@ -134,11 +134,13 @@ class Attribution(Drawn):
         text. The targets are grouped alike, by other units if `rows` gives some, or not at all if
         it is False.
         """
-        columns = group(self.example, units)
+        example = self.example
+        is_blank = [label.isspace() for label in example.labels]
+        columns = snapped(group(example, units), self.columns, is_blank)
         if rows is False:
             return self.pooled(columns, self.rows)
-        alike = columns if rows is True else group(self.example, rows)
-        return self.pooled(columns, self.rows_of(alike))
+        alike = self.rows_of(columns) if rows is True else output_rows(example, rows)
+        return self.pooled(columns, snapped(alike, self.rows, is_blank[example.n_prompt :]))
 
     def normalised(self) -> "Attribution":
         """Each row scaled so that its absolute values sum to 1. A row of zeros stays zero."""
@@ -223,14 +225,24 @@ def _as_scores(scores: Any, rows: int, columns: int) -> Float[Tensor, "row colum
 
 def chosen_rows(attribution: Attribution, of: Rows | Sequence[int | str]) -> list[int]:
     """The answer is the last row with a word or a number, and not one that only closes markup."""
+    return attribution.rows.owners[chosen_targets(attribution, of)].unique().tolist()
+
+
+def chosen_targets(
+    attribution: Attribution, of: Rows | Sequence[int | str]
+) -> Bool[Tensor, "target"]:
+    """All those of a row, but of a piece of the text only its own."""
     if of is None:
-        return [_answer(attribution)]
+        of = _answer(attribution)
     listed = of if isinstance(of, list | tuple | range) else [of]
     if is_mask(listed):
         raise MechattrError("Choose parts of the output by their numbers, not by a mask.")
     if not listed:
         raise MechattrError("Choose at least one part of the output to explain.")
-    return sorted({row for one in listed for row in _rows_at(attribution, one)})
+    chosen = torch.zeros(len(attribution.example.targets), dtype=torch.bool)
+    for one in listed:
+        chosen[slice(*_targets_at(attribution, one))] = True
+    return chosen
 
 
 def _answer(attribution: Attribution) -> int:
@@ -248,25 +260,15 @@ def _answer(attribution: Attribution) -> int:
     return max(wordy or written, default=last)
 
 
-def _rows_at(attribution: Attribution, where: Any) -> list[int]:
+def _targets_at(attribution: Attribution, where: Any) -> Span:
     example, rows = attribution.example, attribution.rows
     if isinstance(where, str):
-        if where in example.spans:
-            first, stop = example.spans[where]
-        elif example.output.count(where) == 1:
-            # Reasoning often quotes the prompt, so look in the output alone.
-            start = len(example.text) - len(example.output) + example.output.index(where)
-            first, stop = example.locate((start, start + len(where)))
-        else:
-            raise MechattrError(
-                f"{where!r} occurs {example.output.count(where)} times in the output. Give a "
-                "piece that occurs once, or a row's number."
-            )
+        first, stop = example.spans.get(where) or example.locate_in_output(where)
         if first < example.n_prompt:
             raise MechattrError(f"The span {where!r} is in the prompt. Choose part of the output.")
-        return rows.owners[first - example.n_prompt : stop - example.n_prompt].tolist()
+        return first - example.n_prompt, stop - example.n_prompt
     try:
-        return [range(len(rows))[operator.index(where)]]
+        return rows.runs[operator.index(where)]
     except (IndexError, TypeError):
         raise MechattrError(
             f"The output has no part {where!r}. They are 0 to {len(rows) - 1}."

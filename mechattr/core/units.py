@@ -15,11 +15,11 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from mechattr.core.example import Example, Span
+from mechattr.core.example import Example, Piece, Span
 from mechattr.support.errors import MechattrError, unknown
 
 Splitter = Callable[[str], Sequence[Span]]
-Grouping = Splitter | Mapping[str, str | Span] | Sequence[str] | None
+Grouping = Splitter | Mapping[str, Piece] | Sequence[str] | None
 """A splitter, named pieces of the text, names of the example's spans, or None for tokens."""
 
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
@@ -32,6 +32,10 @@ _CLOSING = regex.compile(r"""["'`\p{Pi}\p{Pf}\p{Pe}]*""")
 _SPACE = regex.compile(r"\s*")
 # Where a sentence ends whatever follows: a line break, a CJK stop, either side of a <think> tag.
 _SURE_BREAK = regex.compile(r"\n|[。！？]+[”」』）]*|</?think>|(?=</?think>)")
+_CONJUNCTION = r"(?:and|but|while|whereas|although|though|because|so)\s"
+# A comma before a number is that of a date.
+_JOINT = regex.compile(rf"[,;:]\s+(?!\d)|\s[–—]\s|\s(?={_CONJUNCTION})")
+_WORDS_IN_A_CLAUSE = 4
 _LIST_NUMBER = regex.compile(r"(?:\s*\d+\.\s)?")
 
 
@@ -56,6 +60,19 @@ def sentences(text: str) -> list[Span]:
         ends = [body + at for at in _sentence_ends(text[body:end])]
         spans += itertools.pairwise([start, *ends, end])
     return [(start, end) for start, end in spans if text[start:end].strip()]
+
+
+def clauses(text: str) -> list[Span]:
+    """Sentences, cut where a comma or an English conjunction has a few words on either side."""
+    spans: list[Span] = []
+    for start, end in sentences(text):
+        for joint in _JOINT.finditer(text, start, end):
+            sides = text[start : joint.start()], text[joint.end() : end]
+            if all(len(side.split()) >= _WORDS_IN_A_CLAUSE for side in sides):
+                spans.append((start, joint.end()))
+                start = joint.end()
+        spans.append((start, end))
+    return spans
 
 
 def _sentence_ends(line: str) -> list[int]:
@@ -132,6 +149,35 @@ def output_units(example: Example, units: Units) -> Units:
     return Units(tuple(labels), (0, *(stop for _, stop in runs)))
 
 
+def output_rows(example: Example, grouping: Grouping) -> Units:
+    """The targets, grouped. Named pieces of the text are sought in the output."""
+    if isinstance(grouping, Mapping) and not example.is_classification:
+        runs = {
+            name: range(*example.locate_in_output(where)) if isinstance(where, str) else where
+            for name, where in grouping.items()
+        }
+        return output_units(example, group(example, runs))
+    return output_units(example, group(example, grouping))
+
+
+def snapped(units: Units, to: Units, is_blank: Sequence[bool]) -> Units:
+    """With each cut moved across white space, if it then meets a cut of `to`.
+
+    A sentence takes the blank lines that follow it, and a named span does not.
+    """
+    known, cuts = set(to.cuts), []
+    for cut in units.cuts:
+        later = earlier = cut
+        while later not in known and is_blank[later]:
+            later += 1
+        while earlier not in known and is_blank[earlier - 1]:
+            earlier -= 1
+        cuts.append(next((at for at in (later, earlier) if at in known), cut))
+    runs = zip(units.labels, itertools.pairwise(cuts), strict=True)
+    labels = tuple(label for label, (first, stop) in runs if first < stop)
+    return Units(labels, tuple(dict.fromkeys(cuts)))
+
+
 def characters(example: Example) -> Units:
     """Tokens, with the byte pieces of one character joined: the finest units that can be read."""
     offsets = example.offsets
@@ -151,7 +197,7 @@ def _split(example: Example, region: Span, splitter: Splitter) -> list[int]:
     if example.special[first]:
         return [first, stop]
     begin, end = example.offsets[first][0], example.offsets[stop - 1][1]
-    spans = _checked_spans(splitter, example.text[begin:end])
+    spans = checked_spans(splitter, example.text[begin:end])
     starts = [begin + start for start, _ in spans]
     is_start, cuts, current = set(starts), [first, stop], None
     for position in range(first, stop):
@@ -168,7 +214,7 @@ def _split(example: Example, region: Span, splitter: Splitter) -> list[int]:
     return cuts
 
 
-def _checked_spans(splitter: Splitter, text: str) -> list[Span]:
+def checked_spans(splitter: Splitter, text: str) -> list[Span]:
     found = splitter(text)
     try:
         spans = sorted((operator.index(start), operator.index(end)) for start, end in found)
@@ -182,9 +228,7 @@ def _checked_spans(splitter: Splitter, text: str) -> list[Span]:
     )
 
 
-def named_runs(
-    example: Example, spans: Mapping[str, str | Span] | Sequence[str]
-) -> dict[Span, str]:
+def named_runs(example: Example, spans: Mapping[str, Piece] | Sequence[str]) -> dict[Span, str]:
     if isinstance(spans, str) or not isinstance(spans, Mapping | Sequence) or not spans:
         raise MechattrError(
             f"Cannot group by {spans!r}. Give ma.words, ma.sentences, a list of the example's "

@@ -152,7 +152,7 @@ def format_of(path: Path) -> str | None:
 def read_file(path: Path, wanted: NeededColumns, encoding: str) -> Iterator[Any]:
     """Each row, or the reason why it cannot be read. Empty lines are not rows."""
     text = TextFile(path, encoding)
-    with _explained(path, encoding):
+    with explained(path, encoding):
         match format_of(path):
             case ".csv":
                 yield from delimited.table(text, wanted, ",")
@@ -185,7 +185,7 @@ def require_encoding(encoding: str) -> None:
 
 
 @contextlib.contextmanager
-def _explained(path: Path, encoding: str) -> Iterator[None]:
+def explained(path: Path, encoding: str) -> Iterator[None]:
     try:
         yield
     except UnicodeError:

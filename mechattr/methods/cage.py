@@ -217,8 +217,16 @@ def cage(
     units are sentences, such as `Perturbation()`, takes the graph's.
     """
     check(model, example)
+    check_graph(example, group(example, units), mode)
+    graph = Graph(attribute_by(units, method, model, example), mode)
+    for doubt in graph.doubts():
+        warn(f"The graph of {graph.method}: {doubt}.")
+    return graph
+
+
+def attribute_by(units: Grouping, method: Method, model: Model, example: Example) -> Attribution:
+    """Pooled into `units` on both axes, in as few passes as the method allows."""
     nodes = group(example, units)
-    check_graph(example, nodes, mode)
     rows = output_units(example, nodes)
     if has_setting(type(method), "units") and getattr(method, "units", None) is sentences:
         method = with_settings(method, units=units)
@@ -228,10 +236,7 @@ def cage(
         scores = attribute_one(method, model, example)
     if not scores.example.tokens.equal(example.tokens):
         raise MechattrError(f"{scores.method} returned scores for another example.")
-    graph = Graph(scores.pooled(nodes, rows), mode)
-    for doubt in graph.doubts():
-        warn(f"The graph of {graph.method}: {doubt}.")
-    return graph
+    return scores.pooled(nodes, rows)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import pydantic
 import torch
 
 from mechattr.core.example import Example
@@ -20,7 +21,8 @@ from mechattr.support.batches import progress
 from mechattr.support.numbers import stream
 from mechattr.support.settings import Count, Settings
 
-Players = Callable[..., Any] | dict[str, str | tuple[int, int]] | tuple[str, ...] | None
+_Piece = str | pydantic.InstanceOf[range] | tuple[int, int]
+Players = Callable[..., Any] | dict[str, _Piece] | tuple[str, ...] | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,8 @@
 """Methods that remove or rewrite whole sentences.
 
 Perturbation, CLP and Infill are the base methods of CAGE (arXiv 2512.15663), and overwrite one at a
-time. ContextCite (Cohen-Wang et al., arXiv 2409.00729) deletes random sets of them.
+time. ARC-JSD (Li et al., arXiv 2505.16415) deletes one at a time, and ContextCite (Cohen-Wang et
+al., arXiv 2409.00729) random sets of them.
 """
 
 import dataclasses
@@ -22,7 +23,7 @@ from mechattr.adapters.loading import load_masked_lm
 from mechattr.core.example import Example, Span, require_prediction
 from mechattr.core.results import Attribution
 from mechattr.core.sweeps import target_logits
-from mechattr.core.units import Grouping, Units, group, output_units, sentences
+from mechattr.core.units import Grouping, Units, group, output_rows, output_units, sentences
 from mechattr.games.game import leave_one_out
 from mechattr.games.tokens import NEUTRAL, Baseline, Removal, TokenGame, likelihood, source_units
 from mechattr.methods.base import method
@@ -184,6 +185,35 @@ def masked_lm_fill(name: str, before: str, sentence: str, after: str) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ARCJSD(Settings):
+    """The Jensen-Shannon divergence of each prediction, with and without a sentence of the prompt.
+
+    It takes a pass for each sentence, and is never negative. `context` is as in `ContextCite`.
+    """
+
+    units: Players = sentences
+    context: str | None = None
+    baseline: Removal = "delete"
+
+    @method
+    def __call__(self, model: Model, example: Example) -> Attribution:
+        require_prediction(example)
+        example = example.reading("log_prob")
+        units = group(example, self.units)
+        playing = source_units(example, units, self.context)
+        game = TokenGame.of(model, example, units, playing, self.baseline)
+        clean = widen(model.run(target_logits(example))).softmax(dim=-1)
+
+        def divergence(logits: Tensor) -> Tensor:
+            other, entropy = widen(logits).softmax(dim=-1), torch.special.entr
+            gaps = entropy((clean + other) / 2) - (entropy(clean) + entropy(other)) / 2
+            return gaps.sum(dim=-1).relu()
+
+        masks = ~torch.eye(len(game.players), dtype=torch.bool)
+        return game.attribution(game.values(masks, read=divergence).T)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ContextCite(Settings):
     """The weights of a sparse linear fit, from which sentences are kept to an output's log-odds.
 
@@ -221,7 +251,7 @@ class ContextCite(Settings):
         if "log_probs" not in attribution.checks:
             raise MechattrError("Only an attribution from ContextCite can be refitted.")
         example = attribution.example
-        units, wanted = group(example, self.units), output_units(example, group(example, rows))
+        units, wanted = group(example, self.units), output_rows(example, rows)
         if units.cuts != attribution.columns.cuts:
             raise MechattrError("Refit the attribution as it was made, with the same `units`.")
         result = self._fitted(example, units, wanted, attribution.checks)
@@ -255,6 +285,11 @@ class ContextCite(Settings):
         )
 
 
+def log_odds(log_probs: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    log_probs = log_probs.clamp(max=-1e-12)
+    return log_probs - (-log_probs.expm1()).log()
+
+
 def weights(
     masks: Bool[Tensor, "mask source"],
     values: Float[Tensor, "mask target"],
@@ -267,8 +302,7 @@ def weights(
     """
     total, length = values.sum(dim=1), values.shape[1]
     if as_odds:
-        total = total.clamp(max=-1e-12)
-        total = total - (-total.expm1()).log()
+        total = log_odds(total)
     scaler = StandardScaler()
     fit = Lasso(alpha, random_state=0)  # Unseeded, it would move numpy's global state.
     fit.fit(scaler.fit_transform(masks.double().numpy()), total.numpy() / length)

@@ -14,7 +14,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechattr.core.results import CUT_OFF, Attribution, Rows, Score, Subject, chosen_rows
+from mechattr.core.results import CUT_OFF, Attribution, Rows, Score, Subject, chosen_targets
 from mechattr.core.sweeps import Pending, ready
 from mechattr.core.units import Units, group, output_units, sentences
 from mechattr.games.tokens import NEUTRAL, Removal, likelihood, source_units
@@ -40,16 +40,9 @@ from mechattr.support.settings import Count, Settings, describe
 @dataclass(frozen=True)
 class Sources:
     attribution: Attribution
-    rows: list[int]
     playing: Bool[Tensor, "unit"]
-
-    @property
-    def scores(self) -> Float[Tensor, "source"]:
-        return self.attribution.scores.double()[self.rows].sum(dim=0)[self.playing]
-
-    @property
-    def targets(self) -> Bool[Tensor, "target"]:
-        return torch.isin(self.attribution.rows.owners, torch.tensor(self.rows))
+    targets: Bool[Tensor, "target"]
+    scores: Float[Tensor, "source"]
 
     @property
     def ranks(self) -> Tensor:
@@ -58,7 +51,7 @@ class Sources:
 
 @dataclass(frozen=True, kw_only=True)
 class SourceMetric(Settings):
-    """Scores are summed into sentences, and over the sentences `of`: by default the answer.
+    """Scores are summed into sentences, and over `of`: by default the answer's last sentence.
 
     Units that do not fit inside sentences, such as named spans, stay as they are, and so do all
     with `pool=False`. Only those in `context` count, as in `ContextCite`.
@@ -70,15 +63,19 @@ class SourceMetric(Settings):
 
     def sources(self, attribution: Attribution) -> Sources:
         require_attribution(attribution)
-        example = attribution.example
+        example, columns, rows = attribution.example, attribution.columns, attribution.rows
         if self.pool:
             units = group(example, sentences)
-            attribution = attribution.pooled(
-                _coarser(attribution.columns, units),
-                _coarser(attribution.rows, output_units(example, units)),
-            )
-        playing = source_units(example, attribution.columns, self.context)
-        return Sources(attribution, chosen_rows(attribution, self.of), playing)
+            columns, rows = _coarser(columns, units), _coarser(rows, output_units(example, units))
+        pooled, playing = (
+            attribution.pooled(columns, rows),
+            source_units(example, columns, self.context),
+        )
+        targets = chosen_targets(pooled, self.of)
+        # A phrase has scores of its own, unless the method's rows are coarser.
+        fine = attribution.pooled(columns, attribution.rows)
+        scores = fine.scores.double()[fine.rows.any(targets)].sum(dim=0)
+        return Sources(pooled, playing, targets, scores[playing])
 
     def doubts(self, sources: Sources) -> tuple[str, ...]:
         attribution = sources.attribution
@@ -295,8 +292,9 @@ class Coverage(SourceMetric):
         total = mass.sum()
         if self.output:
             starts = torch.tensor(pooled.columns.cuts[:-1]) - example.n_prompt
-            earlier = (starts >= 0) & (starts < torch.tensor(pooled.rows.cuts)[sources.rows, None])
-            total = total + (pooled.scores[sources.rows] * earlier).sum(dim=0).abs().sum()
+            rows = pooled.rows.any(sources.targets).nonzero()[:, 0]
+            earlier = (starts >= 0) & (starts < torch.tensor(pooled.rows.cuts)[rows, None])
+            total = total + (pooled.scores[rows] * earlier).sum(dim=0).abs().sum()
         faults = {"the example has no gold sentence": not gold.any(), "all scores are 0": not total}
         flags = tuple(fault for fault, found in faults.items() if found)
         low, high = {"two-sided": (0.5, 1.5), "half": (0.5, math.inf), "whole": (1, math.inf)}[

@@ -4,6 +4,8 @@ WHOLE_ANSWER = 64
 """The most tokens that `Model.generate` writes, and so `mechattr graph`."""
 SHORT_ANSWER = 4
 """The same where every token is explained and scored: in `ma.explain` and in a run."""
+SHORTLIST = 6
+"""The sentences that `ma.cite` confirms by deleting them."""
 EAP_IG_STEPS = 5
 DTYPE = "float32"
 ENCODING = "utf-8"

@@ -463,31 +463,52 @@ def _prompt(
 def render_chat(
     tokenizer: Any, messages: Sequence[Any], options: Mapping[str, Any], is_judged: bool
 ) -> tuple[str, list[Span]]:
-    """The templated text, and where in it the user's own words are.
+    """The templated text, and where in it the messages' own words are, whatever their role.
 
-    A chat that `is_judged`, as by a reward model, is complete, and the assistant's words count too.
+    A last message of the assistant's begins the answer, and is not explained, unless the chat
+    `is_judged`, as by a reward model.
     """
     if not tokenizer.chat_template:
         raise MechattrError("This model has no chat template. Pass the prompt as plain text.")
-    for message in messages:
-        fields = message if isinstance(message, Mapping) else {}
-        if not all(isinstance(fields.get(key), str) for key in ("role", "content")):
-            raise MechattrError(f"A message needs a 'role' and a 'content', as text: {message!r}.")
+    messages = [with_plain_content(message) for message in messages]
     ending: _Ending = "open" if messages[-1]["role"] == "assistant" else "prompt"
     render = functools.partial(
         _rendered, tokenizer, options=options, ending="closed" if is_judged else ending
     )
     text, typed = render(messages), []
     for index, message in enumerate(messages):
-        if message["role"] == "user" or (is_judged and message["role"] == "assistant"):
+        begins_the_answer = index == len(messages) - 1 and ending == "open" and not is_judged
+        if message["content"] and not begins_the_answer:
             # Searching for the words themselves could find them in the template.
             mark = _MARK * (text.count(_MARK) + 1)
             marked = render(
                 [*messages[:index], {**message, "content": mark}, *messages[index + 1 :]]
             )
-            head, _, tail = marked.partition(mark)
-            typed.append((len(head), len(text) - len(tail)))
+            head, is_shown, tail = marked.partition(mark)
+            if is_shown:  # A template may lay a message out by what it holds, such as reasoning.
+                start = len(os.path.commonprefix([head, text]))
+                after = len(os.path.commonprefix([tail[::-1], text[::-1]]))
+                typed.append((start, len(text) - after))
     return text, typed
+
+
+def with_plain_content(message: object) -> dict[str, Any]:
+    """Its content as one text: that of its parts, or none in a message that only calls tools."""
+    fields = dict(message) if isinstance(message, Mapping) else {}
+    content = fields.get("content")
+    if content is None and fields.get("tool_calls"):
+        content = ""
+    elif isinstance(content, list | tuple):
+        texts: list[Any] = [p.get("text") if isinstance(p, Mapping) else p for p in content]
+        if not all(isinstance(text, str) for text in texts):
+            raise MechattrError(
+                "A part of a message has no 'text'. Images and sound cannot be explained, so leave "
+                "them out."
+            )
+        content = "".join(texts)
+    if not (isinstance(fields.get("role"), str) and isinstance(content, str)):
+        raise MechattrError(f"A message needs a 'role' and a 'content', as text: {message!r}.")
+    return fields | {"content": content}
 
 
 def template_options(tokenizer: Any, given: Mapping[str, Any] | None) -> dict[str, Any]:

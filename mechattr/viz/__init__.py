@@ -2,6 +2,7 @@
 
 from mechattr.viz.charts import attention, curves, grid, heatmap
 from mechattr.viz.circuits import circuit, faithfulness
+from mechattr.viz.citations import citations
 from mechattr.viz.graphs import graph
 from mechattr.viz.interactions import arcs, fits, heads
 from mechattr.viz.lenses import feature, layer_choice, lens, readings
@@ -11,6 +12,7 @@ __all__ = [
     "arcs",
     "attention",
     "circuit",
+    "citations",
     "compare",
     "curves",
     "faithfulness",

@@ -179,4 +179,4 @@ def test_every_method_and_metric_works_or_refuses(kind):
         assert_close(
             fast, contract.outcome(thing, slow, example), atol=1e-3, rtol=1e-3, equal_nan=True
         )
-    assert refused == ({"CAGE"} if kind == "decoder" else {"CAGE", "CLP", "ReAGent"})
+    assert refused == ({"CAGE"} if kind == "decoder" else {"ARCJSD", "CAGE", "CLP", "ReAGent"})

@@ -26,7 +26,7 @@ def test_it_prints_the_top_sources_and_writes_the_page(mechattr, llama, tmp_path
     assert out.index("g1: The grass.") < out.index(graph.labels[first])
     assert out.index(graph.labels[first]) < out.index(graph.labels[second])
     assert graph.labels[last] not in out
-    assert f"{ma.LDS(of=1)(llama, graph.attribution()).value:.3f}" in out
+    assert f"{ma.LDS(of='grass')(llama, graph.attribution()).value:.3f}" in out
     assert ma.Graph.load("a.json").total.allclose(graph.total, atol=1e-4)
     assert "A good movie!" in (tmp_path / "a.html").read_text(encoding="utf-8")
 

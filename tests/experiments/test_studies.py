@@ -12,6 +12,7 @@ import warnings
 
 import pandas as pd
 import pytest
+import torch
 from torch.testing import assert_close
 
 import mechattr as ma
@@ -171,6 +172,29 @@ def test_the_flashtrace_study_asks_about_the_sentences_that_it_scores(
     means = runs["facts"].summary().set_index(["metric", "method"])["mean"]["Coverage"]
     assert means["FlashTrace"] == 1
     assert f"| CAGE, AttnLRP | {means['CAGE, AttnLRP'] - 1:.3f} [" in text
+
+
+def test_the_citation_study(run_study, module, tmp_path):
+    row = {
+        "question": "Hi?",
+        "titles": ["a", "b"],
+        "sentences": CLAIMS[:3],
+        "sentence_paragraph": [0, 0, 1],
+        "gold_sentence_indices": [1],
+    }
+    for name in ("hotpotqa", "morehopqa"):
+        rows = (json.dumps(row | {"id": id_}) for id_ in "ab")
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(rows))
+    _, text = run_study("citation_study.py", "llama")
+    assert "Chance is 33%" in text
+    assert "`ma.cite` less ARC-JSD" in text
+    # The control: scores on the gold sentence are a hit, and those on its neighbours are not.
+    model = ma.load(tmp_path / "model")
+    question = module("citation_study").Question(model, row)
+    for claim, is_gold in zip(CLAIMS, (False, True, False), strict=False):
+        scores = torch.zeros(question.example.visible.shape)
+        scores[:, slice(*question.example.locate(claim))] = 1
+        assert question.ranked(ma.Attribution(question.example, scores))[0] == is_gold
 
 
 def test_the_cage_study(run_study):

@@ -13,7 +13,7 @@ PLANTED = Planted.random()
 PLANTED.b_enc += 3  # So that every feature is active.
 SAE = PLANTED.at()
 NEURON = ma.Site("post", LAYER, features=5)
-MEASURE_THE_PREDICTION = (ma.CLP, ma.ReAGent, ma.CAGE)
+MEASURE_THE_PREDICTION = (ma.ARCJSD, ma.CLP, ma.ReAGent, ma.CAGE)
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(completeness gap|no edit changed|did not converge|no less likely)"
 )
@@ -120,7 +120,7 @@ def test_every_method_and_metric_takes_one(name, thing):
     with model.hooked.hooks(fwd_hooks=[(contract.HOOK, lambda z, hook: z)]):
         slow = outcome(SAE.features(2))
     assert_close(result, slow, atol=1e-3, rtol=1e-3, equal_nan=True)
-    blind = (ma.Attention, ma.Rollout, ma.ValueZeroing, *contract.NEVER_RUN_THE_MODEL)
+    blind = (ma.AT2, ma.Attention, ma.Rollout, ma.ValueZeroing, *contract.NEVER_RUN_THE_MODEL)
     assert isinstance(thing, (*blind, ma.LDS)) or not result.equal(outcome(NEURON))
 
 

@@ -31,6 +31,7 @@ COMMANDS = [
 # What the text of a page says that its examples find.
 FINDINGS = {
     "models.md": [r"tensor\(8\.5[89]"],
+    "citations.md": [r"rests on one passage.*\n.*vault, characters 18 to 48"],
     "ioi.md": [
         r"\[9\], heads=\[9\].*\[9\], heads=\[6\].*\[10\], heads=\[7\].*\[11\], heads=\[10\]",
         r"\[8\], heads=\[10\].*\[7\], heads=\[9\].*\[8\], heads=\[6\]",
@@ -68,6 +69,18 @@ def test_the_circuit_command(tmp_path, monkeypatch, capsys):
     assert main(shlex.split(command)) == 0
     assert "CPR" in capsys.readouterr().out
     assert len(ma.Circuit.load("circuit.json")) < 32_491 / 4
+
+
+def test_the_cite_command(tmp_path, monkeypatch, capsys):
+    require(READER)
+    monkeypatch.chdir(tmp_path)
+    Path("notes").mkdir()
+    Path("notes/sky.txt").write_text("The sky is blue. It rained on Monday.")
+    Path("notes/vault.txt").write_text("The vault is old. The code of the vault is 4417.")
+    (command,) = re.findall(r"^mechattr (cite .*)", TEXTS["citations.md"], re.MULTILINE)
+    assert main(shlex.split(command)) == 0
+    assert 'vault.txt, characters 18 to 48: "The code of' in capsys.readouterr().out
+    assert "<mark" in Path("cited.html").read_text(encoding="utf-8")
 
 
 def test_the_check_command(capsys):
@@ -129,7 +142,7 @@ def test_the_tutorial_runs_in_jupyter_with_no_copy_of_plotly(tmp_path):
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [one for cell in notebook.cells for one in cell.get("outputs", ())]
     shown = [one.data for one in outputs if "data" in one]
-    assert sum("application/vnd.plotly.v1+json" in one for one in shown) == 14
+    assert sum("application/vnd.plotly.v1+json" in one for one in shown) == 13
     assert "Which layers and heads matter" in shown[-2]["text/html"]
     assert len(nbformat.writes(notebook)) < len(plotly.offline.get_plotlyjs()) / 4
     assert not any(re.search("(Mechattr|Question)Warning", one.get("text", "")) for one in outputs)

@@ -22,7 +22,7 @@ def test_text_is_shown_as_typed(family):
     assert example.prompt in shown
 
 
-def test_only_the_users_words_of_a_chat_are_text(llama):
+def test_the_words_of_every_role_are_text_and_the_template_is_not(llama):
     messages = [
         {"role": "system", "content": "Hi"},
         {"role": "user", "content": " user Name a fruit. "},
@@ -30,7 +30,24 @@ def test_only_the_users_words_of_a_chat_are_text(llama):
     example = llama.generate(messages, max_tokens=2)
     expected = llama.hooked.tokenizer.apply_chat_template(messages, add_generation_prompt=True)
     assert example.tokens[: example.n_prompt].tolist() == expected["input_ids"]
-    assert pieces(example, example.user_text) == "user Name a fruit."
+    assert pieces(example, example.user_text) == "Hiuser Name a fruit."
+
+
+def test_a_message_may_be_in_parts_or_only_call_a_tool(llama):
+    call = {"type": "function", "function": {"name": "look", "arguments": {"at": "sky"}}}
+    parts = [{"type": "text", "text": "The sky"}, {"type": "text", "text": " is"}]
+    chat = [
+        {"role": "user", "content": parts},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "blue"},
+    ]
+    example = llama.example(chat, " Yes")
+    assert pieces(example, example.user_text) == "The sky isblue"
+    assert "None" not in example.prompt
+    with pytest.raises(ma.MechattrError, match="Images and sound"):
+        llama.example([{"role": "user", "content": [{"type": "image", "url": "a.png"}]}], " Yes")
+    with pytest.raises(ma.MechattrError, match="needs a 'role' and a 'content'"):
+        llama.example([{"role": "user", "content": None}], " Yes")
 
 
 def test_a_prefilled_answer_is_continued(llama):

@@ -19,7 +19,7 @@ from tests import tiny
 from tests.contract import JUDGES, METRICS
 from tests.viz.helpers import MARKUP
 
-DRAWN = ["arcs", "circuit", "compare", "feature", "graph", "lens", "readings", "tokens"]
+DRAWN = "arcs circuit citations compare feature graph lens readings tokens".split()
 SVG = "{http://www.w3.org/2000/svg}"
 
 
@@ -42,9 +42,14 @@ def views():
         sweep = ma.patchscope_sweep(model, sentence, prompt=sentence + "{x} is")
         pair = model.example(MARKUP + " cat", " <u>", counterfactual=MARKUP + " dog")
         circuit = ma.EAP()(model, pair).top(40)
+        documents = {MARKUP: sentence * 2, "long": "x" * 150}
+        cited = ma.cite(
+            model, MARKUP, documents, f"{MARKUP} 好. Yes.", regenerate=True, max_tokens=2
+        )
         return {
             "attention": ma.viz.attention(model, example, ma.Site("z", 1, 0)),
             "circuit": ma.viz.circuit(circuit),
+            "citations": ma.viz.citations(cited),
             "faithfulness": ma.viz.faithfulness(ma.faithfulness(model, circuit, [pair] * 2)),
             "tokens": ma.viz.tokens(attribution),
             "compare": ma.viz.compare([attribution, attribution.shuffled()]),
@@ -88,7 +93,13 @@ def test_a_view_says_what_it_shows(name):
     assert caption.facts["Edits"] == "zero ablation at Site('z', layers=[0], heads=[1])"
     assert caption.reading.endswith(".")
     assert caption.finding.endswith(".")
-    if name not in ("attention", "feature", "lens", "readings"):  # They have no target.
+    if name not in (
+        "attention",
+        "citations",
+        "feature",
+        "lens",
+        "readings",
+    ):  # They have no target.
         assert "<" in caption.facts["Target"]
         assert "log-odds" in caption.facts["Readout"]
 
@@ -211,7 +222,7 @@ def test_every_view_fits_and_gives_values_to_the_keyboard(open_page, width):
         page.locator(".modebar-btn").evaluate_all("all => all.map(b => b.dataset.title)")
     ) == {*("Zoom", "Pan", "Reset axes")}
     for name, section in zip(views(), page.locator("section").all(), strict=True):
-        if name not in ("graph", "faithfulness"):  # Their values are all written out.
+        if name not in ("citations", "graph", "faithfulness"):  # Their values are all written out.
             section.locator("[data-inspect]").first.press("ArrowRight")
             assert re.search(r"\d|not scored", section.locator("output").text_content()) or (
                 name == "readings"

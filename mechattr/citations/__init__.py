@@ -1,0 +1,1 @@
+"""Which passages of its documents an answer rests on."""
