@@ -1,4 +1,4 @@
-"""Time and peak memory as the text and the targets grow, and what bfloat16 changes."""
+"""Time and peak memory as the targets grow, and what bfloat16 changes."""
 
 import argparse
 import functools
@@ -16,7 +16,7 @@ from worker import measured
 
 import mechattr as ma
 
-SIZES = [(96, 4), (996, 4), (96, 40)]
+SIZES = [(96, 4), (96, 40)]
 
 
 def pi_soft(routing: Any, model: Any, example: Any) -> Any:
