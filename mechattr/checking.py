@@ -15,22 +15,22 @@ from typing import Any, Literal
 
 import pandas as pd
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from mechattr.adapters.loading import load_plain
+from mechattr.adapters.loading import plain_copy
 from mechattr.circuits.circuit import Circuit
 from mechattr.core.edits import NO_EDITS, Capability, Intervention, Reach
 from mechattr.core.example import Example
-from mechattr.core.site import KINDS, Site, hook_name, kind_of
+from mechattr.core.site import CROSS_KINDS, KINDS, Site, hook_name, layer_of
 from mechattr.interventions.edits import fixed, patch
 from mechattr.methods.attention import Rollout
 from mechattr.methods.base import Method
 from mechattr.methods.grad_ellm import GradELLM
 from mechattr.methods.gradient import GIM, AttnLRP, DeepLIFT
 from mechattr.runtime.checks import require_model
-from mechattr.runtime.model import Model, load
+from mechattr.runtime.model import Chooser, Model, load
 from mechattr.support.batches import progress
 from mechattr.support.errors import MechattrError, MechattrWarning
 from mechattr.support.numbers import mismatch, spread, stream, widen
@@ -95,33 +95,20 @@ class Check:
         return "\n".join([*text, "", ending])
 
 
-def check(model: Model | str | os.PathLike[str], plain: Any = None, **options: Any) -> Check:
+def check(model: Any, plain: Any = None, **options: Any) -> Check:
     """Compare a model with plain `transformers`, and say what works, what is refused and why.
 
-    `model` is a name for `ma.load`, which takes the `options`, or a model that has been loaded. Its
-    edits are left out. A second copy is loaded to compare with, unless you give it as `plain`, in
-    eval mode and with eager attention. The texts are a dozen tokens long.
+    `model` is what `ma.load` takes, with its `options`, or a model that has been loaded. Its edits
+    are left out. A second copy is made to compare with, unless you give it as `plain`, in eval mode
+    and with eager attention. The texts are a dozen tokens long.
     """
-    if isinstance(model, str | os.PathLike):
+    if isinstance(model, str | os.PathLike) or "tokenizer" in options:
         model = load(model, **options)
     require_model(model)
-    cfg, tokenizer = model.hooked.cfg, model.processor.tokenizer
+    tokenizer = model.processor.tokenizer
     if plain is None:
-        if (name := getattr(cfg, "source", None)) is None:
-            raise MechattrError(
-                "This model did not come from ma.load. Give another copy of its Hugging Face model "
-                "as `plain`."
-            )
-        place, is_trusted = model.device, options.get("trust_remote_code", False)
-        device_map = options.get("device_map")
-        plain, tokenizer = load_plain(
-            name,
-            None if device_map else place,
-            device_map,
-            model.dtype,
-            cfg.revision,
-            is_trusted,
-        )
+        is_trusted = options.get("trust_remote_code", False)
+        plain, tokenizer = plain_copy(model.hooked, options.get("device_map"), is_trusted)
     elif plain is model.original and model.is_causal:
         raise MechattrError("TransformerLens has taken `plain` over. Load another copy of it.")
     with torch.no_grad():
@@ -193,9 +180,7 @@ class Finder(_EachResult):
     def __init__(self, wanted: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.matches: dict[str, Match] = {}
-        self.keys = {
-            name: x.shape[-1] for name, x in wanted.items() if kind_of(name) == "attn_scores"
-        }
+        self.keys = {name: x.shape[-1] for name, x in wanted.items() if Site(name).is_scores}
         self.layouts: dict[int, list[tuple[str, bool, Tensor]]] = {}
         for name, x in wanted.items():
             for is_transposed in (False, True)[: 1 + (x.ndim == 4)]:
@@ -236,20 +221,41 @@ class Comparison:
     def __init__(self, model: Model, plain: Any, tokenizer: Any) -> None:
         self.model, self.plain, self.tokenizer = model, plain, tokenizer
         self.layout, self.dtype = model.layout, model.dtype
+        self.kinds = SITES + CROSS_KINDS if model.has_encoder else SITES
+        target = 0 if model.is_classifier else [5, 9, 7] if model.has_encoder else [5]
         self.example, self.shorter = (
-            model.example(text, 0 if self.model.is_classifier else [5], readout="log_odds")
-            for text in (TEXT, _SHORTER)
+            model.example(text, target, readout="log_odds") for text in (TEXT, _SHORTER)
         )
         self.ids = self.example.tokens[: self.example.n_prompt]
 
-    def plain_logits(self, ids: Int[Tensor, "pos"], **inputs: Any) -> Float[Tensor, "_pos vocab"]:
-        device = self.plain.get_input_embeddings().weight.device
+    def plain_logits(self, example: Example, **inputs: Any) -> Float[Tensor, "_pos vocab"]:
+        """At the example's positions, as `model.logits` gives them."""
+        device, ids = self.plain.get_input_embeddings().weight.device, example.tokens.tolist()
+        inputs["input_ids"] = ids[: example.n_prompt] if self.model.has_encoder else ids
+        if self.model.has_encoder:
+            inputs["decoder_input_ids"] = self.model.processor.start + ids[example.n_prompt :]
         inputs = {name: torch.as_tensor(x)[None].to(device) for name, x in inputs.items()}
-        logits = self.plain(ids[None].to(device), **inputs).logits
-        return widen(logits.reshape(-1, logits.shape[-1]))
+        logits = self.plain(**inputs).logits
+        logits = widen(logits.reshape(-1, logits.shape[-1]))
+        before = len(ids) - len(logits) if self.model.has_encoder else 0
+        return torch.nn.functional.pad(logits, (0, 0, before, 0))
 
     def plain_score(self, example: Example) -> Float[Tensor, ""]:
-        return example.read(self.plain_logits(example.tokens[: example.n_prompt])[-1:])[0]
+        logits = self.plain_logits(example)
+        read = logits if self.model.is_classifier else logits[example.predicting_positions]
+        return example.read(read).sum()
+
+    def in_its_stack(self, name: str, x: Tensor, example: Example) -> Tensor:
+        """A view of an activation at the positions that the plain model computes it at."""
+        if not self.model.has_encoder:
+            return x
+        site, source = Site(name), slice(example.n_prompt)
+        answer = slice(example.n_prompt - len(self.model.processor.start), None)
+        in_encoder = (layer_of(name) or 0) < self.layout.n_encoder_layers
+        own = source if in_encoder or site.kind in ("cross_k", "cross_v") else answer
+        if not site.has_keys:
+            return x[:, own]
+        return x[:, :, own, source if site.kind in CROSS_KINDS else own]
 
     def same_logits(self, found: Tensor, expected: Tensor, what: str) -> None:
         require_same(found, expected, self.dtype, what, spread(expected))
@@ -257,25 +263,29 @@ class Comparison:
     def tokens(self) -> None:
         """A decoder's text is open, so it gets nothing that the tokenizer puts at the end."""
         theirs = self.tokenizer(TEXT)["input_ids"]
-        if self.ids.tolist() != (theirs if self.model.is_classifier else theirs[: len(self.ids)]):
+        is_open = self.model.processor.continues_the_prompt
+        if self.ids.tolist() != (theirs[: len(self.ids)] if is_open else theirs):
             raise DiffersError(f"{TEXT!r} becomes {self.ids.tolist()}, and not {theirs}.")
 
     def logits(self) -> None:
-        self.same_logits(self.model.logits(self.ids), self._clean, "A pass")
+        self.same_logits(self.model.logits(self.example), self._clean, "A pass")
 
     def pair(self) -> None:
         example, inputs = self.model.example(TEXT, 0, pair=_SHORTER), self.tokenizer(TEXT, _SHORTER)
-        ids = torch.tensor(inputs.pop("input_ids"))
-        self.same_logits(self.model.logits(example), self.plain_logits(ids, **inputs), "A pair")
+        if inputs.pop("input_ids") != example.tokens.tolist():
+            raise DiffersError("A pair has other ids than the tokenizer gives it.")
+        self.same_logits(self.model.logits(example), self.plain_logits(example, **inputs), "A pair")
 
     def generation(self) -> None:
         """Each token must be the best, up to rounding, in a plain pass with no cache."""
         for example in self.model.generate([TEXT, _SHORTER], max_tokens=6):
-            logits = self.plain_logits(example.tokens[:-1])[example.n_prompt - 1 :]
-            chosen = logits[range(len(logits)), list(example.targets)]
-            rounding = max(1e-4, 4 * torch.finfo(self.dtype).eps) * logits.abs().max()
-            if (logits.amax(dim=1) - chosen).max() > rounding:
-                raise DiffersError(f"It generates {example.output!r}, which is not the likeliest.")
+            ids, logits = example.tokens[None], self.plain_logits(example)
+            chooser = Chooser(self.model.processor, ids[:, : example.n_prompt])
+            rounding = max(1e-4, 4 * torch.finfo(self.dtype).eps) * float(logits.abs().max())
+            for at, id_ in enumerate(example.targets, example.n_prompt):
+                (scores,) = chooser.scores(ids[:, :at], logits[None, at - 1])
+                if scores.max() - scores[id_] > rounding:
+                    raise DiffersError(f"It generates {example.output!r}, and not the likeliest.")
 
     def gradients(self) -> None:
         name, live = hook_name("embed", 0), list[Tensor]()
@@ -287,7 +297,7 @@ class Comparison:
         with torch.enable_grad(), Editor(self._match(name), tap):
             score = self.plain_score(self.example)
         (expected,) = torch.autograd.grad(score, live)
-        found = self.model.gradients(self.example, Site("embed", positions="prompt"))
+        found = self.in_its_stack(name, self.model.gradients(self.example, "embed"), self.example)
         require_same(found, expected.view(found.shape), self.dtype, "The gradient")
 
     def site(self, kind: str) -> None:
@@ -301,19 +311,23 @@ class Comparison:
                 raise DiffersError(f"{name} has the shape {list(found.shape)}.")
             self._match(name)
         if kind == "embed":  # Baselines are made from it.
-            require_same(self.model.embed(self.ids)[None], found, self.dtype, "model.embed")
-        edit, editor = self._scaling(kind, layers[len(layers) // 2])
-        with editor:
-            expected = self.plain_logits(self.ids)
-        effect = expected - self._clean
-        require_same(
-            self.model.under(edit).logits(self.ids), expected, self.dtype, "An edit", effect
-        )
+            require_same(self.model.embed(self.example)[None], found, self.dtype, "model.embed")
+        is_in_both_stacks = self.model.has_encoder and kind not in CROSS_KINDS
+        for layer in {layers[0], layers[-1]} if is_in_both_stacks else {layers[len(layers) // 2]}:
+            edit, editor = self._scaling(kind, layer)
+            with editor:
+                expected = self.plain_logits(self.example)
+            found = self.model.under(edit).logits(self.example)
+            require_same(found, expected, self.dtype, "An edit", expected - self._clean)
 
     def stream(self) -> None:
         """Each block's output is its input with what its attention and its MLP write."""
         kinds = ("resid_pre", "attn_out", "mlp_out", "resid_post")
-        *parts, total = (widen(self.model.read([self.ids], kind)) for kind in kinds)
+        *parts, total = (widen(self.model.read(self.example, kind)) for kind in kinds)
+        if self.model.has_encoder:
+            parts[1][self.layout.n_encoder_layers :] += self.model.read(
+                self.example, "cross_attn_out"
+            )
         try:
             require_same(torch.stack(parts).sum(dim=0), total, self.dtype, "Their sum")
         except DiffersError:
@@ -325,34 +339,38 @@ class Comparison:
         """A padded sweep of late edits takes every shortcut that does not need a gradient."""
         if reason := self.model.why_not(capability):
             raise MechattrError(f"It is not taken, as {reason}. Results are the same, but slower.")
-        if capability in (Capability.FUSED, Capability.CHECKPOINTS):
-            self._as_if_long(capability).gradients()
-        if capability is Capability.FUSED:
-            self._as_if_long(capability).logits()
-        elif capability not in (Capability.ONE_BACKWARD, Capability.CHECKPOINTS):
-            require_same(*self._sweep, self.dtype, "A sweep")
+        match capability:
+            case Capability.FUSED:
+                self._with(long_from=1).logits()
+                self._with(long_from=1).gradients()
+            case Capability.CHECKPOINTS:
+                self._with(memory=1).gradients()
+            case Capability.ONE_BACKWARD:
+                _as_without_shortcuts(self, GradELLM())
+            case _:
+                require_same(*self._sweep, self.dtype, "A sweep")
 
-    def _as_if_long(self, capability: Capability) -> "Comparison":
+    def _with(self, **settings: int) -> "Comparison":
         other = copy.copy(self)
         other.model = copy.copy(self.model)
-        if capability is Capability.FUSED:
-            other.model.long_from = 1
-        else:
-            other.model.memory = 1
+        vars(other.model).update(settings)
         return other
 
     @functools.cached_property
     def _sweep(self) -> tuple[Tensor, Tensor]:
-        last, position = self.layout.n_layers - 1, self.shorter.n_prompt - 1
+        last = self.layout.n_layers - 1
+        position = -1 if self.model.has_encoder else self.shorter.n_prompt - 1
         name, site = hook_name("resid_pre", last), Site("resid_pre", last, positions=position)
         factors, examples, expected = (0.5, 0.8, 1.5, 2.0), (self.example, self.shorter), []
         for example in examples:
-            ids = example.tokens[: example.n_prompt]
-            match = self._found({name: self.model.record(ids, site)[name]}, ids)[name]
+            recorded = self.model.record(example, site)[name]
+            match = self._found({name: recorded}, example)[name]
             for factor in factors:
-                scale = torch.ones(len(ids), 1).index_fill(0, torch.tensor(position), factor)
+                scale = torch.ones(recorded.shape).index_fill(
+                    1, site.position_indices(example), factor
+                )
                 with Editor(
-                    match, functools.partial(_times, scale.expand(-1, self.layout.d_model))
+                    match, functools.partial(_times, self.in_its_stack(name, scale, example))
                 ):
                     expected.append(self.plain_score(example))
         edits = [site.edit(functools.partial(torch.mul, other=f), pointwise=True) for f in factors]
@@ -360,7 +378,7 @@ class Comparison:
 
     @functools.cached_property
     def _clean(self) -> Float[Tensor, "_pos vocab"]:
-        return self.plain_logits(self.ids)
+        return self.plain_logits(self.example)
 
     def _layers(self, kind: str) -> list[int]:
         """The first two that have it, as layers may alternate, and the last. Or one, to refuse."""
@@ -370,17 +388,21 @@ class Comparison:
 
     @functools.cached_property
     def _recorded(self) -> dict[str, Tensor]:
-        names = [hook_name(kind, layer) for kind in SITES for layer in self._layers(kind)]
-        found = self.model.record(self.ids, [name for name in names if name in self.layout.points])
+        names = [hook_name(kind, layer) for kind in self.kinds for layer in self._layers(kind)]
+        found = self.model.record(
+            self.example, [name for name in names if name in self.layout.points]
+        )
         return dict(found.items())
 
     @functools.cached_property
     def _matches(self) -> dict[str, Match]:
-        return self._found(self._recorded, self.ids)
+        return self._found(self._recorded, self.example)
 
-    def _found(self, wanted: dict[str, Tensor], ids: Tensor) -> dict[str, Match]:
-        with Finder(wanted) as finder:
-            self.plain_logits(ids)
+    def _found(self, wanted: dict[str, Tensor], example: Example) -> dict[str, Match]:
+        with Finder(
+            {name: self.in_its_stack(name, x, example) for name, x in wanted.items()}
+        ) as finder:
+            self.plain_logits(example)
         return finder.matches
 
     def _match(self, name: str) -> Match:
@@ -393,9 +415,12 @@ class Comparison:
         name = hook_name(kind, layer)
         match, shape = self._match(name), self._recorded[name].shape
         factors = 0.5 + torch.rand(shape, generator=stream("check", 0))
-        change = _plus if kind == "attn_scores" else _times
+        change = _plus if Site(name).is_scores else _times
+        theirs = self.in_its_stack(name, factors, self.example)
+        if kind == "embed" and self.model.has_encoder:  # The plain model's is the source's alone.
+            factors[:, self.example.n_prompt :] = 1
         edit = Site(name).edit(functools.partial(change, factors))
-        theirs = factors.transpose(1, 2) if match.is_transposed else factors
+        theirs = theirs.transpose(1, 2) if match.is_transposed else theirs
         return edit, Editor(match, functools.partial(change, theirs))
 
 
@@ -418,7 +443,7 @@ def _attempts(both: Comparison) -> list[tuple[str, str, Any]]:
     tools |= {"DeepLIFT": partial(_conserves, both), "fixed routing": partial(_holds, both)}
     return [
         *(("Model", name, attempt) for name, attempt in whole.items()),
-        *(("Sites, read and edited", kind, partial(both.site, kind)) for kind in SITES),
+        *(("Sites, read and edited", kind, partial(both.site, kind)) for kind in both.kinds),
         *(("Shortcuts", one.value, partial(both.shortcut, one)) for one in shortcuts),
         *(
             ("Tools that need more than gradients", name, attempt)

@@ -2,10 +2,13 @@
 
 import copy
 import functools
+import json
 import tempfile
+import warnings
 from pathlib import Path
 
 import pytest
+import sentencepiece
 import torch
 import transformers
 from tokenizers import (
@@ -23,6 +26,8 @@ from mechattr.adapters.converting import HAS_HOOKED_TRANSFORMER, hook_up
 
 DECODERS = ("gpt2", "pythia", "llama", "mistral", "qwen2", "qwen3", "gemma2")
 CLASSIFIERS = ("distilbert", "bert", "roberta")
+MORE_CLASSIFIERS = ("deberta", "modernbert")
+SEQ2SEQ = ("t5", "bart", "marian")
 FAMILIES = DECODERS + CLASSIFIERS
 MORE_DECODERS = tuple(
     "opt gpt_neo gptj bloom falcon phi phi3 olmo2 gemma3 granite cohere mixtral qwen3_moe".split()
@@ -44,6 +49,8 @@ _FOLDER = tempfile.TemporaryDirectory()
 @functools.cache
 def tokenizer(kind):
     """Byte-level BPE (with BOS for "bytes+bos"), SentencePiece-style BPE, or WordPiece."""
+    if kind == "marian":
+        return _marian_tokenizer()
     if kind == "wordpiece":
         letters = "abcdefghijklmnopqrstuvwxyz0123456789"
         words = sorted(
@@ -54,7 +61,7 @@ def tokenizer(kind):
         return transformers.BertTokenizer(vocab={token: id_ for id_, token in enumerate(vocab)})
     core = Tokenizer(models.BPE())
     marks = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "<|turn|>", "<|end|>"]
-    if kind == "sentencepiece":
+    if kind in ("sentencepiece", "t5"):
         core.normalizer = normalizers.Sequence(
             [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
         )
@@ -75,6 +82,10 @@ def tokenizer(kind):
         core.post_processor = processors.RobertaProcessing(
             ("</s>", 2), ("<s>", 0), add_prefix_space=False
         )
+    elif kind == "t5":
+        core.post_processor = processors.TemplateProcessing(
+            single="$A </s>", special_tokens=[("</s>", 2)]
+        )
     elif kind != "bytes":
         core.post_processor = processors.TemplateProcessing(
             single="<s> $A", special_tokens=[("<s>", 0)]
@@ -82,7 +93,7 @@ def tokenizer(kind):
     roles = dict(zip(("bos", "pad", "eos", "unk", "mask"), marks, strict=False))
     fast = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core,
-        chat_template=None if kind == "roberta" else CHAT,
+        chat_template=None if kind in ("roberta", "t5") else CHAT,
         **{f"{role}_token": token for role, token in roles.items()},
     )
     # TransformerLens reloads a tokenizer from where it came.
@@ -90,9 +101,31 @@ def tokenizer(kind):
     return transformers.AutoTokenizer.from_pretrained(Path(_FOLDER.name, kind))
 
 
+def _marian_tokenizer():
+    """It gives no offsets, and splits the source and the answer differently."""
+    folder, vocab = Path(_FOLDER.name), ["</s>", "<unk>", "<pad>"]
+    for side, size in (("source", 110), ("target", 100)):
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(CORPUS),
+            model_prefix=folder / side,
+            model_type="bpe",
+            vocab_size=size,
+            minloglevel=2,
+        )
+        vocab += [
+            line.split("\t")[0] for line in (folder / f"{side}.vocab").read_text().splitlines()
+        ]
+    numbered = {piece: id_ for id_, piece in enumerate(dict.fromkeys(vocab))}
+    (folder / "vocab.json").write_text(json.dumps(numbered))
+    files = (str(folder / name) for name in ("source.model", "target.model", "vocab.json"))
+    with warnings.catch_warnings(action="ignore"):  # It recommends sacremoses.
+        return transformers.MarianTokenizer(*files)
+
+
 def tokenizer_of(family):
     kinds = {"gpt2": "bytes", "pythia": "bytes", "qwen2": "bytes", "qwen3": "bytes"}
     kinds |= {"mistral": "sentencepiece", "roberta": "roberta"}
+    kinds |= {"t5": "t5", "bart": "roberta", "marian": "marian"}
     return tokenizer(kinds.get(family, "wordpiece" if "bert" in family else "bytes+bos"))
 
 
@@ -112,6 +145,8 @@ def config(family, **changes):
     grouped = {"num_key_value_heads": 2, **mlp}
     labels = {"id2label": {0: "negative", 1: "neutral", 2: "positive"}}
     caps = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}
+    stacks = {"encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "decoder_attention_heads": HEADS}
+    stacks |= {"encoder_layers": LAYERS, "decoder_layers": 2, "scale_embedding": True}
     own = {
         "gpt2": {},
         "pythia": {"rotary_pct": 0.5, **mlp},
@@ -169,9 +204,38 @@ def config(family, **changes):
         "distilbert": {"hidden_dim": 48, **labels},
         "bert": mlp | labels,
         "roberta": mlp | labels,
+        "deberta": {
+            "relative_attention": True,
+            "position_biased_input": False,
+            "position_buckets": 8,
+            "pos_att_type": ["p2c", "c2p"],
+            "share_att_key": True,
+            "norm_rel_ebd": "layer_norm",
+            "pooler_hidden_size": WIDTH,
+            **mlp,
+            **labels,
+        },
+        "modernbert": {
+            "cls_token_id": 2,
+            "sep_token_id": 3,
+            "local_attention": 6,
+            "global_attn_every_n_layers": 2,
+            **mlp,
+            **labels,
+        },
+        "t5": {
+            "d_kv": 12,
+            "d_ff": 48,
+            "num_decoder_layers": 2,
+            "feed_forward_proj": "gated-gelu",
+            "relative_attention_num_buckets": 8,
+            "decoder_start_token_id": words.pad_token_id,
+        },
+        "bart": stacks | {"decoder_start_token_id": words.eos_token_id},
+        "marian": stacks | {"decoder_start_token_id": words.pad_token_id},
     }[family]
     kinds = {"pythia": "gpt_neox", "gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text"}
-    kind = kinds.get(family, family)
+    kind = "deberta-v2" if family == "deberta" else kinds.get(family, family)
     if family == "gpt_neo":
         common["num_layers"] = common.pop("num_hidden_layers")
     return transformers.AutoConfig.for_model(kind, **(common | own | changes))
@@ -179,8 +243,9 @@ def config(family, **changes):
 
 def plain(family, dtype=torch.float32, classifies=False, **changes):
     """A Hugging Face model. Biases and norm weights are random too, so they can hide no bug."""
-    classifies = classifies or family in CLASSIFIERS
-    auto = "AutoModelForSequenceClassification" if classifies else "AutoModelForCausalLM"
+    classifies = classifies or family in CLASSIFIERS + MORE_CLASSIFIERS
+    auto = "AutoModelForSeq2SeqLM" if family in SEQ2SEQ else "AutoModelForCausalLM"
+    auto = "AutoModelForSequenceClassification" if classifies else auto
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model = getattr(transformers, auto).from_config(
@@ -191,6 +256,8 @@ def plain(family, dtype=torch.float32, classifies=False, **changes):
                 weight.data += 0.1 * torch.randn_like(weight)
             else:
                 weight.data.normal_(std=0.3 if "embed" in name or "wte" in name else 0.2)
+    if family == "bart":
+        model.generation_config.forced_bos_token_id = model.config.bos_token_id
     model.config.architectures = [type(model).__name__]
     return model.to(dtype).eval()
 

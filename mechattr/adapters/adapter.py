@@ -12,7 +12,7 @@ import operator
 import platform
 import threading
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -25,21 +25,22 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from transformer_lens.hook_points import HookPoint
 from transformers.activations import NewGELUActivation
 
+from mechattr.adapters.borrowing import Loan, is_users_hook
 from mechattr.adapters.linear import large_layers
 from mechattr.core.address import Layout
 from mechattr.core.edges import EdgeGraph, Wiring
 from mechattr.core.edits import Capability
 from mechattr.core.example import Example
+from mechattr.core.site import hook_name
 from mechattr.support.errors import MechattrError
 from mechattr.support.files import public_name
 from mechattr.text.prompts import Processor
 
 Hooked = Any
-"""A `TransformerBridge`, a `HookedTransformer` or our `HookedClassifier`."""
+"""A `TransformerBridge`, a `HookedTransformer`, or our `HookedClassifier` or `HookedSeq2Seq`."""
 Cache = Any
 """The model's own kind of key-value cache."""
 
-_LIBRARIES = ("transformers.", "accelerate.", "transformer_lens.model_bridge.")
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _HOOK_TABLES = operator.itemgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
 # Not on the adapter: several may wrap one model, and a lock cannot be copied with it.
@@ -47,6 +48,10 @@ _LOCKS: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
 _HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 _CAUSAL_ONLY = (Capability.UNEMBEDDING, Capability.PREFIX, Capability.ONE_BACKWARD)
+_OF_ONE_STACK = (
+    *(Capability.PREFIX, Capability.LAYERS, Capability.LAST_MLP),
+    *(Capability.CHECKPOINTS, Capability.EDGES),
+)
 _CHANGE_THE_LENGTH = (Capability.PADDING, Capability.PREFIX, Capability.ONE_BACKWARD)
 # By model, since several adapters may wrap one.
 _FOUND: weakref.WeakKeyDictionary[nn.Module, dict[Capability, str | None]] = (
@@ -117,6 +122,11 @@ class Undo:
             self.later(own.pop, name, None)
         own[name] = value
 
+    def evaluate(self, modules: Iterable[nn.Module]) -> None:
+        for module in modules:
+            if module.training:
+                self.replace(module, "training", False)
+
     def hook(self, module: nn.Module, fn: Callable[..., Any], prepend: bool = False) -> None:
         self.later(_remove, module._forward_hooks, fn)
         module.register_forward_hook(fn, prepend=prepend)
@@ -129,24 +139,30 @@ class Undo:
 class Adapter:
     is_classifier = False
     is_causal = True
+    has_encoder = False
+    """Whether it is an encoder-decoder."""
     mlp_input = "ln2.hook_normalized"
     """The point in a block after which only the MLP runs."""
 
     def __init__(self, hooked: Hooked) -> None:
         self.hooked, self.cfg = hooked, hooked.cfg
+        self.loan: Loan | None = vars(hooked).get("loan")
+        """Set if the weights are those of a model that the user holds, and may go on to change."""
         self._usage_by_thread = collections.defaultdict[int, Usage](Usage)
-        if not self.is_classifier and (
+        if self.is_causal and (
             self.cfg.attention_dir != "causal" or "blocks.0.hook_resid_pre" not in hooked.hook_dict
         ):
             raise MechattrError(
-                "This model is not a causal decoder. For a DistilBERT, BERT or RoBERTa "
-                "classifier use ma.load."
+                "This model is not a causal decoder. For an encoder-decoder, or an encoder's "
+                "classifier, use ma.load."
             )
         n_kv_heads = getattr(self.cfg, "n_key_value_heads", None) or self.cfg.n_heads
         if getattr(self.cfg, "ungroup_grouped_query_attention", False):
             n_kv_heads = self.cfg.n_heads
         self.original: nn.Module = getattr(hooked, "original_model", None) or hooked
-        self.processor = Processor(hooked, self.original, self.is_classifier, self.is_causal)
+        self.processor = Processor(
+            hooked, self.original, self.is_classifier, self.is_causal, self.has_encoder
+        )
         counts = (getattr(c, name, None) for c in (self.cfg, self.config) for name in _EXPERTS)
         n_experts = next(filter(None, counts), 0)
         points, withheld = dict(hooked.hook_dict) | self._own_points(), self._withheld()
@@ -157,10 +173,12 @@ class Adapter:
             n_kv_heads=n_kv_heads,
             points=self.points,
             d_model=self.cfg.d_model,
+            d_embed=self.embedding.shape[1],
             d_head=self.cfg.d_head,
             d_mlp=self._n_neurons(),
             n_experts=n_experts,
             withheld=withheld,
+            n_encoder_layers=getattr(self.cfg, "n_encoder_layers", 0) if self.has_encoder else 0,
         )
         self.modules = list(dict.fromkeys([*hooked.modules(), *self.original.modules()]))
         self._attributes = [vars(module) for module in self.modules]
@@ -169,7 +187,11 @@ class Adapter:
         self._faster |= {module: functools.partial(_fused_gelu, module) for module in gelus}
 
     def forward(
-        self, tokens: Int[Tensor, "batch pos"], lengths: Sequence[int], cache: Cache
+        self,
+        tokens: Int[Tensor, "batch pos"],
+        lengths: Sequence[int],
+        n_prompts: Sequence[int],
+        cache: Cache,
     ) -> Float[Tensor, "_batch read vocab"]:
         """Padding is on the right, where a causal model cannot see it and no position moves."""
         raise NotImplementedError
@@ -187,7 +209,7 @@ class Adapter:
 
     def why_not_fused(self) -> str | None:
         """What is known without a trial."""
-        return "an encoder's texts are short" if self.is_classifier else "it needs a bridge"
+        return "it needs a bridge" if self.is_causal else "an encoder's attention is held whole"
 
     def fuse(self, layers: Collection[int], undo: Undo) -> None:
         """For one pass. The scores and patterns of these layers then reach no hook."""
@@ -209,6 +231,18 @@ class Adapter:
 
         for block in self.hooked.blocks:
             undo.replace(block, "forward", functools.partial(kept_short, block.forward))
+
+    def joins_the_stream_as_it_is(self, kind: str, layer: int) -> bool:
+        """Whether "attn_out" or "mlp_out" is its module's own output, with no norm or factor."""
+        if "Bloom" in (self.cfg.original_architecture or ""):  # Its modules add the stream.
+            return False
+        module = getattr(self.hooked.blocks[layer], kind.removesuffix("_out"))
+        seen: list[Tensor] = []
+        with self.lock, torch.no_grad(), Undo() as undo, undo:
+            self.attach([Hook(hook_name(kind, layer), seen.append, watches=True)], 0, undo)
+            undo.hook(module, lambda _, __, x: seen.append(x[0] if isinstance(x, tuple) else x))
+            self.forward(torch.arange(4, device=self.embedding.device)[None], [4], [4], None)
+        return seen[0].equal(seen[-1])
 
     def wiring(self) -> Wiring:
         """It holds views of the weights as they are now. Ask for `Capability.EDGES` first."""
@@ -265,8 +299,11 @@ class Adapter:
             or getattr(self.config, "name_or_path", None)
             or getattr(self.cfg, "model_name", None)
         )
+        name = name and public_name(str(name))
+        if self.loan is not None and not hasattr(self.cfg, "source"):
+            name = self.loan.name
         return {
-            "name": name and public_name(str(name)),
+            "name": name,
             "revision": getattr(self.cfg, "revision", None),
             "dtype": str(self.embedding.dtype).removeprefix("torch."),
         }
@@ -277,6 +314,7 @@ class Adapter:
 
     @property
     def weights(self) -> list[nn.Parameter]:
+        self.catch_up()
         own = (weight for module in self.modules for weight in module._parameters.values())
         return list({id(weight): weight for weight in own if weight is not None}.values())
 
@@ -286,8 +324,13 @@ class Adapter:
             return set()
         return {weight.device for weight in self.weights if weight.is_cuda}
 
+    def catch_up(self) -> None:
+        if self.loan is not None:
+            self.loan.follow()
+
     def embed(self, tokens: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape d_model"]:
         """What reaches `hook_embed`, with any scaling by the model and without any hook."""
+        self.catch_up()
         with torch.no_grad():
             rows = self._embedder.forward(tokens.reshape(1, -1).to(self.embedding.device))
         return rows.reshape(*tokens.shape, -1)
@@ -296,7 +339,8 @@ class Adapter:
         """It is asked several times a pass, of a thousand modules, so the loop is not in Python."""
         with self.lock:
             tables = itertools.chain.from_iterable(map(_HOOK_TABLES, self._attributes))
-            return any(_is_users(hook) for table in filter(None, tables) for hook in table.values())
+            hooks = (hook for table in filter(None, tables) for hook in table.values())
+            return any(map(is_users_hook, hooks))
 
     def user_hooks(self) -> list[tuple[str, Any]]:
         """Each, with the name of the module that it is on."""
@@ -307,7 +351,7 @@ class Adapter:
                 for module in self.modules
                 for table in _HOOK_TABLES(vars(module))
                 for hook in table.values()
-                if _is_users(hook)
+                if is_users_hook(hook)
             ]
 
     def activation_cache(self, activations: dict[str, Tensor]) -> Any:
@@ -333,9 +377,8 @@ class Adapter:
             result = hook.fn(x if shape is None else shape.convert(x))
             return result if shape is None or result is None else shape.revert(result)
 
-        for module in self.modules:
-            if module.training:
-                undo.replace(module, "training", False)
+        self.catch_up()
+        undo.evaluate(self.modules)
         for module, forward in self._faster.items():
             if "forward" not in vars(module):
                 undo.replace(module, "forward", forward)
@@ -382,13 +425,6 @@ def rows_of(x: Tensor, rows: Sequence[int]) -> Tensor:
     return x[list(rows)]
 
 
-def _is_users(hook: object) -> bool:
-    hook = hook.func if isinstance(hook, functools.partial) else hook
-    # Where a block has no MLP module (OPT), the bridge joins its points by hooks of its own.
-    is_wiring = "_wire_symbolic_hooks" in getattr(hook, "__name__", "")
-    return not (is_wiring or (getattr(hook, "__module__", None) or "").startswith(_LIBRARIES))
-
-
 def _hand_on(x: Tensor, *_: object, **__: object) -> Tensor:
     return x
 
@@ -433,7 +469,9 @@ def _by_config(adapter: Adapter, capability: Capability) -> str | None:
     if adapter.is_classifier and capability is Capability.EDGES:
         if adapter.is_causal:
             return "circuits are found for a language model's logits"
-        return "a classifier norms its stream after every step, so the stream is no sum"
+        return "circuits are found in a causal decoder"
+    if adapter.has_encoder and capability in _OF_ONE_STACK:
+        return "every layer of its decoder reads the whole of its encoder's output"
     if capability in _CHANGE_THE_LENGTH and _rotary_depends_on_length(adapter):
         return "its rotary embedding depends on the length of the pass"
     if capability is Capability.FUSED:

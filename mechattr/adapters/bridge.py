@@ -15,6 +15,7 @@ from transformers import DynamicCache
 
 from mechattr.adapters import fused
 from mechattr.adapters.adapter import Adapter, Cache, Hook, Hooked, Undo, rows_of
+from mechattr.adapters.borrowing import affine_of
 from mechattr.core.edges import Block, Norm, Wiring
 from mechattr.core.site import NEURONS, hook_name, kind_of
 from mechattr.support.errors import MechattrError
@@ -33,7 +34,11 @@ class BridgeAdapter(Adapter):
         self._refuse_dropped_adapters()
 
     def forward(
-        self, tokens: Int[Tensor, "batch pos"], lengths: Sequence[int], cache: Cache
+        self,
+        tokens: Int[Tensor, "batch pos"],
+        lengths: Sequence[int],
+        n_prompts: Sequence[int],
+        cache: Cache,
     ) -> Float[Tensor, "_batch read vocab"]:
         options = {"use_cache": False} if cache is None else {"past_key_values": cache}
         # With attentions on, the Hugging Face model keeps every layer's pattern to the end.
@@ -88,20 +93,21 @@ class BridgeAdapter(Adapter):
             module = next((one.original_component for one in modules if one is not None), None)
             return Norm.measured(module, self.embedding)
 
-        blocks = [
-            Block.of(
-                block.attn,
-                (block.attn.W_Q, block.attn.W_K, block.attn.W_V),
-                attn_norm=norm(block, "ln1"),
-                mlp_norm=norm(block, "ln2", "ln1"),
-                post_norm=norm(block, "ln1_post"),
-                scale=getattr(block, "residual_contribution_scale", 1.0),
-            )
-            for block in self.hooked.blocks
-        ]
-        config = self.config
+        def block_of(block: Any) -> Block:
+            heads = -1, self.cfg.d_head
+            *qkv, (w_o, b_o) = (affine_of(_part(block, "attn", name)) for name in "qkvo")
+            w_qkv = [matrix.unflatten(1, heads).transpose(0, 1) for matrix, _ in qkv]
+            if (scale := getattr(block, "residual_contribution_scale", 1)) != 1:
+                w_o, b_o = scale * w_o, scale * b_o
+            norms = norm(block, "ln1"), norm(block, "ln2", "ln1"), norm(block, "ln1_post")
+            return Block(w_qkv, w_o.unflatten(0, heads), b_o, *norms)
+
+        self.catch_up()
+        blocks = list(map(block_of, self.hooked.blocks))
+        unembedding = affine_of(_part(self.hooked, "unembed"))
+        config, final_norm = self.config, norm(self.hooked, "ln_final")
         scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
-        return Wiring.of(self.edge_graph, blocks, norm(self.hooked, "ln_final"), self.hooked, scale)
+        return Wiring.of(self.edge_graph, blocks, final_norm, *unembedding, self.cfg, scale)
 
     def embed(self, tokens: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape d_model"]:
         return super().embed(tokens) * getattr(self.hooked.embed, "_output_contribution_scale", 1)
@@ -145,19 +151,19 @@ class BridgeAdapter(Adapter):
         """A bridge splits a fused projection from its base weights, and never calls it again."""
         layers = [m for m in self.modules if "base_layer" in m._modules and not m.merged]
         idle = {layer.get_submodule("base_layer") for layer in layers}
-        if not idle:
+        if not idle or self.loan:
             return
         with self.lock, torch.no_grad(), Undo() as undo, undo:
             self.attach([], 0, undo)
             for base in idle:
                 undo.hook(base, lambda own, *_: idle.discard(own))
             self.forward(
-                torch.zeros(1, 1, dtype=torch.long, device=self.embedding.device), [1], None
+                torch.zeros(1, 1, dtype=torch.long, device=self.embedding.device), [1], [1], None
             )
         if idle:
             raise MechattrError(
-                "The bridge would ignore some of this model's LoRA or other adapters. Call "
-                "`merge_and_unload()` on the PEFT model first."
+                "The bridge would ignore some of this model's LoRA or other adapters. Give the "
+                "peft model itself to ma.load."
             )
 
     @property

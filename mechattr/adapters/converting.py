@@ -10,17 +10,14 @@ from typing import Any
 import torch
 import transformer_lens
 import transformers
-from torch import Tensor
+from jaxtyping import Int
+from torch import Tensor, nn
 
-from mechattr.adapters.adapter import Adapter, Hooked
+from mechattr.adapters import classifier, seq2seq
+from mechattr.adapters.adapter import Adapter, Hooked, Undo
+from mechattr.adapters.borrowing import Loan, is_adapted, keep_live, unwrapped
 from mechattr.adapters.bridge import BridgeAdapter
-from mechattr.adapters.classifier import (
-    FAMILIES,
-    ClassifierAdapter,
-    HookedClassifier,
-    ScoringDecoderAdapter,
-    classes_of,
-)
+from mechattr.adapters.classifier import ClassifierAdapter, ScoringDecoderAdapter, classes_of
 from mechattr.adapters.hooked import HookedAdapter
 from mechattr.support.errors import MechattrError
 from mechattr.support.numbers import mismatch, widen
@@ -28,20 +25,42 @@ from mechattr.support.numbers import mismatch, widen
 HAS_HOOKED_TRANSFORMER = "HookedTransformer" in transformer_lens.__all__
 _UPGRADE = "Upgrade TransformerLens to 4.x."
 _LENGTH = 12
+_ANSWER = 3
+"""So many of a trial's ids go to an encoder-decoder's decoder."""
+OUR_BLOCKS: dict[str, Any] = classifier.FAMILIES | seq2seq.FAMILIES
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
-def hook_up(weights: Any, tokenizer: Any) -> Any:
-    """The hooked form of a Hugging Face model, which it may take over."""
-    name, rows = type(weights).__name__, weights.get_input_embeddings().num_embeddings
+def borrow(model: Any, tokenizer: Any) -> Any:
+    """The hooked form of a model of `transformers` or peft, which stays as it is."""
+    loan = Loan(unwrapped(model), tokenizer)
+    if HAS_HOOKED_TRANSFORMER and loan.model.config.model_type not in OUR_BLOCKS:
+        raise MechattrError(
+            "TransformerLens 3.9 would copy this model's weights, and miss any change to them. "
+            f"{_UPGRADE} Or save the model, and load its folder."
+        )
+    with Undo() as undo, undo:
+        undo.evaluate(model.modules())
+        hooked = hook_up(loan.twin, copy.deepcopy(tokenizer), lender=model)
+    hooked.loan = loan
+    return hooked
+
+
+def hook_up(weights: Any, tokenizer: Any, lender: Any = None) -> Any:
+    """The hooked form of a Hugging Face model, which it may take over.
+
+    It must give the logits of that model, or of the `lender` whose tensors that one holds.
+    """
+    _require_plain_weights(weights)
+    name, rows = type(weights).__name__, _n_embeddings(weights)
     if tokenizer.vocab_size > rows:
         raise MechattrError(
             f"The tokenizer has {tokenizer.vocab_size} tokens, but this {name} has embeddings for "
             f"{rows}. Use the model's own tokenizer."
         )
-    ids = _trial_ids(weights, tokenizer, rows)
+    ids = trial_ids(weights, tokenizer)
     try:
-        with torch.no_grad():
-            expected = widen(torch.cat([weights.eval()(row[None]).logits for row in ids]))
+        expected = plain_logits(weights.eval() if lender is None else lender, ids)
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
@@ -49,24 +68,60 @@ def hook_up(weights: Any, tokenizer: Any) -> Any:
             f"In transformers itself, this {name} does not run on text in {weights.dtype} on "
             f"{weights.device} ({error}). Try another `dtype` or `device`."
         ) from error
-    is_encoder, is_classifier = weights.config.model_type in FAMILIES, expected.ndim == 2
+    is_encoder, is_classifier = weights.config.model_type in OUR_BLOCKS, expected.ndim == 2
     if is_encoder:
-        hooked = HookedClassifier(weights, tokenizer)
+        hooked = OUR_BLOCKS[weights.config.model_type](weights, tokenizer)
     elif is_classifier:
         hooked = _scoring_decoder(weights, tokenizer)
     else:
         hooked = _decoder(_text_tower(weights), tokenizer)
     with _blamed_on_transformer_lens(name), torch.no_grad():
-        found = widen(hooked.eval()(ids))
+        if lender is not None and not is_encoder:
+            keep_live(hooked)
+        if weights.config.is_encoder_decoder:
+            found = widen(hooked(ids, ids.shape[1] - _ANSWER))[:, -expected.shape[1] :]
+        else:
+            found = widen(hooked.eval()(ids))
     is_last_read = is_classifier and not is_encoder
-    if _differ(found[:, -1] if is_last_read else found, expected, weights.dtype):
-        remedy = _UPGRADE if HAS_HOOKED_TRANSFORMER else "If it has adapters, merge them first."
+    if differ(found[:, -1] if is_last_read else found, expected, weights.dtype):
+        remedy = "Remove any hooks and patches of its code, or choose another model."
+        remedy = _UPGRADE if HAS_HOOKED_TRANSFORMER else remedy
         raise MechattrError(f"TransformerLens changes the logits of this {name}. {remedy}")
-    if not is_encoder and _differ(found[0, :-1], found[1, :-1], weights.dtype):
+    if not is_encoder and differ(found[0, :-1], found[1, :-1], weights.dtype):
         raise MechattrError(
             f"This {name} lets a token see later ones, so it is no causal decoder. Choose one."
         )
     return hooked
+
+
+def _require_plain_weights(model: Any) -> None:
+    weights = list(model.parameters())
+    if any(weight.is_meta for weight in weights):
+        raise MechattrError(
+            "Part of this model is offloaded, where hooks and gradients cannot reach it. Use more "
+            "GPUs, or dtype='bfloat16'."
+        )
+    is_packed = any(".quantized" in type(module).__module__ for module in model.modules())
+    is_packed |= any(type(w) is not nn.Parameter or w.dtype not in DTYPES for w in weights)
+    if is_packed or getattr(model, "is_quantized", False):
+        raise MechattrError(
+            f"This {type(model).__name__} has quantised or sharded weights, through which "
+            "gradients and batches would not be exact. Load it whole in bfloat16, or call its "
+            "`dequantize()`."
+        )
+
+
+def plain_logits(model: Any, ids: Int[Tensor, "row pos"]) -> Tensor:
+    """Of `trial_ids`, a row at a time."""
+
+    def inputs(row: Tensor) -> dict[str, Tensor]:
+        if not unwrapped(model).config.is_encoder_decoder:
+            return {"input_ids": row[None]}
+        answer = torch.cat([row.new_tensor(seq2seq.start_of(unwrapped(model))), row[-_ANSWER:]])
+        return {"input_ids": row[None, :-_ANSWER], "decoder_input_ids": answer[None]}
+
+    with torch.no_grad():
+        return widen(torch.cat([model(**inputs(row)).logits for row in ids]))
 
 
 def _text_tower(weights: Any) -> Any:
@@ -82,7 +137,7 @@ def _text_tower(weights: Any) -> Any:
 def _scoring_decoder(weights: Any, tokenizer: Any) -> Any:
     """A language model whose unembedding is the classifier's head."""
     config, head = weights.config, getattr(weights, "score", None)
-    if HAS_HOOKED_TRANSFORMER or not isinstance(head, torch.nn.Linear):
+    if HAS_HOOKED_TRANSFORMER or not (isinstance(head, nn.Linear) or is_adapted(head)):
         raise MechattrError(
             f"A {type(weights).__name__} needs TransformerLens 4, and a decoder with one linear "
             "head. Upgrade it, or choose another classifier."
@@ -119,9 +174,9 @@ def _language_model(weights: Any, config: Any, decoder: Any, head: Any) -> Any:
     return made
 
 
-def _trial_ids(weights: Any, tokenizer: Any, rows: int) -> Tensor:
+def trial_ids(weights: Any, tokenizer: Any) -> Int[Tensor, "2 pos"]:
     """Two rows of ordinary tokens that differ in their last alone."""
-    config = weights.config.get_text_config()
+    config, rows = weights.config.get_text_config(), _n_embeddings(weights)
     length = max(2, min(_LENGTH, (getattr(config, "max_position_embeddings", None) or 99) - 2))
     special = {*tokenizer.all_special_ids, getattr(config, "pad_token_id", None)}
     spread = ((5 + 7919 * step) % min(rows, tokenizer.vocab_size) for step in range(8 * _LENGTH))
@@ -131,8 +186,12 @@ def _trial_ids(weights: Any, tokenizer: Any, rows: int) -> Tensor:
     )
 
 
-def _differ(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    return bool(mismatch(found, expected, dtype, share=1e-3, roundings=32))
+def _n_embeddings(weights: Any) -> int:
+    return len(weights.get_input_embeddings().weight)
+
+
+def differ(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    return bool(mismatch(found, expected, dtype, share=1e-3, roundings=8))
 
 
 @contextlib.contextmanager
@@ -170,6 +229,7 @@ def _decoder(weights: Any, tokenizer: Any) -> Any:
 def _bridge(weights: Any, tokenizer: Any) -> Any:
     from transformer_lens.model_bridge import TransformerBridge
 
+    weights.config.architectures = weights.config.architectures or [type(weights).__name__]
     name = weights.name_or_path or "model"
     bridge = TransformerBridge.boot_transformers(name, hf_model=weights, tokenizer=tokenizer)
     rope = getattr(weights.config, "rope_parameters", None) or {}
@@ -185,7 +245,7 @@ def _hooked_transformer(weights: Any, tokenizer: Any) -> Any:
 
     config = weights.config
     # A few tokens would not show that it drops these.
-    if scaling := {"dynamic", "longrope", "yarn"} & set(
+    if scaling := {"dynamic", "linear", "longrope", "yarn"} & set(
         repr(getattr(config, "rope_parameters", "")).split("'")
     ):
         raise MechattrError(
@@ -236,11 +296,13 @@ def adapt(hooked: Hooked) -> Adapter:
     kinds = {cls.__name__ for cls in type(hooked).__mro__}  # Each generation lacks one of them.
     if "HookedClassifier" in kinds:
         return ClassifierAdapter(hooked)
+    if "HookedSeq2Seq" in kinds:
+        return seq2seq.Seq2SeqAdapter(hooked)
     if "TransformerBridge" in kinds:
         return (ScoringDecoderAdapter if hasattr(hooked.cfg, "classes") else BridgeAdapter)(hooked)
     if "HookedTransformer" in kinds:
         return HookedAdapter(hooked)
     raise MechattrError(
         f"ma.Model wraps a HookedTransformer or a TransformerBridge, not a "
-        f"{type(hooked).__name__}. For a hub name or a folder use ma.load."
+        f"{type(hooked).__name__}. For a model of transformers, a name or a folder use ma.load."
     )

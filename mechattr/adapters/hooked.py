@@ -15,7 +15,11 @@ from mechattr.support.numbers import widen
 
 class HookedAdapter(Adapter):
     def forward(
-        self, tokens: Int[Tensor, "batch pos"], lengths: Sequence[int], cache: Cache
+        self,
+        tokens: Int[Tensor, "batch pos"],
+        lengths: Sequence[int],
+        n_prompts: Sequence[int],
+        cache: Cache,
     ) -> Float[Tensor, "_batch read vocab"]:
         # Without a mask it would take pad ids, which are often EOS and BOS too, for padding.
         return self.hooked(tokens, attention_mask=torch.ones_like(tokens), past_kv_cache=cache)
@@ -62,8 +66,11 @@ class HookedAdapter(Adapter):
             is_grouped = self.layout.n_kv_heads != self.layout.n_heads
             keys_and_values = (attn._W_K, attn._W_V) if is_grouped else (attn.W_K, attn.W_V)
             ln1, ln2, post = (self._norm(block, name) for name in ("ln1", "ln2", "ln1_post"))
-            blocks.append(Block.of(attn, (attn.W_Q, *keys_and_values), ln1, ln2, post))
-        return Wiring.of(self.edge_graph, blocks, self._norm(self.hooked, "ln_final"), self.hooked)
+            w_qkv = [matrix.detach() for matrix in (attn.W_Q, *keys_and_values)]
+            blocks.append(Block(w_qkv, attn.W_O.detach(), attn.b_O.detach(), ln1, ln2, post))
+        unembedding = self.hooked.W_U.detach(), self.hooked.b_U.detach()
+        final_norm = self._norm(self.hooked, "ln_final")
+        return Wiring.of(self.edge_graph, blocks, final_norm, *unembedding, self.cfg)
 
     def _norm(self, owner: nn.Module, name: str) -> Norm:
         """By its weights, since calling it would call the user's hooks."""

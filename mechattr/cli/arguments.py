@@ -116,10 +116,14 @@ def parser(
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", default=DEFAULT_MODEL, help="hub name or folder (default: %(default)s)")
+    add(
+        "--model",
+        default=DEFAULT_MODEL,
+        help="hub name or folder, of a model or of a peft adapter (default: %(default)s)",
+    )
     add("--device", help="default: cuda where there is one")
     add("--device-map", metavar="MAP", help="such as auto: split the model over the GPUs")
-    add("--dtype", default=defaults.DTYPE, help="default: %(default)s")
+    add("--dtype", help="default: the checkpoint's own with CUDA, and otherwise float32")
     add("--trust-remote-code", action="store_true", help="run the code that comes with the model")
     add(
         "--chat-option",
@@ -171,6 +175,8 @@ def add_answer(parser: argparse.ArgumentParser, max_tokens: int | None, about: s
         default=0.0,
         help="above 0, sample instead of taking the top token",
     )
+    add("--top-k", type=int, metavar="N", help="sample from only the likeliest N tokens")
+    add("--top-p", type=float, metavar="P", help="or from the likeliest that add up to P")
     add("--seed", type=int, help="for sampling, methods and metrics (default: 0)")
 
 
@@ -264,6 +270,8 @@ def prompt_example(model: Any, options: argparse.Namespace) -> Any:
         start,
         options.max_tokens,
         temperature=options.temperature,
+        top_k=options.top_k,
+        top_p=options.top_p,
         seed=options.seed or 0,
         foil=options.foil,
         readout=options.readout,

@@ -222,10 +222,14 @@ def patchscope(argv: Sequence[str]) -> None:
         raise MechattrError('The source is empty or missing. Try: mechattr patchscope "Paris"')
     if options.prompt is not None and "{x}" not in options.prompt:
         raise MechattrError("--prompt has no placeholder. Put {x} where the state goes.")
+    if options.top_p is not None:
+        raise MechattrError("A reading takes --top-k, and not --top-p.")
     arguments.check_outputs(options.out, {".html": "page"})
     from mechattr.cli import terminal
 
-    plain = ma.Decoding(temperature=options.temperature, seed=options.seed or 0)
+    plain = ma.Decoding(
+        temperature=options.temperature, top_k=options.top_k, seed=options.seed or 0
+    )
     balor = ma.BALOR(options.alpha, options.mode, **dataclasses.asdict(plain))
     if options.bare is not None:
         balor = dataclasses.replace(balor, contrast="patched")

@@ -51,6 +51,8 @@ def run(argv: Sequence[str]) -> None:
         reply=options.reply,
         max_tokens=options.max_tokens,
         temperature=options.temperature,
+        top_k=options.top_k,
+        top_p=options.top_p,
         readout=options.readout,
         seed=options.seed or 0,
         pair=options.pair,

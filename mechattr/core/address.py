@@ -22,11 +22,19 @@ class Layout:
     n_kv_heads: int
     points: Mapping[str, nn.Module]
     d_model: int
+    d_embed: int
+    """Narrower than the stream in OPT-350m."""
     d_head: int
     d_mlp: int
     n_experts: int
     withheld: Mapping[str, str]
     """Points that do not hold what their names say, each with the reason."""
+    n_encoder_layers: int = 0
+    """So many of an encoder-decoder's layers are its encoder's. They come first."""
+
+    def attending(self, kind: str) -> str:
+        """That kind of site in the attention by which the answer reads the prompt."""
+        return f"cross_{kind}" if self.n_encoder_layers else kind
 
     def point(self, name: str) -> nn.Module:
         if name not in self.points:

@@ -296,23 +296,6 @@ class Block:
     post_norm: Norm
     """Of the heads' sum, before it joins the stream, as in Gemma-2."""
 
-    @classmethod
-    def of(
-        cls,
-        attn: Any,
-        w_qkv: Sequence[Tensor],
-        attn_norm: Norm,
-        mlp_norm: Norm,
-        post_norm: Norm,
-        scale: float = 1.0,
-    ) -> "Block":
-        """What the heads write is multiplied by `scale`."""
-        w_o, b_o = attn.W_O.detach(), attn.b_O
-        b_o = w_o.new_zeros(w_o.shape[-1]) if b_o is None else b_o.detach()
-        if scale != 1:
-            w_o, b_o = scale * w_o, scale * b_o
-        return cls([w.detach() for w in w_qkv], w_o, b_o, attn_norm, mlp_norm, post_norm)
-
     def post_scale(self, z: Float[Tensor, "row pos head d_head"]) -> Float[Tensor, "row pos 1"]:
         """What the norm of the heads' sum multiplies it by."""
         if self.post_norm.eps is None:
@@ -375,11 +358,17 @@ class Wiring:
 
     @classmethod
     def of(
-        cls, graph: EdgeGraph, blocks: list[Block], final_norm: Norm, hooked: Any, scale: float = 1
+        cls,
+        graph: EdgeGraph,
+        blocks: list[Block],
+        final_norm: Norm,
+        w_u: Tensor,
+        b_u: Tensor,
+        cfg: Any,
+        scale: float = 1,
     ) -> "Wiring":
         """The logits are multiplied by `scale`."""
-        cap = getattr(hooked.cfg, "output_logits_soft_cap", None) or 0
-        w_u, b_u = hooked.unembed.W_U.detach(), hooked.unembed.b_U.detach()
+        cap = getattr(cfg, "output_logits_soft_cap", None) or 0
         gain, bias = scale * final_norm.gain, scale * final_norm.bias
         final_norm = dataclasses.replace(final_norm, gain=gain, bias=bias)
         return cls(graph, blocks, final_norm, w_u, scale * b_u, cap if cap > 0 else None)

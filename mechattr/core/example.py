@@ -72,6 +72,8 @@ class Example:
     head: Head = "softmax"
     read_at: int = 0
     """The position that a classifier's head reads: an encoder's first, or a decoder's last."""
+    has_encoder: bool = False
+    """Whether the prompt is an encoder-decoder's source, each position of which sees all of it."""
     owner: ClassVar["Example | None"] = None
     """Set on a counterfactual: the example that has it. As a field, each would hold the other."""
 
@@ -157,7 +159,8 @@ class Example:
         """Which positions can influence each target."""
         if self.is_classification:
             return torch.ones(1, len(self.tokens), dtype=torch.bool)
-        return torch.arange(len(self.tokens)) <= self.read_positions[:, None]
+        last = self.read_positions.clamp(min=self.n_prompt - 1 if self.has_encoder else 0)
+        return torch.arange(len(self.tokens)) <= last[:, None]
 
     @property
     def user_text(self) -> Bool[Tensor, "pos"]:
@@ -312,6 +315,7 @@ class Example:
             segments=self.segments,
             head=self.head,
             read_at=self.read_at,
+            has_encoder=self.has_encoder,
         )
 
     def require_counterfactual(self) -> "Example":
@@ -438,19 +442,13 @@ class Example:
 
     def locate_in_output(self, piece: str) -> Span:
         """An answer often quotes its prompt, so this looks in the output alone."""
-        first = len(self.text) - len(self.output)
-        starts = [at for at in range(first, len(self.text)) if self.text.startswith(piece, at)]
-        starts = [at for at in starts if self._is_whole(at, piece)] or starts
-        if len(starts) != 1:
-            raise MechattrError(
-                f"{piece!r} occurs {len(starts)} times in the output. Give one that occurs once."
-            )
-        return self.locate((starts[0], starts[0] + len(piece)))
+        first, (start, end) = len(self.text) - len(self.output), only_place(self.output, piece)
+        return self.locate((first + start, first + end))
 
     def _is_whole(self, start: int, piece: str) -> bool:
         """Whether the piece of the text that begins here cuts no word at either end."""
-        ends = (start, start + len(piece))
-        return not any(at and _INSIDE_A_WORD.match(self.text, at - 1) for at in ends)
+        join = {len(self.prompt)} if self.has_encoder else set()
+        return not _cuts_a_word(self.text, {start, start + len(piece)} - join)
 
     def trimmed_offsets(self, position: int) -> Span:
         """A token's characters without the white space around them, unless that is all it is."""
@@ -464,6 +462,22 @@ class Example:
         trimmed = enumerate(map(self.trimmed_offsets, range(len(self.tokens))))
         hit = [position for position, (a, b) in trimmed if max(a, start) < min(b, end)]
         return (hit[0], hit[-1] + 1) if hit else None
+
+
+def only_place(output: str, piece: str) -> Span:
+    """The characters of a piece that occurs once in an output, or once as whole words."""
+    is_text = isinstance(piece, str) and piece.strip()
+    starts = [at for at in range(len(output)) if is_text and output.startswith(piece, at)]
+    whole = [at for at in starts if not _cuts_a_word(output, {at, at + len(piece)})]
+    if len(starts := whole or starts) != 1:
+        raise MechattrError(
+            f"{piece!r} occurs {len(starts)} times in the output. Give one that occurs once."
+        )
+    return starts[0], starts[0] + len(piece)
+
+
+def _cuts_a_word(text: str, cuts: set[int]) -> bool:
+    return any(at and _INSIDE_A_WORD.match(text, at - 1) for at in cuts)
 
 
 def _fields(example: Example) -> dict[str, Any]:

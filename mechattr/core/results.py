@@ -142,6 +142,31 @@ class Attribution(Drawn):
         alike = self.rows_of(columns) if rows is True else output_rows(example, rows)
         return self.pooled(columns, snapped(alike, self.rows, is_blank[example.n_prompt :]))
 
+    def __sub__(self, other: "Attribution") -> "Attribution":
+        """How much more each unit counts here than in `other`, such as another model's."""
+        if not isinstance(other, Attribution):
+            return NotImplemented
+        if _question(self) != _question(other):
+            raise MechattrError(
+                "Only attributions of one example subtract: with the same tokens, target, foil and "
+                "readout, and pooled alike. Make the example once, and give it to both models."
+            )
+        names, origin = _told_apart(self, other), None
+        if self.origin and other.origin:
+            origin = {**self.origin, "revision": None}
+            if self.origin != other.origin or self.method == other.method:
+                own, theirs = self.origin["edits"], other.origin["edits"]
+                edits = [*own, *(edit for edit in theirs if edit not in own)]
+                origin |= {"name": " less ".join(names), "edits": edits}
+        return self._with(
+            self.scores - other.scores,
+            method=" less ".join(dict.fromkeys([self.method, other.method])),
+            settings=self.settings if self.settings == other.settings else None,
+            checks={"difference_of": names},
+            flags=tuple(dict.fromkeys([*self.flags, *other.flags])),
+            origin=origin,
+        )
+
     def normalised(self) -> "Attribution":
         """Each row scaled so that its absolute values sum to 1. A row of zeros stays zero."""
         total = self.scores.abs().sum(dim=1, keepdim=True)
@@ -193,6 +218,25 @@ class Attribution(Drawn):
 
     def _with(self, scores: Tensor, **changes: Any) -> "Attribution":
         return Attribution(**{**vars(self), "scores": scores, **changes})
+
+
+def _question(attribution: Attribution) -> tuple[Any, ...]:
+    example = attribution.example
+    asked = example.target_sets, example.foil_sets, example.whole_foil, example.readout
+    return example.tokens.tolist(), *asked, attribution.rows.cuts, attribution.columns.cuts
+
+
+def _told_apart(*attributions: Attribution) -> list[str]:
+    """By their models, or else their methods, or else their order."""
+
+    def model(one: Attribution) -> str:
+        origin = one.origin or {}
+        return (origin.get("name") or "a model") + " under edits" * bool(origin.get("edits"))
+
+    for names in ([*map(model, attributions)], [one.method for one in attributions]):
+        if len(set(names)) == len(names):
+            return names
+    return [f"{model(one)} ({n})" for one, n in zip(attributions, ("first", "second"), strict=True)]
 
 
 def on_all_positions(

@@ -48,10 +48,25 @@ _NAMES = {
     "mlp_out": "blocks.{}.hook_mlp_out",
     "resid_post": "blocks.{}.hook_resid_post",
 }
-_QUERY_BY_KEY = ("attn_scores", "pattern")  # [batch, head, query, key]
-_PER_HEAD = ("q", "k", "v", "z", "result")  # [batch, pos, head, d]; the rest are [batch, pos, d]
 KINDS = tuple(_NAMES)
-IN_THE_STREAM = ("attn_out", "mlp_out", "embed", "resid_pre", "resid_mid", "resid_post")
+_ATTENTION = ("q", "k", "v", "attn_scores", "pattern", "z")
+_NAMES |= {f"cross_{kind}": "blocks.{}.cross_attn.hook_" + kind for kind in _ATTENTION}
+_NAMES["cross_attn_out"] = "blocks.{}.hook_cross_attn_out"
+CROSS_KINDS = tuple(kind for kind in _NAMES if kind not in KINDS)
+"""In the layers of an encoder-decoder's decoder."""
+_QUERY_BY_KEY = ("attn_scores", "pattern", "cross_attn_scores", "cross_pattern")
+"""[batch, head, query, key]"""
+_PER_HEAD = ("q", "k", "v", "z", "result", "cross_q", "cross_k", "cross_v", "cross_z")
+"""[batch, pos, head, d]. The rest are [batch, pos, d]."""
+IN_THE_STREAM = (
+    "cross_attn_out",
+    "attn_out",
+    "mlp_out",
+    "embed",
+    "resid_pre",
+    "resid_mid",
+    "resid_post",
+)
 """The residual stream, and what is added to it as it is."""
 NEURONS = ("pre", "pre_linear", "post")
 EMBED = _NAMES["embed"]
@@ -78,9 +93,9 @@ def kind_of(name: str) -> str:
     return next((kind for kind, own in _NAMES.items() if own == template), name)
 
 
-def after_w_o(layer: int) -> str:
+def after_w_o(layer: int, attention: str = "attn") -> str:
     """The output of W_O itself; in Gemma `attn_out` has been through a norm."""
-    return f"blocks.{layer}.attn.hook_out"
+    return f"blocks.{layer}.{attention}.hook_out"
 
 
 def mlp_input(layer: int) -> str:
@@ -283,6 +298,11 @@ class Site(Address):
         return [axis for axis in has if has[axis]]
 
     @property
+    def is_scores(self) -> bool:
+        """Whether the keys that a query cannot see hold the lowest number there is."""
+        return self.kind.endswith("attn_scores")
+
+    @property
     def has_keys(self) -> bool:
         return self.kind in _QUERY_BY_KEY
 
@@ -295,6 +315,8 @@ class Site(Address):
             return {0: self.kind}
         n_layers = 1 if self.kind == "embed" else layout.n_layers
         layers = within("layer", self.layers, n_layers, "The model has")
+        if self.kind in CROSS_KINDS and self.layers is None:
+            layers = layers[layout.n_encoder_layers :]
         names = {layer: hook_name(self.kind, layer) for layer in layers}
         if lacking := [layer for layer, name in names.items() if name not in layout.points]:
             raise self._absent(layout, lacking[0])
@@ -367,9 +389,15 @@ class Site(Address):
             return self.basis.size(heads * plain.width(layout))
         if self.kind in NEURONS:
             return layout.d_mlp
+        if self.kind == "embed":
+            return layout.d_embed
         if self.kind == "router":
             return layout.n_experts
-        return layout.d_head if self.kind in ("q", "k", "v", "z") else layout.d_model
+        return (
+            layout.d_head
+            if self.kind.removeprefix("cross_") in ("q", "k", "v", "z")
+            else layout.d_model
+        )
 
     def feature_indices(self, layout: Layout) -> list[int]:
         width = self.width(layout)
@@ -458,7 +486,7 @@ class Site(Address):
 
     def require_seen(self, example: Example) -> None:
         last_read = int(example.read_positions[-1])
-        if not example.is_classification and self.position_indices(example)[0] > last_read:
+        if not example.visible[-1, self.position_indices(example)[0]]:
             raise MechattrError(
                 f"An edit at {self} cannot act: the last target is read at position {last_read}, "
                 "before it. Position -1 predicts the first target."

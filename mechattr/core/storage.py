@@ -81,6 +81,12 @@ class _Example(pydantic.BaseModel):
     cut_off: bool
     head: Head = "softmax"
     read_at: int = 0
+    has_encoder: bool = False
+
+    @pydantic.model_serializer(mode="wrap")
+    def _without_absent(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        """Runs know a row that is an example by this content, so a decoder's stays as it was."""
+        return {key: x for key, x in dump(self).items() if key != "has_encoder" or x}
 
     @property
     def is_of_an_encoder(self) -> bool:

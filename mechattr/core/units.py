@@ -202,7 +202,9 @@ def _split(example: Example, region: Span, splitter: Splitter) -> list[int]:
     is_start, cuts, current = set(starts), [first, stop], None
     for position in range(first, stop):
         start, token_end = example.trimmed_offsets(position)
-        if example.text[start:token_end].isspace() and start not in is_start:
+        if example.has_encoder and example.text[start:token_end] == " " and token_end < end:
+            start = token_end  # T5 begins many words with a token that is only a space.
+        elif example.text[start:token_end].isspace() and start not in is_start:
             continue  # It stays with what it follows.
         # Even numbers are the splitter's pieces, and odd ones what they leave out.
         piece = bisect.bisect_right(starts, start)

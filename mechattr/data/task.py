@@ -101,9 +101,13 @@ class Task(Settings):
     readout: Readout | None = None
     seed: int = 0
     pair: str | None = None
+    top_k: Count | None = None
+    top_p: Annotated[float, pydantic.Field(gt=0, le=1)] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not self.temperature and (self.top_k or self.top_p):
+            raise MechattrError("top_k and top_p are for sampling. Give a temperature above 0 too.")
         if self.text_column and self.template:
             raise MechattrError("Give a text column or a template, not both.")
         if self.template is not None and not columns_of(self.template):
@@ -247,7 +251,7 @@ def each_row(source: Any, encoding: str) -> Iterator[Any]:
     return (row.given if isinstance(row, Cells) and not is_table else row for row in rows)
 
 
-def arguments_of(row: Any, is_classifier: bool) -> Mapping[str, Any]:
+def arguments_of(row: Any, continues_the_prompt: bool) -> Mapping[str, Any]:
     """For `model.examples`, where a column stands for the argument of the same name."""
     if isinstance(row, MechattrError):
         raise row
@@ -261,7 +265,7 @@ def arguments_of(row: Any, is_classifier: bool) -> Mapping[str, Any]:
         found["readout"] = row.text("readout")
     if "spans" in row:
         found["spans"] = _spans(row, column if isinstance(found["prompt"], str) else None)
-    for name in () if is_classifier else ("target", "foil"):
+    for name in ("target", "foil") if continues_the_prompt else ():
         remedy = "Begin the cell with a space; or if that is meant, give a list of dicts."
         require_apart(found["prompt"], found[name], name, remedy)
     return found

@@ -32,6 +32,7 @@ _FEWEST_TOKENS = 4
 _EXAMPLES_VETTED = 16
 # What was found of each dictionary on each model. All the views of a model share its layout.
 _VETTED = WeakKeyDictionary[Layout, WeakSet[Any]]()
+_MET = WeakKeyDictionary[Layout, WeakSet[Any]]()
 _MISFIRES = WeakKeyDictionary[Layout, WeakKeyDictionary[Any, bool]]()
 _DWARFS = 3
 _PROBED_POSITIONS = 8
@@ -47,6 +48,10 @@ Function = Callable[..., Any]
 class Coder(Basis):
     role = "features"
     may_fit_poorly = False
+    centres_under_layer_norm = False
+    """TransformerLens ignores a request to centre where the norms would not undo it."""
+    reads_a_module = False
+    """Its site was told from the name of a Hugging Face module."""
 
     def __init__(self, name: str, site: Site, centre: bool) -> None:
         self.name, self.site, self.heads, self.centre = name, site, site.heads, centre
@@ -69,6 +74,24 @@ class Coder(Basis):
 
     def misfires_first(self, model: Any) -> bool:
         return misfires_first(model, self)
+
+    def meet(self, model: Model) -> None:
+        """Settle what its files leave to the model."""
+        met = _MET.setdefault(model.layout, WeakSet())
+        if self.reads_a_module and self.site.kind in ("attn_out", "mlp_out") and self not in met:
+            (layer,) = self.site.names(model.layout)
+            if not model.joins_the_stream_as_it_is(self.site.kind, layer):
+                raise MechattrError(
+                    f"The dictionary {self} was trained on a module's own output, which this model "
+                    f"norms, scales or adds to before it is {self.site.kind!r}. Use one for the "
+                    "residual stream."
+                )
+            met.add(self)
+        if self.centres_under_layer_norm:
+            norm = getattr(model.hooked.cfg, "normalization_type", None) or ""
+            if self.centre != norm.startswith("LN"):
+                self.centre = not self.centre
+                vars(self).pop("_digest", None)
 
     def pieces(self, x: Tensor, of: Tensor | None = None) -> Sequence[Tensor]:
         """The rows of `x`, or the same rows `of` another, in pieces that fit when dense."""
@@ -146,6 +169,7 @@ class Fit:
 
 
 def checked(model: Model, coder: "Coder", examples: Sequence[Example]) -> Fit:
+    coder.meet(model)
     plain = model.with_edits(NO_EDITS)
     found = _measured(plain, coder, examples)
     if found is None:
@@ -162,6 +186,7 @@ def checked(model: Model, coder: "Coder", examples: Sequence[Example]) -> Fit:
 
 def vet(model: Model, coder: "Coder", examples: Sequence[Example]) -> None:
     """Refuse a poor fit. It is measured once for a model, on the first long enough examples."""
+    coder.meet(model)
     if coder.may_fit_poorly or coder in _VETTED.get(model.layout, ()) or not examples:
         return
     plain, some = model.with_edits(NO_EDITS), examples[:_EXAMPLES_VETTED]
@@ -183,6 +208,7 @@ def misfires_first(model: Model, coder: "Coder") -> bool:
     """
     known = _MISFIRES.setdefault(model.layout, WeakKeyDictionary())
     if coder not in known:
+        coder.meet(model)
         example = prompts.fixed_ids(model.processor, _PROBED_POSITIONS)
         site = coder.site.narrowed(positions=None)
         with torch.no_grad():
@@ -250,6 +276,11 @@ class Weights:
     @property
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def for_inputs_times(self, factor: float) -> "Weights":
+        """From weights that were trained on `factor` times the activation."""
+        decoding = {name: getattr(self, name) / factor for name in ("offset", "W_dec", "b_dec")}
+        return dataclasses.replace(self, W_enc=self.W_enc * factor, **decoding)
 
     def check(self) -> "Weights":
         if self.W_enc.ndim != 2:

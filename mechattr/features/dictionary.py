@@ -28,7 +28,7 @@ class Dictionary:
 
     Heads lie side by side in a row. The methods of a SAELens object work as they are. With `centre`
     each vector's mean is subtracted before encoding, as dictionaries trained on centred writing
-    weights expect; by default that is done if a SAELens object says so.
+    weights expect; by default that is done if a SAELens object says so and the norms are LayerNorm.
 
     An edit adds `decode(edited) - decode(encode(x))` to the activation, so the error term is kept
     (Marks et al., arXiv 2403.19647). The first use on a model runs `check` on that text, and
@@ -50,11 +50,14 @@ class Dictionary:
             raise MechattrError(
                 "Give a site and two functions, as in ma.Dictionary(site, sae.encode, sae.decode)."
             )
-        if centre is None:
-            centre = files.expects_centring(files.settings_of(owner_of(encode)), site)
-        self._hold(
-            FunctionCoder(name or _usual_name(site), site, encode, decode, centre), may_fit_poorly
-        )
+        settings = files.settings_of(owner_of(encode))
+        if unfolded := files.unfolded_normalisation(settings):
+            raise MechattrError(
+                f"This autoencoder was trained on inputs normalised by {unfolded!r}, and its "
+                "`encode` leaves that out. Fold it into the weights first, as SAELens can."
+            )
+        coder = FunctionCoder(name or _usual_name(site), site, encode, decode, bool(centre))
+        self._hold(coder, settings if centre is None else {}, may_fit_poorly)
 
     @classmethod
     def load(
@@ -67,23 +70,26 @@ class Dictionary:
         name: str | None = None,
         revision: str | None = None,
         may_fit_poorly: bool = False,
+        norm_factor: float | int | None = None,
     ) -> Self:
         """From the files of SAELens, Gemma Scope or sparsify, with nothing unpickled.
 
         `source` is a local folder or a hub repository, and `folder` the dictionary's place in it.
         `site` and `centre` default to what the files, or the names of their folders, say.
+        `norm_factor` is what activations were multiplied by in training, if the weights lack it.
         """
-        stored = files.read(source, folder, revision)
+        stored = files.read(source, folder, revision, norm_factor)
+        reads_a_module = site is None and stored.is_of_a_module
         site = in_one_layer(stored.require_site() if site is None else site, "A dictionary")
-        if centre is None:
-            centre = files.expects_centring(stored.settings, site)
+        coder = WeightCoder(name or _usual_name(site), site, stored.weights, bool(centre))
+        coder.reads_a_module = reads_a_module
         loaded = cls.__new__(cls)
-        loaded._hold(
-            WeightCoder(name or _usual_name(site), site, stored.weights, centre), may_fit_poorly
-        )
+        loaded._hold(coder, stored.settings if centre is None else {}, may_fit_poorly)
         return loaded
 
-    def _hold(self, coder: Coder, may_fit_poorly: bool) -> None:
+    def _hold(self, coder: Coder, settings: files.Settings, may_fit_poorly: bool) -> None:
+        if files.expects_centring(settings, coder.site):
+            coder.centre = coder.centres_under_layer_norm = True
         coder.may_fit_poorly = may_fit_poorly
         self._coder, self._error = coder, ErrorTerm(coder)
 

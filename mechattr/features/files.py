@@ -4,6 +4,7 @@ import json
 import math
 import re
 import zipfile
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +37,12 @@ class Stored:
     site: Site | None
     where: str
 
+    @property
+    def is_of_a_module(self) -> bool:
+        """Whether its site is told from a Hugging Face module's name, and not a hook point's."""
+        name = self.settings.get("hook_name") or self.settings.get("hook_point") or ""
+        return bool(self.settings) and "hook_" not in name
+
     def require_site(self) -> Site:
         if self.site is None:
             raise MechattrError(
@@ -45,7 +52,9 @@ class Stored:
         return self.site
 
 
-def read(source: PathLike, folder: str | None, revision: str | None) -> Stored:
+def read(
+    source: PathLike, folder: str | None, revision: str | None, norm_factor: float | int | None
+) -> Stored:
     where = Path(source, folder or "")
     try:
         file = _weights_file(where if Path(source).exists() else _fetched(source, folder, revision))
@@ -59,16 +68,20 @@ def read(source: PathLike, folder: str | None, revision: str | None) -> Stored:
             weights, site = _sparsify(_tensors(file), settings), _site_of_module(path)
         else:
             settings, weights, site = {}, _gemma_scope(_tensors(file), path), _site_in_scope(path)
-        return Stored(weights.check(), settings, site, str(where))
+        if site is not None:
+            expects_centring(settings, site)  # So that a fault in those settings shows here.
+        weights = _with_factor(weights.check(), settings, norm_factor)
+        return Stored(weights, settings, site, str(where))
+    except (AttributeError, TypeError):
+        reason = f"a setting in its {_CONFIG} is of the wrong type"
+    except (zlib.error, zipfile.BadZipFile, EOFError):
+        reason = "its weights' file is damaged, so fetch it again"
     except KeyError as error:
         reason = f"it has no {error}"
     except (
         MechattrError,
         OSError,
         ValueError,
-        TypeError,
-        EOFError,
-        zipfile.BadZipFile,
         safetensors.SafetensorError,
     ) as error:
         reason = " ".join(str(error).splitlines()[:3]).rstrip(".")
@@ -77,6 +90,28 @@ def read(source: PathLike, folder: str | None, revision: str | None) -> Stored:
         f"a folder in it, with one of {', '.join(_WEIGHTS)}. For any other, pass its `encode` and "
         "`decode` to ma.Dictionary."
     )
+
+
+def unfolded_normalisation(settings: Settings) -> str | None:
+    """SAELens sets it to "none" once it is in the weights. Early releases wrote a boolean."""
+    kind = settings.get("normalize_activations") or "none"
+    if kind in get_args(Scaling):
+        return None
+    return "expected_average_only_in" if kind is True else str(kind)
+
+
+def _with_factor(weights: Weights, settings: Settings, factor: float | int | None) -> Weights:
+    unfolded = unfolded_normalisation(settings)
+    if unfolded not in (None, "expected_average_only_in"):
+        raise MechattrError(f"it was trained with {unfolded!r}, which is not in its weights")
+    if factor is None and unfolded:
+        raise MechattrError(
+            "it was trained on activations times a factor that is not in its files. Give that as "
+            "`norm_factor`; SAELens lists it as norm_scaling_factor"
+        )
+    if factor is not None and not 0 < factor < math.inf:
+        raise MechattrError(f"`norm_factor` must be above 0, and is {factor}")
+    return weights if factor is None else weights.for_inputs_times(float(factor))
 
 
 def settings_of(autoencoder: object) -> Settings:
@@ -100,6 +135,10 @@ def _fetched(repository: PathLike, folder: str | None, revision: str | None) -> 
     root = huggingface_hub.snapshot_download(
         str(repository), revision=revision, allow_patterns=wanted
     )
+    if not Path(root, folder or "").exists():
+        if huggingface_hub.is_offline_mode():
+            raise MechattrError("that folder is not cached, and the hub is set to be offline")
+        raise MechattrError("that folder is not in the repository, or the hub cannot be reached")
     return Path(root, folder or "")
 
 
@@ -143,12 +182,14 @@ def _saelens(given: dict[str, Tensor], settings: Settings) -> Weights:
     kind, others = settings.get("architecture", "standard"), dict[str, Any]()
     function = settings.get("activation_fn_str") or settings.get("activation_fn") or "relu"
     if function == "topk":
-        kind, settings = "topk", {**settings, **settings["activation_fn_kwargs"]}
+        settings = {**settings, **settings["activation_fn_kwargs"]}
+        kind = "abstopk" if settings.get("signed") else "topk"
+    elif "k" in settings and "architecture" not in settings:
+        raise MechattrError(f"its {_CONFIG} has a `k`, but no `architecture` to say how it is used")
     elif function != "relu":
         raise MechattrError(f"its activation is {function!r}")
     if not settings.get("apply_b_dec_to_input", True):
         others["offset"] = torch.zeros_like(given["b_dec"])
-    # Any other way of normalising has been folded into the weights.
     if settings.get("normalize_activations") in get_args(Scaling):
         others["scaling"] = settings["normalize_activations"]
     for name in ("scaling_factor", "finetuning_scaling_factor"):
@@ -178,6 +219,8 @@ def _sparsify(given: dict[str, Tensor], settings: Settings) -> Weights:
     selection = settings.get("activation", "topk")
     if selection not in ("topk", "groupmax"):
         raise MechattrError(f"its activation is {selection!r}")
+    if settings.get("signed") and selection == "topk":
+        selection = "abstopk"
     others = {"selection": selection, "k": int(settings["k"])}
     return _weights(given["encoder.weight"].T, given["encoder.bias"], given, **others)
 
@@ -187,7 +230,10 @@ def _gemma_scope(given: dict[str, Tensor], path: str) -> Weights:
         raise MechattrError(_NO_TRANSCODERS)
     given = {name.replace("w_", "W_"): tensor for name, tensor in given.items()}
     others = {"threshold": given["threshold"], "offset": torch.zeros_like(given["b_dec"])}
-    return _weights(given["W_enc"], given["b_enc"], given, **others)
+    weights = _weights(given["W_enc"], given["b_enc"], given, **others)
+    if _site_in_scope(path) == Site("embed"):  # They saw embeddings before the model scales them.
+        return weights.check().for_inputs_times(len(weights.W_enc) ** -0.5)
+    return weights
 
 
 def _site_of_hook(settings: Settings) -> Site | None:

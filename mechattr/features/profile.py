@@ -200,7 +200,7 @@ class _Tally:
         self.weakest.add(number, example, values, counted)
 
     def profile(self, model: Model) -> Profile:
-        has_tokens = writes_to_the_stream(self.site) and not model.is_classifier
+        has_tokens = writes_to_the_stream(self.site) and model.processor.continues_the_prompt
         logits = promotion(model, self.site) if has_tokens else torch.zeros(0)
 
         def end(highest: bool) -> tuple[tuple[str, float], ...]:

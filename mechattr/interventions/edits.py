@@ -92,8 +92,9 @@ def _from_cache(site: Site, cache: Recording) -> Edit:
     def values(place: Place) -> list[Tensor]:
         recorded = recorded_at(place.name)
         length = site.by_position(recorded).shape[1]
-        positions = _recorded_positions(site, place, getattr(cache, "n_prompt", length))
-        _require_length(site, place, positions, length)
+        recorded_prompt = getattr(cache, "n_prompt", length)
+        positions = _recorded_positions(site, place, recorded_prompt)
+        _require_length(site, place, positions, length, recorded_prompt)
         new = _taken(site, place, recorded, positions.clamp(max=length - 1))
         is_recorded = positions < length
         if is_recorded.all():
@@ -117,14 +118,16 @@ def _taken(site: Site, place: Place, recorded: Tensor, positions: Int[Tensor, "p
             f"Recorded {site.kind!r} has a column for each token, so it does not fit a text with "
             "some deleted. Use a baseline other than 'delete', or patch 'z'."
         )
-    unattended = 0.0 if site.kind == "pattern" else torch.finfo(new.dtype).min
+    unattended = torch.finfo(new.dtype).min if site.is_scores else 0.0
     return torch.nn.functional.pad(new, (0, place.keys - new.shape[-1]), value=unattended)
 
 
-def _require_length(site: Site, place: Place, positions: Int[Tensor, "pos"], length: int) -> None:
+def _require_length(
+    site: Site, place: Place, positions: Int[Tensor, "pos"], length: int, recorded_prompt: int
+) -> None:
     n_prompt = place.example.n_prompt
     needed = n_prompt if site.positions is None else int(positions.max()) + 1
-    has_other_keys = site.has_keys and not place.is_causal and length != n_prompt
+    has_other_keys = site.has_keys and not place.is_causal and recorded_prompt != n_prompt
     if needed > length or has_other_keys:
         raise MechattrError(
             f"The cache holds {length} positions of {place.name}, but this input needs "
@@ -251,11 +254,12 @@ def fixed(model: Model, example: Example) -> Intervention:
     Values, norms and MLPs are recomputed. One copy serves a whole batch; where the patterns would
     pass the memory budget, the clean queries and keys are kept instead, which give the same.
     """
-    layout, patterns = model.layout, Site("pattern")
-    patterns.names(layout)
+    layout = model.layout
+    Site("pattern").names(layout)
     size = layout.n_layers * layout.n_heads * len(example.tokens) ** 2 * model.dtype.itemsize
-    sites = [patterns] if size <= model.memory_budget() else [Site("q"), Site("k")]
-    return _held(model, example, sites)
+    kinds = ["pattern"] if size <= model.memory_budget() else ["q", "k"]
+    kinds += map(layout.attending, list(kinds))
+    return _held(model, example, list(map(Site, dict.fromkeys(kinds))))
 
 
 def fixed_experts(model: Model, example: Example) -> Intervention:

@@ -38,7 +38,8 @@ _LINEAR = frozenset(
     masked_fill cat concat stack pad roll flip repeat repeat_interleave expand expand_as
     broadcast_to view view_as reshape flatten unflatten permute transpose t squeeze
     unsqueeze narrow select gather index_select get getitem clone copy contiguous to type_as
-    movedim float double as_tensor requires_grad to_dense index_add index_copy scatter""".split()
+    movedim float double as_tensor requires_grad to_dense index_add index_copy scatter
+    chunk""".split()
 )
 _CAPTUM_MODULES = (nn.ReLU, nn.ELU, nn.LeakyReLU, nn.Sigmoid, nn.Tanh, nn.Softplus)
 
@@ -110,10 +111,17 @@ def _scaled_gradients(model: ModelState, shares: dict[str, float]) -> list[Hook]
         return lambda x: as_if(x, x * share)
 
     return [
-        Hook(hook_name(kind, layer), scaled(share))
+        Hook(hook_name(which + kind, layer), scaled(share))
         for kind, share in shares.items()
-        for layer in range(model.layout.n_layers)
+        for which, layer in _attentions(model)
     ]
+
+
+def _attentions(model: ModelState) -> list[tuple[str, int]]:
+    """Each as what its kinds of site begin with, and its layer."""
+    layout = model.layout
+    decoder = range(layout.n_encoder_layers, layout.n_layers) if model.has_encoder else ()
+    return [("", n) for n in range(layout.n_layers)] + [("cross_", n) for n in decoder]
 
 
 class SofterAttention(ConstantNorms):
@@ -135,7 +143,7 @@ class SofterAttention(ConstantNorms):
 def gim_rules(model: ModelState, temperature: float) -> Rules:
     """Those of GIM (arXiv 2505.17630), for one pass."""
 
-    def softmax(layer: int) -> list[Hook]:
+    def softmax(which: str, layer: int) -> list[Hook]:
         scores_seen: list[Tensor] = []
 
         def softened(pattern: Tensor) -> Tensor:
@@ -144,11 +152,11 @@ def gim_rules(model: ModelState, temperature: float) -> Rules:
             return as_if(pattern, temperature * softer)
 
         return [
-            Hook(hook_name("attn_scores", layer), scores_seen.append, if_eager=True),
-            Hook(hook_name("pattern", layer), softened, first=True, if_eager=True),
+            Hook(hook_name(which + "attn_scores", layer), scores_seen.append, if_eager=True),
+            Hook(hook_name(which + "pattern", layer), softened, first=True, if_eager=True),
         ]
 
-    softmaxes = [hook for layer in range(model.layout.n_layers) for hook in softmax(layer)]
+    softmaxes = [hook for one in _attentions(model) for hook in softmax(*one)]
     hooks = _scaled_gradients(model, _EVEN_SHARES) + softmaxes
     return Rules(hooks, SofterAttention(temperature))
 
@@ -186,7 +194,7 @@ def lrp_rules(model: ModelState, conservative: bool, mlps: bool = True) -> Rules
     hooks = _scaled_gradients(model, shares)
     if mlps and not getattr(model.adapter.cfg, "attn_only", False):
         hooks += [hook for layer in range(model.layout.n_layers) for hook in mlp(layer)]
-    return Rules(hooks, ConstantNorms(head_activation=not model.is_causal))
+    return Rules(hooks, ConstantNorms(head_activation=model.is_classifier and not model.is_causal))
 
 
 class Rescale(TorchFunctionMode):
@@ -351,7 +359,7 @@ def rescaled_traces(
     as_captum: bool,
 ) -> tuple[Trace, Trace]:
     """The pass under the edits that feed the baseline, and the real one with the multipliers."""
-    model = model.without(Capability.CHECKPOINTS, "DeepLIFT pairs the operations of two passes")
+    model = model.without(Capability.CHECKPOINTS)  # The two passes' operations must pair up.
     rescale = Rescale()
     rules = Rules(context=rescale, covers_readout=True)
     with model.adapter.lock, Undo() as undo, undo:

@@ -241,9 +241,9 @@ class Reader:
         steps, rngs = self.max_tokens, self._rngs("patched", patches)
         patched, contrast = self._stream(patches, steps), self._contrast(patches, steps)
 
-        def choose(logits: Tensor) -> Tensor:
-            logits = contrast.apply(logits)
-            if first_logits is not None and patched.tokens.shape[1] == self.prompt.n_prompt:
+        def choose(tokens: Tensor, logits: Tensor) -> Tensor:
+            logits = contrast.apply(logits.cpu())
+            if first_logits is not None and tokens.shape[1] == self.prompt.n_prompt:
                 first_logits.extend(logits)
             chosen = self.decode.choose(logits, rngs)
             contrast.follow(chosen)

@@ -36,6 +36,7 @@ def decoder(model: Model) -> Model:
     require_model(model)
     if model.is_classifier:
         raise MechattrError("A classifier cannot put a state into words. Use a language model.")
+    model.require_one_stack("A lens or a Patchscope")
     return model
 
 

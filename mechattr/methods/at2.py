@@ -60,6 +60,8 @@ class AT2(Settings):
 
     @method
     def __call__(self, model: Model, example: Example) -> Attribution:
+        model.require_one_stack("AT2")
+        model.require_one_reader("AT2")
         weights = torch.tensor(self.weights or self.fit(model, [example]).weights)
         shape = [model.layout.n_layers, model.layout.n_heads]
         if list(weights.shape) != shape:
@@ -73,6 +75,7 @@ class AT2(Settings):
 
     def fit(self, model: Model, examples: Iterable[Example]) -> Self:
         """A copy with weights, whose absolute values sum to 1."""
+        model.require_one_stack("AT2")
         listed = as_examples(examples)
         found = [pair for one in progress("fitting", listed) for pair in self._ablated(model, one)]
         if not found:

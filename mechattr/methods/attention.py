@@ -22,12 +22,16 @@ from mechattr.support.settings import Settings
 
 @dataclass(frozen=True)
 class Attention(BatchedMethod):
-    """The pattern's row at the position read, averaged over heads, and layers or the last only."""
+    """The pattern's row at the position read, averaged over heads, and layers or the last only.
+
+    In an encoder-decoder it is the cross-attention.
+    """
 
     last_layer: bool = False
 
     def explain_batch(self, model: Model, batch: Sequence[Example]) -> list[Attribution]:
-        site = Site("pattern", layers=-1 if self.last_layer else None)
+        model.require_one_reader("Attention")
+        site = Site(model.layout.attending("pattern"), layers=-1 if self.last_layer else None)
         paid = attention_paid(model, batch, site, list(map(predicting_queries, batch)))
         return [Attribution(example, own) for example, own in zip(batch, paid, strict=True)]
 
@@ -40,6 +44,8 @@ class Rollout(BatchedMethod):
     """
 
     def explain_batch(self, model: Model, batch: Sequence[Example]) -> list[Attribution]:
+        model.require_one_stack("Rollout")
+        model.require_one_reader("Rollout")
         flow = None
 
         def mix(layer: int, pattern: Tensor) -> None:
@@ -115,6 +121,8 @@ class ValueZeroing(Settings):
 
     @method
     def __call__(self, model: Model, example: Example) -> Attribution:
+        model.require_one_stack("Value Zeroing")
+        model.require_one_reader("Value Zeroing")
         length = model.stop(example)
         mixing = _mixing(
             model, example, torch.arange(length) if self.rollout else example.read_positions

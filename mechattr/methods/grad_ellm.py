@@ -47,6 +47,8 @@ class GradELLM(BatchedMethod):
     Two settings are ours. `similarity="attention"` gives each head its own λ: the square root of
     its attention, or with `loosen=False` the attention itself. `rules="lrp"` takes w under the
     backward rules of `AttnLRP`, still in one pass.
+
+    In an encoder-decoder it reads the decoder's cross-attention, and so scores only the source.
     """
 
     layers: Count | None = None
@@ -135,7 +137,9 @@ class GradELLM(BatchedMethod):
         axes["pos"] = range(len(example.tokens))
         stacked = finite(torch.stack(list(scores.values()), dim=1))
         made_by: dict[str, Any] = {"origin": model.origin(), "settings": spelled_out(self)}
-        return Grid(stacked, axes, Site("z"), example, describe(self), **made_by)
+        return Grid(
+            stacked, axes, Site(model.layout.attending("z")), example, describe(self), **made_by
+        )
 
     def _layers(self, model: Model, examples: list[Example]) -> Iterator[tuple[int, list[Flow]]]:
         """For one batch. A whole foil is another sequence, whose flow is subtracted."""
@@ -157,10 +161,12 @@ class GradELLM(BatchedMethod):
     def _points(self, model: Model, n_layers: int) -> dict[int, str]:
         """Where each layer's gradient is taken."""
         cfg = model.hooked.cfg
-        count = self.layers or math.ceil(round(n_layers * self.depth, 6))
-        if count > n_layers:
-            below = " below the readout" if n_layers < cfg.n_layers else ""
-            raise MechattrError(f"layers={count}, but the model has {n_layers}{below}. Lower it.")
+        having = n_layers - model.layout.n_encoder_layers
+        count = self.layers or math.ceil(round(having * self.depth, 6))
+        if count > having:
+            where = " in its decoder" if model.has_encoder else ""
+            where = " below the readout" if n_layers < cfg.n_layers else where
+            raise MechattrError(f"layers={count}, but the model has {having}{where}. Lower it.")
         if self.gradient_at == "after" and model.has_circuit:
             raise MechattrError(
                 "In a circuit each head has edges of its own, so their sum after W_O has no one "
@@ -171,10 +177,10 @@ class GradELLM(BatchedMethod):
                 f"The gradient after W_O has {cfg.d_model} entries and the values "
                 f"{cfg.n_heads * cfg.d_head}, so they cannot be multiplied. Use GradELLM()."
             )
-        return {
-            layer: after_w_o(layer) if self.gradient_at == "after" else hook_name("z", layer)
-            for layer in range(n_layers - count, n_layers)
-        }
+        layers, attending = range(n_layers - count, n_layers), model.layout.attending
+        if self.gradient_at == "after":
+            return {layer: after_w_o(layer, attending("attn")) for layer in layers}
+        return {layer: hook_name(attending("z"), layer) for layer in layers}
 
     def _flow(self, example: Example, heads: Heads) -> Flow:
         k, v = heads.k, heads.v
@@ -189,6 +195,8 @@ class GradELLM(BatchedMethod):
             )
         else:
             visible = example.visible[:, : len(k)].to(k.device)
+            if example.has_encoder:
+                visible[:, example.n_prompt :] = False
             similarity = _scaled_cosine if self.loosen else _softmax_of_dots
             weight, is_constant = similarity(heads.q.flatten(1), k.flatten(1), visible)
             weight = weight[:, None]
@@ -200,6 +208,7 @@ class GradELLM(BatchedMethod):
 def _layers_below(model: Model, example: Example) -> int:
     """How many attention layers the readout follows."""
     site, cfg = example.readout_site, model.hooked.cfg
+    model.require_one_reader("Grad-ELLM")
     if site is None:
         return cfg.n_layers
     before = ["embed", "resid_pre", "q", "k", "v"]
@@ -209,7 +218,7 @@ def _layers_below(model: Model, example: Example) -> int:
     is_at_a_query = site.positions is None or site.position_indices(example).equal(
         example.read_positions
     )
-    if not (count and is_at_a_query):
+    if model.has_encoder or not (count and is_at_a_query):
         raise MechattrError(
             f"Grad-ELLM follows the attention of one position, so it cannot explain {site}. Use "
             "Occlusion or a gradient method."

@@ -317,6 +317,8 @@ class AttentionXIG(Settings):
 
     @method
     def __call__(self, model: Model, example: Example) -> Attribution:
+        model.require_one_stack("AttentionXIG")
+        model.require_one_reader("AttentionXIG")
         ig = IntegratedGradients.cage()
         ig = dataclasses.replace(ig, steps=self.steps, baseline=self.baseline, readout=None)
         (result,) = ig.explain(model, [example.reading_log_prob()])

@@ -191,6 +191,7 @@ class BaselineStability(Settings):
                 "Occlusion and the SHAP methods do."
             )
         usual = ("mean", "eos", "zero") if model.is_causal else ("pad", "mask", "zero")
+        usual = ("mean", "pad", "zero") if model.has_encoder else usual
         variants = [with_settings(method, baseline=b) for b in self.baselines or usual]
         runs = [variant(model, example) for variant in variants]
         return _agreement(self, method, itertools.combinations(runs, 2), [])
@@ -257,7 +258,7 @@ def _reworded(model: Model, example: Example, edit: Callable[[str], str]) -> Exa
     prompt = targets.with_counterfactual(processor, example, prompt).counterfactual
     if not example.is_classification:
         prompt = prompts.with_target(processor, prompt, example.targets)
-    processor.check_fits(processor.input_length(prompt), "The reworded example")
+    processor.check_fits(processor.input_length(prompt), "The reworded example", prompt.n_prompt)
     same = """targets foils target_set foil_set whole_foil target_labels output readout
         counterfactual""".split()
     return dataclasses.replace(prompt, **{name: getattr(example, name) for name in same})

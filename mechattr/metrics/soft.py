@@ -440,7 +440,7 @@ def dropout(
     """
     model, text = reference.model, reference.example.user_text.nonzero()[:, 0]
     draws, points, _ = keep.shape
-    device, width = model.device, model.layout.d_model
+    device, width = model.device, model.layout.d_embed
 
     def replacement(variants: Tensor, positions: Tensor) -> list[Tensor]:
         own_draws, own_points = variants // points, variants % points

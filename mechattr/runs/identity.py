@@ -108,6 +108,8 @@ def _settings(model: Model) -> dict[str, str]:
     processor, own = model.processor, getattr(model.original, "config", None)
     config = {} if own is None else own.get_text_config().to_dict()
     found = {"stop tokens": json.dumps(sorted(processor.stop_ids))}
+    if settings := processor.generation_settings:
+        found["generation_config"] = json.dumps(settings, default=repr)
     if processor.tokenizer is not None:
         found["first tokens"] = json.dumps(prompts.fixed_ids(processor, 4).tokens.tolist())
     for owner, settings in {"config": config, "cfg": vars(processor.cfg)}.items():

@@ -36,7 +36,7 @@ from mechattr.metrics.base import (
 from mechattr.runs.folder import MethodRecord, Record, Result, readable
 from mechattr.runs.identity import Identity
 from mechattr.runtime.checks import require_model
-from mechattr.runtime.model import Model
+from mechattr.runtime.model import Model, Sampling
 from mechattr.support.errors import MechattrError, MechattrWarning, printable, warn
 from mechattr.support.numbers import stream
 from mechattr.support.settings import has_setting
@@ -316,7 +316,8 @@ def _answered(model: Model, task: Task, requests: list[Request]) -> list[Example
     for request, prompt in zip(requests, asked, strict=True):
         repeat = [request.repeat] if request.repeat else []
         seeds.append((stream(task.seed, prompt.tokens.tolist(), *repeat).initial_seed(),))
-    return model.answer(asked, foils, task.readout, task.max_tokens, task.temperature, seeds)
+    sampling = Sampling(task.temperature, task.top_k, task.top_p)
+    return model.answer(asked, foils, task.readout, task.max_tokens, sampling, seeds)
 
 
 def _prompt(model: Model, task: Task, request: Request) -> Example:
@@ -347,7 +348,7 @@ def _prompt(model: Model, task: Task, request: Request) -> Example:
         prompt = dataclasses.replace(prompt, special=prompt.special | template)
     gold = [*map(moved, request.gold)] if is_chat else request.gold
     prompt = targets.with_gold(prompt, gold)
-    if not model.is_classifier:
+    if model.processor.continues_the_prompt:
         require_space(task.target, prompt.text, request.target, "target")
         require_space(task.foil, prompt.text, request.foil, "foil")
     return dataclasses.replace(prompt, id=request.id).reading(task.readout)

@@ -1,8 +1,10 @@
 """What every method and metric asks before it starts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
+from jaxtyping import Int
+from torch import Tensor
 
 from mechattr.core.edits import NO_EDITS, Intervention, Reach
 from mechattr.core.example import Example
@@ -43,6 +45,28 @@ def check(model: ModelState, example: Example) -> None:
     check_edits(model, example)
     if example.readout_site is not None:
         check_site(model, [example], example.readout_site)
+        _require_in_its_stack(model, example, example.readout_site, example.read_positions, all)
+
+
+def _require_in_its_stack(
+    model: ModelState,
+    example: Example,
+    site: Site,
+    positions: Int[Tensor, "pos"],
+    enough: Callable[[Iterable[bool]], bool] = any,
+) -> None:
+    """An encoder's layers have only the source's positions, and a decoder's only the answer's."""
+    if not model.has_encoder or site.is_raw or site.kind == "embed":
+        return
+    in_source = (positions < example.n_prompt).tolist()
+    in_answer = (positions >= example.n_prompt - len(model.processor.start)).tolist()
+    count, is_of_source = model.layout.n_encoder_layers, site.kind in ("cross_k", "cross_v")
+    layers = site.names(model.layout)
+    if not any(enough(in_source if is_of_source or n < count else in_answer) for n in layers):
+        raise MechattrError(
+            f"{site} has nothing at positions {positions.tolist()}. Layers 0 to {count - 1} are "
+            "the encoder's, and have the source's positions. The others have -1 and the answer's."
+        )
 
 
 def check_site(model: ModelState, examples: Sequence[Example], site: Site) -> None:
@@ -69,10 +93,12 @@ def require_own(model: ModelState, example: Example) -> None:
         or int(example.tokens.max()) >= adapter.cfg.d_vocab
         or max(read, default=0) >= outputs
         or (example.targets and example.head != adapter.processor.head)
+        or (example.text and example.has_encoder != adapter.has_encoder)
         or not is_spelled_alike(adapter.processor, example)
     ):
         raise MechattrError("This example was made by another model. Make it with this one.")
-    adapter.processor.check_fits(adapter.processor.input_length(example), "The example")
+    length = adapter.processor.input_length(example)
+    adapter.processor.check_fits(length, "The example", example.n_prompt)
 
 
 def check_edits(model: ModelState, example: Example, more: Intervention = NO_EDITS) -> None:
@@ -80,6 +106,9 @@ def check_edits(model: ModelState, example: Example, more: Intervention = NO_EDI
     for edit in (more if more.edits else model.intervention).edits:
         if isinstance(edit.site, Site):
             edit.site.require_seen(example)
+            if model.has_encoder:
+                positions = edit.site.position_indices(example)
+                _require_in_its_stack(model, example, edit.site, positions)
             if edit.site.basis is not None:
                 edit.site.basis.vet(model, [example])
     reach = more.reach if more.edits else model.reach

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -16,11 +15,12 @@ from mechattr.core.readouts import Readout
 from mechattr.core.sweeps import Sweep, whole_logits
 from mechattr.runtime import passes
 from mechattr.runtime.budget import BatchSizer
+from mechattr.runtime.choosing import Chooser, Sampling
 from mechattr.runtime.hooks import Batch, Part, SourceActivations
 from mechattr.runtime.state import ModelState
 from mechattr.runtime.sweeps import run
 from mechattr.support.batches import in_order, progress, slices
-from mechattr.support.numbers import finite, sample, stream
+from mechattr.support.numbers import finite, stream
 from mechattr.text import prompts, targets
 from mechattr.text.targets import Answer
 
@@ -59,21 +59,27 @@ class Stream:
         wanted = itertools.product(self._parts(), model.intervention.edits)
         self.sources = passes.with_sources(model, wanted, {})
         if not model.allows(Capability.PREFIX):
+            is_plain = not (model.intervention.edits or self.edits.edits or model.has_user_hooks())
+            if model.has_encoder and is_plain:  # Then the source is encoded only once.
+                self.cache = model.adapter.new_cache(rows)
             return
         self.offset, self.cache = self.shared, model.adapter.new_cache(rows)
         if self.offset:
             prefix = passes.prefix(model, [self.drafts[0][0]], self.offset)
             self.cache = model.adapter.cache_from(prefix, [0] * rows, self.offset, grows=True)
 
-    @torch.no_grad()
     def logits(self) -> Float[Tensor, "batch vocab"]:
         """For the next token. Call it once between two calls of `append`."""
+        return self._logits_on_device().cpu()
+
+    @torch.no_grad()
+    def _logits_on_device(self) -> Float[Tensor, "batch vocab"]:
         if self.tokens.shape[1] == self.prompts[0].n_prompt:
             self._begin()
         batch = Batch(self._parts(), self.offset, self.cache, ids=self.tokens, sources=self.sources)
-        if self.cache is not None:
+        if self.cache is not None and not self.model.has_encoder:
             self.offset = self.tokens.shape[1]
-        return finite(passes.run(self.model, batch)[:, 0]).cpu()
+        return finite(passes.run(self.model, batch)[:, 0])
 
     def _parts(self) -> list[Part]:
         length = self.tokens.shape[1]
@@ -95,11 +101,13 @@ class Stream:
             ids, torch.tensor(sorted(self.model.processor.stop_ids), dtype=torch.long)
         )
 
-    def finish(self, max_tokens: int, choose: Callable[[Tensor], Tensor]) -> list[list[int]]:
-        """Each row's new ids, up to and including EOS. `choose` takes logits to ids."""
+    def finish(
+        self, max_tokens: int, choose: Callable[[Tensor, Tensor], Tensor]
+    ) -> list[list[int]]:
+        """Each row's new ids, up to and including EOS. `choose` takes the ids so far and logits."""
         n_prompt = self.tokens.shape[1]
         for _ in progress("generating", range(max_tokens)):
-            self.append(choose(self.logits()))
+            self.append(choose(self.tokens, self._logits_on_device()))
             ended = self.is_stop(self.tokens[:, n_prompt:])
             if ended.any(dim=1).all():
                 break
@@ -117,7 +125,9 @@ def streams_per_batch(model: ModelState, example: Example, max_tokens: int, shar
     what = (
         f"The prompt ({example.n_prompt} tokens) with all but the last of {max_tokens} to generate"
     )
-    model.processor.check_fits(example.n_prompt + max_tokens - 1, what)
+    model.processor.check_fits(example.n_prompt + max_tokens - 1, what, example.n_prompt)
+    if model.has_encoder:
+        return BatchSizer(model, "decoding").rows(example.n_prompt + max_tokens, 1)
     if not model.allows(Capability.PREFIX):
         return 1
     # Of all its positions, no more than the rest of the prompt is fed at once.
@@ -128,7 +138,7 @@ def generate(
     model: ModelState,
     examples: Sequence[Example],
     max_tokens: int,
-    temperature: float,
+    sampling: Sampling,
     seeds: Sequence[Seed],
 ) -> list[list[int]]:
     """Each prompt's new ids, up to and including EOS. Prompts of equal length share a batch."""
@@ -140,8 +150,9 @@ def generate(
             with attempt as rows:
                 batch = [examples[index] for index in indices[rows]]
                 rngs = [stream("sample", *seeds[index]) for index in indices[rows]]
-                choose = functools.partial(sample, temperature=temperature, rngs=rngs)
-                decoded = Stream(model, batch, max_tokens).finish(max_tokens, choose)
+                growing = Stream(model, batch, max_tokens)
+                choose = Chooser(model.processor, growing.tokens, sampling, rngs)
+                decoded = growing.finish(max_tokens, choose)
                 outputs.update(zip(indices[rows], decoded, strict=True))
     return in_order(outputs)
 
@@ -176,11 +187,11 @@ def continuations(
     prompts: Sequence[Example],
     foils: Sequence[Answer | None],
     max_tokens: int,
-    temperature: float,
+    sampling: Sampling,
     seeds: Sequence[Seed],
     readout: Readout | None,
 ) -> list[Example]:
-    outputs = generate(model, prompts, max_tokens, temperature, seeds)
+    outputs = generate(model, prompts, max_tokens, sampling, seeds)
     adapter, done = model.adapter, []
     for prompt, ids, foil in zip(prompts, outputs, foils, strict=True):
         example = targets.with_answer(adapter.processor, prompt, ids, foil, readout)

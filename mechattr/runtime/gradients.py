@@ -153,8 +153,8 @@ class Trace:
         if len(self.owners) == count:
             return gradient
         axis = 3 if Site(name).has_keys else 2
-        n_prompts = [part.example.n_prompt for part in self.batch.parts for _ in part.variants]
-        is_prompt = torch.arange(gradient.shape[axis]) < torch.tensor(n_prompts[count:])[:, None]
+        n_prompts = torch.tensor(self.batch.n_prompts[count:])
+        is_prompt = torch.arange(gradient.shape[axis]) < n_prompts[:, None]
         foils = gradient[:, count:].movedim((1, axis), (-2, -1)) * is_prompt.to(gradient.device)
         foils = foils.movedim((-2, -1), (1, axis))
         return gradient[:, :count].index_add(1, self.owners[count:].to(gradient.device), foils)

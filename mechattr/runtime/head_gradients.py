@@ -62,7 +62,7 @@ def head_gradients(
             x = x.detach().transpose(1, 2) if kind == "pattern" else x.detach()
             seen[kind, layer].append(x if kind in ("k", "v") else at_reads(x, reads))
 
-        return Hook(hook_name(kind, layer), keep, watches=True)
+        return Hook(hook_name(model.layout.attending(kind), layer), keep, watches=True)
 
     keys_and_values = [watch(kind, layer) for kind in ("k", "v") for layer in points]
     kinds = ("q", "pattern") if patterns else ("q",)
@@ -107,7 +107,7 @@ def _one_pass(
     model: ModelState, batch: Batch, points: Mapping[int, str], rules: Rules
 ) -> list[Tensor]:
     """Each layer's [example, pos, ...]."""
-    model = model.without(Capability.CHECKPOINTS, "the cuts go back through their own block")
+    model = model.without(Capability.CHECKPOINTS)  # The cuts go back through their own block.
     taps = Taps()
     cuts = [hook for layer in points for hook in _stay_in_position(layer, batch.offset)]
     hooks = [*rules.hooks, *cuts, *map(taps.hook, points.values())]

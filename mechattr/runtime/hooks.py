@@ -84,6 +84,10 @@ class Batch:
     def lengths(self) -> list[int]:
         return [part.stop for part in self.parts for _ in part.variants]
 
+    @property
+    def n_prompts(self) -> list[int]:
+        return [part.example.n_prompt for part in self.parts for _ in part.variants]
+
     def tokens(self) -> Int[Tensor, "row pos"]:
         if self.ids is not None:
             return self.ids[:, self.offset :]
@@ -392,7 +396,7 @@ def _step(
             for count in seen.unique().tolist():
                 own = cast(Tensor, applied(x[..., :count], features))
                 edited = torch.cat([own, x[..., count:]], dim=-1).where(seen == count, edited)
-        if site.kind == "attn_scores":  # A sliding window hides more.
+        if site.is_scores:  # A sliding window hides more.
             is_hidden = is_hidden | (x < torch.finfo(x.dtype).min / 2)
         return x.where(is_hidden, edited)
 

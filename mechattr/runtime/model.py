@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mechattr.adapters.adapter import Hooked, Undo
 from mechattr.adapters.converting import adapt
-from mechattr.adapters.loading import load_hooked
+from mechattr.adapters.loading import Options, load_hooked
 from mechattr.core.edits import NO_EDITS, Edits, Intervention, as_intervention
 from mechattr.core.example import Example, Piece, is_chat
 from mechattr.core.readouts import Readout
@@ -23,6 +23,9 @@ from mechattr.data.task import arguments_of, each_row
 from mechattr.runtime import activations, budget, checks, generation, sweeps
 from mechattr.runtime.budget import Work
 from mechattr.runtime.checks import check_edits, require_one_shape, require_room
+from mechattr.runtime.choosing import GREEDY
+from mechattr.runtime.choosing import Chooser as Chooser
+from mechattr.runtime.choosing import Sampling as Sampling
 from mechattr.runtime.generation import Stream
 from mechattr.runtime.gradients import Trace as Trace
 from mechattr.runtime.gradients import gradients_at, trace
@@ -144,7 +147,7 @@ class Model(ModelState):
         made = []
         for number, row in enumerate(each_row(rows, encoding)):
             try:
-                arguments = arguments_of(row, self.is_classifier)
+                arguments = arguments_of(row, self.processor.continues_the_prompt)
                 try:
                     inspect.signature(self.example).bind(**arguments)
                 except TypeError as error:
@@ -161,6 +164,8 @@ class Model(ModelState):
         max_tokens: int | None = ...,
         *,
         temperature: float = ...,
+        top_k: int | None = ...,
+        top_p: float | None = ...,
         seed: int = ...,
         foil: Answer | None = ...,
         readout: Readout | None = ...,
@@ -173,6 +178,8 @@ class Model(ModelState):
         max_tokens: int | None = ...,
         *,
         temperature: float = ...,
+        top_k: int | None = ...,
+        top_p: float | None = ...,
         seed: int = ...,
         foil: Answer | None = ...,
         readout: Readout | None = ...,
@@ -184,6 +191,8 @@ class Model(ModelState):
         max_tokens: int | None = None,
         *,
         temperature: float | int = 0.0,
+        top_k: int | None = None,
+        top_p: float | int | None = None,
         seed: int = 0,
         foil: Answer | None = None,
         readout: Readout | None = None,
@@ -191,26 +200,28 @@ class Model(ModelState):
     ) -> Example | list[Example]:
         """Continue a prompt, or each of a list, and make the new tokens the targets.
 
-        Decoding is greedy, or sampled from `seed` at a `temperature` above 0. It stops after EOS,
-        which is a target but not part of `output`, or after `max_tokens`: by default 64, or as many
-        as the context holds. An `Example` stands for its prompt, and keeps
-        its spans and counterfactual. A prompt that is listed twice is sampled twice.
+        Decoding is greedy, or sampled from `seed` at a `temperature` above 0, from the `top_k` and
+        the `top_p`. It follows the penalties and bans in the model's `generation_config`. It stops
+        after EOS, which is a target but not part of `output`, or after `max_tokens`: by default 64,
+        or as many as the context holds. An `Example` stands for its prompt, and keeps its spans and
+        counterfactual. A prompt that is listed twice is sampled twice.
         """
         adapter = self.adapter
         if adapter.is_classifier:
             raise MechattrError("A classifier does not generate. Use model.example(text).")
-        if (max_tokens is not None and max_tokens < 1) or not 0 <= temperature < float("inf"):
-            raise MechattrError("max_tokens must be at least 1, and temperature 0 or more.")
+        if max_tokens is not None and max_tokens < 1:
+            raise MechattrError("max_tokens must be at least 1.")
+        sampling = Sampling(float(temperature), top_k, top_p and float(top_p))
         several = isinstance(prompt, list | tuple) and any(
             isinstance(item, str | list | tuple | Example) or getattr(item, "ndim", 0)
             for item in prompt
         )
         starts = [self._encode(item, spans, readout) for item in (prompt if several else [prompt])]
         if max_tokens is None:
-            room = adapter.cfg.n_ctx + 1 - max((start.n_prompt for start in starts), default=0)
-            max_tokens = min(defaults.WHOLE_ANSWER, room)
+            longest = max((start.n_prompt for start in starts), default=0)
+            max_tokens = min(defaults.WHOLE_ANSWER, self.processor.room_after(longest))
         seeds, foils = generation.seeds_for(starts, seed), [foil] * len(starts)
-        done = self.answer(starts, foils, readout, max_tokens, float(temperature), seeds)
+        done = self.answer(starts, foils, readout, max_tokens, sampling, seeds)
         return done if several else done[0]
 
     def score(self, examples: Examples, *, grad: bool = False) -> Float[Tensor, "..."]:
@@ -261,7 +272,7 @@ class Model(ModelState):
         found = activations.stacked(
             in_order(dict(activations.read_each(self, listed, site, sparse)))
         )
-        if site.kind != "attn_scores":  # Those of the keys that a query cannot see are -inf.
+        if not site.is_scores:  # Those of the keys that a query cannot see are -inf.
             finite(found.values() if sparse else found)
         if not is_one:
             return found
@@ -295,7 +306,8 @@ class Model(ModelState):
     def logits(self, tokens: Prompt) -> Float[Tensor, "..."]:
         """[pos, vocab] for ids, text or an example; [batch, pos, vocab] for a matrix of ids.
 
-        A classifier has one position, and its vocabulary is the classes.
+        A classifier has one position, and its vocabulary is the classes. An encoder-decoder has
+        zeros at the source's positions, but for the last.
         """
         example, rows = self._rows(tokens)
         logits = activations.logits(self, example, rows)
@@ -403,15 +415,13 @@ class Model(ModelState):
         foils: Sequence[Answer | None],
         readout: Readout | None,
         max_tokens: int = 1,
-        temperature: float = 0.0,
+        sampling: Sampling = GREEDY,
         seeds: Sequence[generation.Seed] = (),
     ) -> list[Example]:
         """Each prompt with the model's own class or continuation as its target."""
         if self.is_classifier:
             return generation.predicted_classes(self, prompts, foils, readout)
-        return generation.continuations(
-            self, prompts, foils, max_tokens, temperature, seeds, readout
-        )
+        return generation.continuations(self, prompts, foils, max_tokens, sampling, seeds, readout)
 
     def stream(
         self,
@@ -463,30 +473,37 @@ class Model(ModelState):
             listed = tokens if getattr(tokens, "ndim", 1) == 2 and len(tokens) else [tokens]
             rows = [prompts.as_ids(adapter.processor, row, "input") for row in listed]
             example = prompts.bare(rows[0])
-        adapter.processor.check_fits(len(rows[0]))
+        adapter.processor.check_fits(len(rows[0]), "The input", example.n_prompt)
         return example, torch.tensor(rows)
 
 
 def load(
-    name: str | os.PathLike[str],
+    name: str | os.PathLike[str] | torch.nn.Module,
     *,
+    tokenizer: Any = None,
     device: str | torch.device | None = None,
     device_map: str | Mapping[str, Any] | None = None,
-    dtype: str | torch.dtype = defaults.DTYPE,
+    dtype: str | torch.dtype | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
     batch_size: int | None = None,
     memory: int | None = None,
     chat_options: Mapping[str, Any] | None = None,
 ) -> Model:
-    """Open a causal language model, or a sequence classifier on one or on a BERT-style encoder.
+    """Open a causal language model, an encoder-decoder or a sequence classifier.
+
+    `name` is a hub name or a folder, of a model or of a peft adapter. It may also be a model of
+    `transformers` or peft in memory, with its `tokenizer`. That one stays as it is and shares its
+    weights, so results follow when it is trained further.
 
     Weights are unprocessed and come from safetensors only. BOS is added where the model's own
-    tokenizer adds it. `device` defaults to CUDA where there is one. A `device_map` such as "auto"
-    splits the model over several GPUs instead, as in `transformers`. Of a multimodal model only
-    the text tower is kept. The hooked model is refused unless it gives the plain one's logits.
+    tokenizer adds it. `device` defaults to CUDA where there is one, and `dtype` is there the
+    checkpoint's own, and elsewhere float32. A `device_map` such as "auto" splits the model over
+    several GPUs instead, as in `transformers`. Of a multimodal model only the text tower is kept.
+    The hooked model is refused unless it gives the plain one's logits.
     """
-    hooked = load_hooked(name, device, device_map, dtype, revision, trust_remote_code)
+    options = Options(device, device_map, dtype, revision, trust_remote_code)
+    hooked = load_hooked(name, tokenizer, options)
     return Model(hooked, batch_size=batch_size, memory=memory, chat_options=chat_options)
 
 

@@ -97,7 +97,7 @@ def _forward(
             adapter.checkpoint(again, undo)
         tokens = _fed(model, batch, counted)
         with rules or contextlib.nullcontext(), contextlib.suppress(Finished):
-            logits = adapter.forward(tokens, batch.lengths, batch.cache)
+            logits = adapter.forward(tokens, batch.lengths, batch.n_prompts, batch.cache)
     _require_all_ran(silent)
     return logits
 
@@ -157,7 +157,7 @@ def _run_as_far_as(
 ) -> None:
     last = max(_depth(hook.name) for hook in watchers)
     hooks = [hook for hook in _edit_hooks(model, batch, keep_graph) if _depth(hook.name) <= last]
-    model = model.without(Capability.CHECKPOINTS, "the pass ends inside a block")
+    model = model.without(Capability.CHECKPOINTS)  # The pass ends inside a block.
     _forward(model, batch, [*hooks, *watchers, finish_after(last)], None, counted)
 
 

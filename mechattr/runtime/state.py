@@ -33,7 +33,7 @@ class ModelState:
         self.batch_size, self.memory = batch_size, memory
         self.intervention = NO_EDITS
         self._least_reach = Reach.POSITION
-        self._withheld: dict[Capability, str] = {}
+        self._withheld = frozenset[Capability]()
         self.sweeps_circuits = False
         """Whether batches need room for circuits that a sweep adds to the model's own edits."""
         self.sweeps_features = 0
@@ -54,6 +54,24 @@ class ModelState:
     @property
     def is_causal(self) -> bool:
         return self.adapter.is_causal
+
+    @property
+    def has_encoder(self) -> bool:
+        return self.adapter.has_encoder
+
+    def require_one_stack(self, who: str) -> None:
+        if self.has_encoder:
+            raise MechattrError(
+                f"{who} follows one stack of layers, and this model is an encoder-decoder. Use "
+                "GradELLM, Attention, a gradient or perturbation method, or patching."
+            )
+
+    def require_one_reader(self, who: str) -> None:
+        if getattr(self.adapter.hooked, "pools_by_mean", False):
+            raise MechattrError(
+                f"{who} follows the attention of the position that is read, and this classifier "
+                "averages all of them. Use AttnLRP, another gradient method, or Occlusion."
+            )
 
     @property
     def device(self) -> torch.device:
@@ -96,9 +114,9 @@ class ModelState:
         model._least_reach = max(reach, self._least_reach)
         return model
 
-    def without(self, shortcut: Capability, reason: str) -> Self:
+    def without(self, shortcut: Capability) -> Self:
         model = copy.copy(self)
-        model._withheld = self._withheld | {shortcut: reason}
+        model._withheld = self._withheld | {shortcut}
         return model
 
     def with_room_for(self, features: int) -> Self:
@@ -125,6 +143,9 @@ class ModelState:
             raise MechattrError(
                 f"This model has no neurons at {site.kind!r}, as {reason}. Use 'mlp_out'."
             )
+
+    def joins_the_stream_as_it_is(self, kind: str, layer: int) -> bool:
+        return self.adapter.joins_the_stream_as_it_is(kind, layer)
 
     def features_in(self, intervention: Intervention) -> int:
         """The most features of a dictionary that one of these edits holds at a position."""
@@ -153,7 +174,7 @@ class ModelState:
         return max(self._least_reach, self.intervention.reach)
 
     def allows(self, shortcut: Capability) -> bool:
-        return self.why_not(shortcut) is None
+        return shortcut not in self._withheld and self.why_not(shortcut) is None
 
     def why_not(self, shortcut: Capability) -> str | None:
         if self.adapter.has_user_hooks():
@@ -164,7 +185,7 @@ class ModelState:
             return "an edit may look across positions; if it does not, give it pointwise=True"
         if shortcut in (Capability.LAYERS, Capability.CHECKPOINTS) and self.has_circuit:
             return "a circuit's edges come from the blocks below"
-        return self._withheld.get(shortcut) or self.lacks(shortcut)
+        return self.lacks(shortcut)
 
     def lacks(self, capability: Capability) -> str | None:
         """Why the model itself does not have it, whatever the edits."""
@@ -174,7 +195,8 @@ class ModelState:
         """How many of its tokens to feed, by default in order to read every target."""
         if self.adapter.is_classifier or not self.allows(Capability.PADDING):
             return self.processor.input_length(example)
-        return len(example.tokens) - 1 if last_read is None else last_read + 1
+        stop = len(example.tokens) - 1 if last_read is None else last_read + 1
+        return max(stop, example.n_prompt) if self.has_encoder else stop
 
     def fed_positions(self, example: Example, site: Site) -> Int[Tensor, "pos"]:
         """Those of the site's positions that have an activation."""

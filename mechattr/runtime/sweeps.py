@@ -191,17 +191,24 @@ class Input:
 
 def planned(model: ModelState, sweeps: Sequence[Sweep], grad: bool) -> list[Input]:
     inputs: dict[Hashable, Input] = {}
+    # Many sweeps are of one example, whose long key is then made and hashed once.
+    keys, numbers = dict[int, int](), dict[Hashable, int]()
     cuts = not model.is_classifier and model.allows(Capability.PADDING)
     for sweep in sweeps:
         example = sweep.example
         every = (example.read_positions if sweep.site else example.predicting_positions).tolist()
         reads = every[sweep.targets] if sweep.at is None else list(sweep.at)
-        stop = model.processor.input_length(example)
-        last = (reads or every)[-1]
-        plan = Plan(sweep, reads, last + 1 if cuts else stop, [0] * sweep.edits.variants, 0)
+        least = example.n_prompt if model.has_encoder else 0
+        stop = max(least, (reads or every)[-1] + 1)
+        stop = stop if cuts else model.processor.input_length(example)
+        plan = Plan(sweep, reads, stop, [0] * sweep.edits.variants, 0)
         shared = example.whole if _only_deletes(sweep) else example
-        key = _input_key(shared), sweep.under
-        inputs.setdefault(key, Input(shared, sweep.under)).plans.append(plan)
+        if id(shared) not in keys:
+            keys[id(shared)] = numbers.setdefault(_input_key(shared), len(numbers))
+        key = keys[id(shared)], sweep.under
+        if key not in inputs:
+            inputs[key] = Input(shared, sweep.under)
+        inputs[key].plans.append(plan)
     for one in inputs.values():
         # A clean pass has no graph, so it would cut off the gradient of the view's edits.
         if not grad and sum(len(plan.starts) for plan in one.plans) > 1:

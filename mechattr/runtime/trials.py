@@ -53,7 +53,7 @@ def _logits(model: ModelState, batch: Batch, *hooks: Hook) -> Tensor:
 def _last(example: Example, adapter: Adapter) -> Part:
     """All its tokens, read at the last, or in an encoder at the first."""
     length = len(example.tokens)
-    return Part(example, length, [length - 1 if adapter.is_causal else 0])
+    return Part(example, length, [length - 1 if adapter.is_causal or adapter.has_encoder else 0])
 
 
 def _padding(plain: ModelState, fast: ModelState, example: Example) -> tuple[Tensor, Tensor]:
@@ -93,8 +93,7 @@ def _layers(plain: ModelState, fast: ModelState, example: Example) -> tuple[Tens
 
 def _one_backward(plain: ModelState, fast: ModelState, example: Example) -> tuple[Tensor, Tensor]:
     """The gradient in the block before the last has been through one attention layer."""
-    n_layers = plain.adapter.cfg.n_layers
-    points = Site("z", range(max(0, n_layers - 2), n_layers)).names(plain.layout)
+    points = dict(list(Site(plain.layout.attending("z")).names(plain.layout).items())[-2:])
 
     def gradients(model: ModelState) -> Tensor:
         found = head_gradients(model, [example], points, False, NO_RULES)

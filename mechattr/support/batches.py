@@ -22,6 +22,12 @@ class OutOfMemoryError(MechattrError, torch.OutOfMemoryError):
     """The user's to put right, unless an outer batch can still be halved."""
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Apple's GPUs raise a plain `RuntimeError`."""
+    is_apples = isinstance(error, RuntimeError) and "MPS backend out of memory" in str(error)
+    return is_apples or isinstance(error, torch.OutOfMemoryError)
+
+
 T = TypeVar("T")
 
 
@@ -36,7 +42,7 @@ class Attempt:
         return self.rows
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        self.ran_out = isinstance(error, torch.OutOfMemoryError)
+        self.ran_out = is_out_of_memory(error)
         if self.ran_out and self.size == 1:
             if isinstance(error, OutOfMemoryError):  # It names the cause already.
                 return False

@@ -7,5 +7,4 @@ SHORT_ANSWER = 4
 SHORTLIST = 6
 """The sentences that `ma.cite` confirms by deleting them."""
 EAP_IG_STEPS = 5
-DTYPE = "float32"
 ENCODING = "utf-8"

@@ -61,12 +61,16 @@ def mismatch(
     """How far apart two results are, as a share of `scale`, or 0 if they count as the same.
 
     They do within that `share`, beyond so many `roundings` in `dtype`. By default they are logits,
-    and the scale is their `spread`.
+    of which only the `spread` is compared. What they share is rounded just once.
     """
     found, expected = (widen(x.detach()).cpu() for x in (found, expected))
-    scale = spread(expected) if scale is None else scale
+    rounded = roundings * expected.norm()
+    if scale is None:
+        rounded = roundings * spread(expected).norm() + expected.norm() / 2
+        found, expected = spread(found), spread(expected)
+        scale = expected
     size, gap = widen(scale.detach()).norm().cpu(), (found - expected).norm()
-    rounding = roundings * torch.finfo(dtype).eps * expected.norm()
+    rounding = torch.finfo(dtype).eps * rounded
     return 0.0 if gap <= share * size + rounding else float(gap / size)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
+import difflib
 import functools
 import itertools
 import json
@@ -30,6 +31,16 @@ _ROOM_IN_A_PIECE = 8
 Ids = int | Sequence[int] | torch.Tensor
 
 
+_WITHOUT_EFFECT: dict[str, Any] = {
+    **dict.fromkeys(["repetition_penalty", "encoder_repetition_penalty", "guidance_scale"], 1),
+    **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size"], 0),
+    **dict.fromkeys(["min_length", "min_new_tokens"], 0),
+    **dict.fromkeys(["sequence_bias", "bad_words_ids", "forced_bos_token_id", "stop_strings"]),
+    **dict.fromkeys(["suppress_tokens", "begin_suppress_tokens", "watermarking_config"]),
+    "exponential_decay_length_penalty": None,
+}
+"""Each setting of generation that we heed, with the value at which it does nothing."""
+
 TODAY = "2024-07-26"
 """For a template that asks. It is the date that Llama 3's falls back on."""
 _OUR_OPTIONS = ("today",)
@@ -41,9 +52,12 @@ _MARK = "\ue000"  # A private-use character, which no template changes.
 class Processor:
     """All that making an example needs of a model. It runs no pass."""
 
-    def __init__(self, hooked: Any, original: Any, is_classifier: bool, is_causal: bool) -> None:
+    def __init__(
+        self, hooked: Any, original: Any, is_classifier: bool, is_causal: bool, has_encoder: bool
+    ) -> None:
         self._hooked, self._original, self.cfg = hooked, original, hooked.cfg
-        self.is_classifier, self.is_causal = is_classifier, is_causal
+        self.is_classifier, self.is_causal, self.has_encoder = is_classifier, is_causal, has_encoder
+        self.continues_the_prompt = not (is_classifier or has_encoder)
         self.head: Head = _head_of(original.config) if is_classifier else "softmax"
         self.chat_options: dict[str, Any] = {}
 
@@ -58,6 +72,18 @@ class Processor:
         ids = [*ids, getattr(self.tokenizer, "eos_token_id", None)]
         return {id_ for id_ in ids if id_ is not None}
 
+    @property
+    def start(self) -> list[int]:
+        """What an encoder-decoder's decoder is fed before the answer."""
+        return self._hooked.start if self.has_encoder else []
+
+    @property
+    def generation_settings(self) -> dict[str, Any]:
+        """Those in the model's `generation_config` that change a greedy answer."""
+        config = getattr(self._original, "generation_config", None)
+        found = {name: getattr(config, name, None) for name in _WITHOUT_EFFECT}
+        return {name: x for name, x in found.items() if x not in (None, _WITHOUT_EFFECT[name])}
+
     def class_position(self, ids: Sequence[int]) -> int:
         """What a classifier reads: an encoder's first token, or a decoder's last real one."""
         if not (self.is_classifier and self.is_causal):
@@ -66,16 +92,23 @@ class Processor:
 
     def segments(self, ids: Sequence[int]) -> tuple[int, ...]:
         """Which sentence each id is in, if the model is told so and there are two."""
-        found = [] if self.is_causal else self._hooked.segments(torch.tensor([ids]))[0].tolist()
+        is_encoder = self.is_classifier and not self.is_causal
+        found = self._hooked.segments(torch.tensor([ids]))[0].tolist() if is_encoder else []
         return tuple(found) if any(found) else ()
 
     def input_length(self, example: Example) -> int:
         """All its tokens, but for a last target that is past the context: nothing reads that."""
-        length = len(example.tokens)
-        overhangs = length == self.cfg.n_ctx + 1 and length > example.n_prompt
-        return length - 1 if overhangs else length
+        length, n_target = len(example.tokens), len(example.tokens) - example.n_prompt
+        return length - 1 if 0 < n_target == self.room_after(example.n_prompt) else length
 
-    def check_fits(self, length: int, what: str = "The input") -> None:
+    def room_after(self, n_prompt: int) -> int:
+        """For how many targets."""
+        return self.cfg.n_ctx + 1 - (len(self.start) if self.has_encoder else n_prompt)
+
+    def check_fits(self, length: int, what: str = "The input", n_prompt: int = 0) -> None:
+        """Each stack of an encoder-decoder has a context of its own."""
+        if self.has_encoder and n_prompt:
+            length = max(n_prompt, length - n_prompt + len(self.start))
         if length > self.cfg.n_ctx:
             raise MechattrError(
                 f"{what} has {length} tokens, but the model's context holds "
@@ -146,7 +179,7 @@ def _require_unpadded(processor: Processor, ids: list[int]) -> None:
     pads = {tokenizer.pad_token_id, eos}
     left, right = (list(itertools.takewhile(pads.__contains__, x)) for x in (ids, ids[::-1]))
     is_padded = left not in ([], [bos])
-    if not processor.is_classifier:
+    if processor.continues_the_prompt:
         is_padded |= bool(right)
     elif not processor.is_causal:
         is_padded |= right not in ([], [eos])
@@ -248,6 +281,8 @@ def continuation(processor: Processor, prompt: Example, text: object, what: str)
     """The ids that follow the prompt's own and spell `text`, adding nothing at the join."""
     if not isinstance(text, str):
         return as_ids(processor, text, what)
+    if processor.has_encoder:
+        return as_ids(processor, _as_an_answer(processor, text), what)
     # Alone, a SentencePiece tokenizer would put a space first; after an anchor it does not.
     for anchor in (prompt.text[-32:], "\n", ""):
         head, _ = _tokenize(processor, anchor, add_special=False)
@@ -255,6 +290,16 @@ def continuation(processor: Processor, prompt: Example, text: object, what: str)
         if joined[: len(head)] == head:
             break
     return as_ids(processor, joined[len(head) :], what)
+
+
+def _as_an_answer(processor: Processor, text: str) -> list[int]:
+    """As an encoder-decoder's labels, without the EOS or a first token that is forced."""
+    tokenizer = processor.tokenizer
+    _require_utf_8(text)
+    require_near_fit(processor, text)
+    ids = list(tokenizer(text_target=text, verbose=False)["input_ids"]) if text.strip() else []
+    ids = ids[:-1] if ids[-1:] == [tokenizer.eos_token_id] else ids
+    return ids[1:] if ids[:1] == processor.start[1:] else ids
 
 
 def splits_a_token(processor: Processor, prompt: str, following: str) -> bool:
@@ -267,7 +312,7 @@ def splits_a_token(processor: Processor, prompt: str, following: str) -> bool:
 def with_target(processor: Processor, prompt: Example, ids: Sequence[int]) -> Example:
     """Append target tokens, with no foil."""
     before = prompt.tokens.tolist()
-    text, offsets = _decode(processor, before, list(ids), prompt.text)
+    text, offsets = _decode(processor, _context(processor, prompt), list(ids), prompt.text)
     labels = _labels(processor, ids, text, offsets)
     return dataclasses.replace(
         prompt,
@@ -285,7 +330,12 @@ def with_target(processor: Processor, prompt: Example, ids: Sequence[int]) -> Ex
 
 def labels_after(processor: Processor, prompt: Example, ids: Sequence[int]) -> list[str]:
     """The text of each of `ids`, if they followed the prompt."""
-    return _labels(processor, ids, *_decode(processor, prompt.tokens.tolist(), list(ids), ""))
+    return _labels(processor, ids, *_decode(processor, _context(processor, prompt), list(ids), ""))
+
+
+def _context(processor: Processor, prompt: Example) -> list[int]:
+    """The ids that new ones are spelled after. An encoder-decoder's answer is a text of its own."""
+    return prompt.tokens[prompt.n_prompt if processor.has_encoder else 0 :].tolist()
 
 
 def with_text(processor: Processor, example: Example, run: Span, text: str) -> Example:
@@ -308,12 +358,12 @@ def with_text(processor: Processor, example: Example, run: Span, text: str) -> E
 
 
 def _tokenizer(processor: Processor) -> Any:
-    if not getattr(processor.tokenizer, "is_fast", False):
+    if not (getattr(processor.tokenizer, "is_fast", False) or processor.has_encoder):
         raise MechattrError("This model has no tokenizer that gives offsets. Pass token ids.")
     return processor.tokenizer
 
 
-def _require_near_fit(processor: Processor, text: str) -> None:
+def require_near_fit(processor: Processor, text: str) -> None:
     """A text far past the context is refused before all of it is tokenised."""
     count, context = 0, processor.cfg.n_ctx
     for start in range(0, len(text) - _CHARACTERS_AT_ONCE, _CHARACTERS_AT_ONCE):
@@ -330,18 +380,42 @@ def _tokenize(
     processor: Processor, text: str, add_special: bool, any_length: bool = False
 ) -> tuple[list[int], list[Span]]:
     tokenizer = _tokenizer(processor)
-    if _HALF_A_CHARACTER.search(text):
-        raise MechattrError("The text holds bytes that are not valid UTF-8. Save it as UTF-8.")
+    _require_utf_8(text)
     if not any_length:
-        _require_near_fit(processor, text)
+        require_near_fit(processor, text)
     # TransformerLens may make a decoder's tokenizer add BOS; its config says whether to.
-    wrap = add_special and processor.is_classifier
-    found = tokenizer(text, add_special_tokens=wrap, return_offsets_mapping=True, verbose=False)
-    ids, offsets = list(found["input_ids"]), list(found["offset_mapping"])
+    wrap, is_fast = add_special and not processor.continues_the_prompt, tokenizer.is_fast
+    found = tokenizer(text, add_special_tokens=wrap, return_offsets_mapping=is_fast, verbose=False)
+    ids = list(found["input_ids"])
+    offsets = list(found["offset_mapping"]) if is_fast else _aligned(tokenizer, text, len(ids))
+    if (last := max(ids, default=0)) >= processor.cfg.d_vocab:
+        raise MechattrError(
+            f"The tokenizer has the token {tokenizer.convert_ids_to_tokens(last)!r}, but the model "
+            "has no embedding for it. Call resize_token_embeddings on the model, or leave it out."
+        )
     markers = _markers(processor) if add_special and not wrap else []
     if ids[: len(markers)] != markers:
         ids, offsets = [*markers, *ids], [(0, 0)] * len(markers) + offsets
     return ids, _tiled(text, offsets)
+
+
+def _require_utf_8(text: str) -> None:
+    if _HALF_A_CHARACTER.search(text):
+        raise MechattrError("The text holds bytes that are not valid UTF-8. Save it as UTF-8.")
+
+
+def _aligned(tokenizer: Any, text: str, count: int) -> list[Span]:
+    """Marian's tokenizer gives no offsets, so its pieces are matched to the text. EOS follows."""
+    pieces = [piece.replace("▁", " ") for piece in tokenizer.tokenize(text)]
+    spelled = "".join(pieces)
+    spans: list[Span] = []  # For each of its characters.
+    matcher = difflib.SequenceMatcher(None, spelled, text, autojunk=False)
+    for change, first, stop, start, end in matcher.get_opcodes():
+        same = itertools.pairwise(range(start, end + 1))
+        spans += same if change == "equal" else [(start, end)] * (stop - first)
+    cuts = itertools.pairwise(itertools.accumulate(map(len, pieces), initial=0))
+    offsets = [(spans[first][0], spans[stop - 1][1]) for first, stop in cuts]
+    return offsets + [(0, 0)] * (count - len(pieces))
 
 
 def _tiled(text: str, offsets: list[Span]) -> list[Span]:
@@ -457,6 +531,7 @@ def _prompt(
         segments=processor.segments(ids),
         head=processor.head,
         read_at=processor.class_position(ids),
+        has_encoder=processor.has_encoder,
     )
 
 

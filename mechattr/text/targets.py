@@ -29,7 +29,8 @@ def with_answer(
     """A decoder's example. The first member of a set stands for it in the text."""
     target_set = _token_set(processor, prompt, target, "target")
     ids = target_set[:1] or prompts.continuation(processor, prompt, target, "target")
-    processor.check_fits(prompt.n_prompt + len(ids) - 1, "The prompt with all but its last target")
+    what = "The prompt with all but its last target"
+    processor.check_fits(prompt.n_prompt + len(ids) - 1, what, prompt.n_prompt)
     example = prompts.with_target(processor, prompt, ids)
     if target_set:
         label = _token_set_label(processor, prompt, target_set)
@@ -55,7 +56,8 @@ def _with_foil(
         rivals = [_token_set_label(processor, prompt, foil_set)]
     else:
         foils = prompts.continuation(processor, prompt, foil, "foil")
-        processor.check_fits(prompt.n_prompt + len(foils) - 1, "The prompt with most of its foil")
+        what = "The prompt with most of its foil"
+        processor.check_fits(prompt.n_prompt + len(foils) - 1, what, prompt.n_prompt)
         pieces, last = prompts.labels_after(processor, prompt, foils), len(example.targets) - 1
         rivals = [_shown(piece) for piece in (*pieces[:last], "".join(pieces[last:])) if piece]
     labels = example.target_labels
@@ -152,7 +154,8 @@ def _classes(processor: Processor, given: Answer) -> tuple[tuple[int, ...], str]
 
 def warn_of_split_space(processor: Processor, example: Example, generated: bool) -> None:
     """Most tokenizers join a space to the next word, so a prompt that ends in one is unnatural."""
-    if not example.prompt.endswith(" ") or not getattr(processor.tokenizer, "is_fast", False):
+    can_split = getattr(processor.tokenizer, "is_fast", False) and not processor.has_encoder
+    if not (can_split and example.prompt.endswith(" ")):
         return
     following = example.output
     # What a model writes after a stray space is odd too, and says nothing of what was meant.

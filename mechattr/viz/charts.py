@@ -171,6 +171,8 @@ def attention(model: Model, example: Example | str, heads: Sites) -> View:
     if not isinstance(example, Example):
         example = prompts.encode(model.processor, example)
     chosen = _heads(model, heads)
+    if len(kinds := {site.kind for site in chosen}) > 1:
+        raise MechattrError("Draw cross-attention and self-attention in views of their own.")
     units = characters(example)
     # A character of several tokens is a query at its last one, where all of it has been seen.
     lasts = torch.tensor(units.cuts[1:]) - 1
@@ -180,7 +182,7 @@ def attention(model: Model, example: Example | str, heads: Sites) -> View:
     ]
     _require_few(sum(map(len, queries)) * len(units))
     layers = sorted({layer for site in chosen for layer in site.layers or ()})
-    patterns = dict(zip(layers, model.read(example, Site("pattern", layers)), strict=True))
+    patterns = dict(zip(layers, model.read(example, Site(kinds.pop(), layers)), strict=True))
     across = min(len(chosen), _ACROSS if len(units) <= 24 else 1)
     down, longest = math.ceil(len(chosen) / across), max(map(len, queries))
     height = 130 + 14 * min(longest, 60)
@@ -251,8 +253,9 @@ def _heads(model: Model, heads: Sites) -> list[Site]:
         site.require_block()
         if not site.has_heads or (site.kind in ("k", "v") and layout.n_kv_heads != layout.n_heads):
             raise MechattrError(f"{site} names no query heads. Give ma.Site('z', layers, heads).")
+        kind = "cross_pattern" if site.kind.startswith("cross_") else "pattern"
         for layer in site.names(layout):
-            found += [Site("pattern", layer, h, site.positions) for h in site.head_indices(layout)]
+            found += [Site(kind, layer, h, site.positions) for h in site.head_indices(layout)]
     return found
 
 

@@ -20,6 +20,7 @@ from mechattr.viz.caption import (
     facts,
     headings,
     listed,
+    model_name,
     one_line,
     plain_name,
     quoted,
@@ -33,6 +34,10 @@ from mechattr.viz.sheet import GREY, INK, Piece, Sheet, tint
 _READING = (
     "Orange text counts for the chosen target, which is underlined, and blue text against it. The "
     "deeper the colour, the more it counts, on each method's own scale. Grey text has no score."
+)
+_OF_A_DIFFERENCE = (
+    "Orange text counts more for the chosen target, which is underlined, in {}, and blue text more "
+    "in {}. The deeper the colour, the larger the difference. Grey text has no score."
 )
 
 
@@ -83,16 +88,26 @@ def compare(
     subject = Subject(shown[0].origin, shown[0].example)
     verb = "switch on" if shown[0].example.readout_site else "led to"
     warnings = [warning(one.method, flag) for one in shown for flag in one.flags]
+    title, reading = f"Which parts of the text {verb} {aim_of(subject)}?", _READING
+    if len(shown) == 1 and (sides := _sides(shown[0])):
+        title = f"What counts more for {aim_of(subject)} in {sides[0]} than in {sides[1]}?"
+        reading = _OF_A_DIFFERENCE.format(*sides)
     caption = Caption(
-        f"Which parts of the text {verb} {aim_of(subject)}?",
+        title,
         shared,
-        _READING,
+        reading,
         choices[start]["finding"],
         warnings + warnings_of(score for row in scores for score in row),
     )
     content: dict[str, Any] = {"texts": texts, "choices": choices, "start": start}
     content["note"] = _note(scores)
     return View.of(caption, "text.html", content, functools.partial(_draw, **content))
+
+
+def _sides(attribution: Attribution) -> list[str]:
+    """The two that it is the difference of, if it is one."""
+    sides = attribution.checks.get("difference_of")
+    return list(map(str, sides)) if isinstance(sides, list) and len(sides) == 2 else []
 
 
 def _facts(attribution: Attribution) -> dict[str, str]:
@@ -126,8 +141,8 @@ def _choices(
 
 def _finding(target: str, shown: Sequence[Attribution], rows: Sequence[Sequence[Any]]) -> str:
     """One method's three highest and its lowest, or each of several methods' highest."""
-    clauses = []
-    for attribution, row in zip(shown, rows, strict=True):
+    clauses, models = [], [model_name(one.origin or {}) for one in shown]
+    for attribution, row, model in zip(shown, rows, models, strict=True):
         ranked = sorted(
             ((score, label) for score, label in zip(row, attribution.labels, strict=True) if score),
             key=lambda pair: -pair[0],
@@ -136,8 +151,15 @@ def _finding(target: str, shown: Sequence[Attribution], rows: Sequence[Sequence[
         top = named[: min(sum(score > 0 for score, _ in ranked), 3 if len(shown) == 1 else 1)]
         method = attribution.method.partition("(")[0] if len(shown) == 1 else attribution.method
         clause = f"gives the most to {listed(top)}" if top else "gives nothing a positive score"
+        against = ", and counts {} the most against it"
+        if sides := _sides(attribution):
+            clause = f"rises most at {listed(top)}" if top else "rises nowhere"
+            clause += f" from {sides[1]} to {sides[0]}"
+            against = ", and falls most at {}"
+        elif len(set(models)) > 1:
+            method += f" on {model}"
         if len(shown) == 1 and ranked and ranked[-1][0] < 0:
-            clause += f", and counts {named[-1]} the most against it"
+            clause += against.format(named[-1])
         clauses.append(f"{method} {clause}")
     return f"For {target}, {'; '.join(clauses)}."
 

@@ -32,6 +32,11 @@ NAMES = {
     "distilbert": "DistilBERT",
     "bert": "BERT",
     "roberta": "RoBERTa",
+    "deberta": "DeBERTa-v3",
+    "modernbert": "ModernBERT",
+    "t5": "T5",
+    "bart": "BART",
+    "marian": "Marian",
 }
 REFUSED_ON_3_9 = ("falcon", "phi", "olmo2", "gemma3", "granite", "cohere", "qwen3_moe")
 

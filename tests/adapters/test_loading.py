@@ -3,6 +3,7 @@
 import copy
 import json
 import subprocess
+import sys
 
 import peft
 import pytest
@@ -12,8 +13,10 @@ from tokenizers import processors
 from torch.testing import assert_close
 
 import mechattr as ma
-from mechattr.adapters.converting import hook_up
-from tests import tiny
+from mechattr.adapters import loading
+from mechattr.adapters.converting import differ, hook_up
+from mechattr.support.batches import attempts
+from tests import contract, tiny
 
 IDS = torch.arange(7, 31)
 
@@ -78,9 +81,8 @@ def test_an_adapter_is_applied_or_refused(module):
     if module == "down_proj":
         same_logits(ma.Model(bridge), weights)
         return
-    for attempt in (lambda: ma.Model(bridge), lambda: tiny.wrap(weights, "phi3")):
-        with pytest.raises(ma.MechattrError, match="merge"):
-            attempt()
+    with pytest.raises(ma.MechattrError, match="peft model itself to ma.load"):
+        ma.Model(bridge)
 
 
 def test_windows_and_several_stop_tokens_are_as_in_transformers():
@@ -132,15 +134,9 @@ def test_what_breaks_our_assumptions_is_caught():
             "trust_remote_code=True",
         ),
         ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "package that is missing"),
-        ({"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}, "Encoder-decoders"),
-        (
-            {"model_type": "deberta-v2", "architectures": ["XForSequenceClassification"]},
-            "deberta-v2",
-        ),
-        (
-            {"model_type": "modernbert", "architectures": ["XForSequenceClassification"]},
-            "modernbert",
-        ),
+        ({"model_type": "pegasus", "architectures": ["PegasusModel"]}, "T5, BART or Marian"),
+        ({"model_type": "bart", "architectures": ["XForSequenceClassification"]}, "writes text"),
+        ({"model_type": "albert", "architectures": ["XForSequenceClassification"]}, "DeBERTa-v3"),
     ],
 )
 def test_a_failure_names_its_cause(tmp_path, changes, message):
@@ -151,11 +147,108 @@ def test_a_failure_names_its_cause(tmp_path, changes, message):
         ma.load(tmp_path)
 
 
-def test_an_adapters_folder_says_what_it_is(tmp_path):
+def saved_adapter(weights, family, folder, **settings):
+    base = tiny.saved(weights, family, folder / "base")
     with torch.random.fork_rng():
-        adapted = peft.get_peft_model(
-            tiny.plain("llama"), peft.LoraConfig(target_modules=["q_proj"])
+        config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, **settings)
+        adapted = peft.get_peft_model(weights, config).eval()
+    adapted.peft_config["default"].base_model_name_or_path = str(base)
+    return adapted, folder / "adapter"
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("name", ["gpt2", "t5"])
+def test_an_adapters_folder_gives_pefts_logits(tmp_path, name):
+    adapted, folder = saved_adapter(tiny.plain(name), name, tmp_path)
+    adapted.save_pretrained(folder)
+    model = ma.load(folder)
+    inputs = {"decoder_input_ids": torch.tensor([[1]])} if name == "t5" else {}
+    expected = adapted(input_ids=IDS[None], **inputs).logits[0, -1]
+    assert_close(model.logits(IDS)[-1], expected, atol=1e-4, rtol=1e-4)
+    assert model.origin()["name"] == "adapter"
+    assert ma.check(model).passed
+
+
+@tiny.needs_bridge
+def test_an_adapter_may_bring_a_head_and_tokens_of_its_own(tmp_path):
+    base = tiny.saved(tiny.plain("llama"), "llama", tmp_path / "base")
+    words = copy.deepcopy(tiny.tokenizer_of("llama"))
+    words.add_tokens(["zebra"])
+    with torch.random.fork_rng():
+        weights = transformers.AutoModelForSequenceClassification.from_pretrained(
+            base, num_labels=5
         )
-    adapted.save_pretrained(tmp_path)
-    with pytest.raises(ma.MechattrError, match="PEFT adapter"):
-        ma.load(tmp_path)
+        weights.resize_token_embeddings(len(words), mean_resizing=False)
+        config = peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)
+        adapted = peft.get_peft_model(weights, config).eval()
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    words.save_pretrained(tmp_path / "adapter")
+    expected = adapted(**words("a zebra", return_tensors="pt")).logits
+    assert_close(ma.load(tmp_path / "adapter").logits("a zebra"), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_an_adapter_that_cannot_be_loaded_says_why(tmp_path, monkeypatch):
+    adapted, folder = saved_adapter(tiny.plain("llama"), "llama", tmp_path)
+
+    def refused(message):
+        with pytest.raises(ma.MechattrError, match=message):
+            ma.load(folder)
+
+    adapted.save_pretrained(folder, safe_serialization=False)
+    refused("nothing is unpickled")
+    adapted.save_pretrained(folder)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "peft", None)
+        refused("pip install peft")
+    for changes in ({"intermediate_size": 40}, {"num_hidden_layers": 4}, {"num_hidden_layers": 2}):
+        tiny.saved(tiny.plain("llama", **changes), "llama", tmp_path / "base")
+        refused("does not fit")
+    (tmp_path / "base").rename(tmp_path / "moved")
+    refused("Cannot load the model .*base")
+
+
+def test_a_token_with_no_embedding_is_named(tmp_path):
+    words = copy.deepcopy(tiny.tokenizer_of("llama"))
+    words.add_tokens(["zebra"])
+    model = ma.load(tiny.saved(tiny.pair("llama")[0], "llama", tmp_path), tokenizer=words)
+    for prompt, target in (("a zebra", " is"), ("a dull", "zebra")):
+        with pytest.raises(ma.MechattrError, match="the token 'zebra', but the model has no"):
+            model.example(prompt, target)
+
+
+@tiny.needs_bridge
+def test_embeddings_that_are_narrower_than_the_stream():
+    model = tiny.wrap(tiny.plain("opt", word_embed_proj_dim=16, do_layer_norm_before=False), "opt")
+    example = tiny.example(model)
+    for thing in (*contract.METRICS[:5], ma.IntegratedGradients(steps=64), ma.DeepLIFT()):
+        found = thing(
+            model, example if thing not in contract.METRICS else ma.Random()(model, example)
+        )
+        assert not found.flags
+
+
+def test_half_precision_logits_are_compared_without_what_they_share():
+    rng = torch.Generator().manual_seed(0)
+    one, other = (3 * torch.randn(2, 12, 500, generator=rng) for _ in range(2))
+    assert differ(one - 100, other - 100, torch.bfloat16)
+    assert differ(one + 0.1 * other, one, torch.bfloat16)
+    assert not differ((one - 100 + 0.01 * other).bfloat16(), (one - 100).bfloat16(), torch.bfloat16)
+
+
+def test_another_kind_of_device_is_compared_with_the_cpu(monkeypatch):
+    weights, words = tiny.plain("llama"), tiny.tokenizer_of("llama")
+    monkeypatch.setattr(torch.Tensor, "to", lambda x, *_, **__: x)
+    assert loading._moved(weights, words, torch.device("mps")) is weights
+    monkeypatch.setattr(weights, "to", lambda _: tiny.plain("llama", rms_norm_eps=0.1))
+    with pytest.raises(ma.MechattrError, match="other logits than on the CPU"):
+        loading._moved(weights, words, torch.device("mps"))
+
+
+def test_apples_lack_of_memory_halves_a_batch():
+    done = []
+    for attempt in attempts([range(8)], "rows"):
+        with attempt as rows:
+            if len(rows) > 2:
+                raise RuntimeError("MPS backend out of memory (MPS allocated: 9.00 GB)")
+            done.append(list(rows))
+    assert done == [[0, 1], [2, 3], [4, 5], [6, 7]]

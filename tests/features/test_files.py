@@ -13,6 +13,7 @@ import torch
 from torch.testing import assert_close
 
 import mechattr as ma
+from tests import tiny
 from tests.features.planted import LAYER, STREAM, Planted, llama_run, pair
 
 HOOK = f"blocks.{LAYER}.hook_resid_post"
@@ -129,6 +130,57 @@ def test_sparsify_files(llama, tmp_path, activation):
     agrees(llama, dictionary, encode, lambda features: features @ sae.W_dec + sae.b_dec)
 
 
+@pytest.mark.peer
+def test_a_normalisation_that_is_not_folded_needs_its_factor(llama, tmp_path):
+    sae = saelens(normalize_activations="expected_average_only_in")
+    sae.save_model(tmp_path)
+    for attempt in (lambda: load(tmp_path), lambda: wrap(STREAM, sae.encode, sae.decode)):
+        with pytest.raises(ma.MechattrError, match="norm_factor|Fold it"):
+            attempt()
+    sae.fold_activation_norm_scaling_factor(0.54)
+    for dictionary in (load(tmp_path, norm_factor=0.54), wrap(STREAM, sae.encode, sae.decode)):
+        agrees(llama, dictionary, sae.encode, sae.decode)
+
+
+def write_sparsify(folder, **settings):
+    own = Planted.random()
+    folder.mkdir(parents=True)
+    (folder / "cfg.json").write_text(json.dumps({"k": 4, "d_in": 32} | settings))
+    tensors = {"encoder.weight": own.W_enc.T.contiguous(), "encoder.bias": own.b_enc}
+    tensors |= {"W_dec": own.W_dec, "b_dec": own.b_dec}
+    safetensors.torch.save_file(tensors, folder / "sae.safetensors")
+    return folder
+
+
+@pytest.mark.peer
+def test_signed_top_k_is_by_size(llama, tmp_path):
+    sae = saelens("AbsTopK", k=4)
+    for name, weight in vars(Planted.random()).items():
+        getattr(sae, name).data = weight
+    dictionary = load(write_sparsify(tmp_path / f"layers.{LAYER}", signed=True))
+    x = llama.read("The sky is", STREAM)
+    assert_close(llama.read("The sky is", dictionary.features()), sae.encode(x), **LOOSE)
+    assert (sae.encode(x) < 0).any()
+
+
+@pytest.mark.parametrize("module", ["mlp", "self_attn"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gemma3", "olmo2", "granite", "bloom"])
+def test_a_modules_dictionary_reads_its_own_output_or_is_refused(tmp_path, name, module):
+    if not tiny.IS_BRIDGE and name in ("gemma3", "olmo2", "granite"):
+        pytest.skip("TransformerLens 3.9 refuses it")
+    (weights, model), ids = tiny.pair(name), torch.arange(7, 15)
+    sae = load(write_sparsify(tmp_path / f"layers.1.{module}"))
+    if name != "llama":
+        with pytest.raises(ma.MechattrError, match="module's own output"):
+            model.read([ids], sae.features())
+        return
+    seen, own = [], getattr(weights.model.layers[1], module)
+    with own.register_forward_hook(lambda _, __, x: seen.append(x[0] if type(x) is tuple else x)):
+        weights(ids[None])
+    assert_close(model.read([ids], sae.site)[0], seen[0], **LOOSE)
+    assert model.read([ids], sae.features()).any()
+
+
 def write_gemma_scope(folder, file="params.npz"):
     planted, threshold = Planted.random(), torch.linspace(0, 0.5, 40)
     folder.mkdir(parents=True)
@@ -162,12 +214,14 @@ def write_gemma_scope(folder, file="params.npz"):
 def test_gemma_scope_files(llama, tmp_path, path, file, site):
     planted, threshold = write_gemma_scope(tmp_path / path, file)
 
+    scale = 32**0.5 if "embedding" in path else 1  # Those saw the embedding before its scaling.
+
     def encode(x):
-        p = x @ planted.W_enc + planted.b_enc
+        p = x / scale @ planted.W_enc + planted.b_enc
         return p.relu() * (p > threshold)
 
     assert load(tmp_path / path / file).site == site
-    agrees(llama, load(tmp_path / path, site=STREAM), encode, planted.decode)
+    agrees(llama, load(tmp_path / path, site=STREAM), encode, lambda a: scale * planted.decode(a))
 
 
 def write_early_saelens(folder, **changes):
@@ -196,6 +250,24 @@ def test_gpt2s_first_dictionaries_are_centred_and_come_from_a_hub(gpt2, tmp_path
     for centre, given in ((None, x - x.mean(dim=-1, keepdim=True)), (False, x)):
         sae = load("someone/saes", "blocks.2.hook_resid_pre", revision="v1", centre=centre)
         assert_close(gpt2.read("The sky is", sae.features()), Planted.random().encode(given))
+
+
+def test_nothing_is_centred_where_the_norms_would_not_undo_it(llama, tmp_path):
+    options = {"center_writing_weights": True}
+    write_early_saelens(tmp_path, model_name="llama", model_from_pretrained_kwargs=options)
+    x = llama.read("The sky is", ma.Site("resid_pre", 2))
+    assert_close(llama.read("The sky is", load(tmp_path).features()), Planted.random().encode(x))
+
+
+def test_a_folder_that_is_not_cached_and_a_damaged_archive(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "is_offline_mode", lambda: True)
+    with pytest.raises(ma.MechattrError, match="not cached, and the hub is set to be offline"):
+        load("someone/saes", "layer_3")
+    np.savez_compressed(file := tmp_path / "params.npz", W_enc=np.arange(9999.0))
+    file.write_bytes(file.read_bytes()[:70] + b"\xff" * 20 + file.read_bytes()[90:])
+    with pytest.raises(ma.MechattrError, match="file is damaged"):
+        load(tmp_path)
 
 
 class Trap:
@@ -234,6 +306,12 @@ def resaved(folder, **changes):
         (lambda f: write_early_saelens(f, hook_point="blocks.0.ln1.hook_scale"), "which site"),
         (lambda f: write_early_saelens(f, hook_point="blocks.0.mlp.hook_post"), "has 48 in this"),
         (lambda f: write_early_saelens(f, hook_point="blocks.9.hook_resid_pre"), "no layer 9"),
+        (lambda f: write_early_saelens(f, k=4), "a `k`, but no `architecture`"),
+        (lambda f: write_early_saelens(f, normalize_activations=True), "`norm_factor`"),
+        (lambda f: write_early_saelens(f, normalize_activations="covariance_whitening"), "whiten"),
+        (lambda f: write_early_saelens(f, model_from_pretrained_kwargs="none"), "wrong type"),
+        (lambda f: write_early_saelens(f, hook_point=3), "wrong type"),
+        (lambda f: write_early_saelens(f, architecture="topk", k=[4]), "wrong type"),
         (lambda f: shutil.rmtree(f), "no such folder"),
         (
             lambda f: ((f / "sae_weights.safetensors").unlink(), write_early_saelens(f / "a")),

@@ -9,6 +9,7 @@ GPT2 = "openai-community/gpt2"
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 READER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+T5 = "google/flan-t5-small"
 
 
 @functools.cache

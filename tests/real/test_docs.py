@@ -31,6 +31,7 @@ COMMANDS = [
 # What the text of a page says that its examples find.
 FINDINGS = {
     "models.md": [r"tensor\(8\.5[89]"],
+    "fine-tuning.md": [r"Layer 2 carries it", r"tensor\(\[-8\.7.* (tensor\(.*\)).*\n\1"],
     "citations.md": [r"rests on one passage.*\n.*vault, characters 18 to 48"],
     "ioi.md": [
         r"\[9\], heads=\[9\].*\[9\], heads=\[6\].*\[10\], heads=\[7\].*\[11\], heads=\[10\]",
@@ -46,7 +47,11 @@ loaded_once = functools.lru_cache(maxsize=3)(load_hooked)
 
 @pytest.fixture(autouse=True)
 def _shared_weights(monkeypatch):
-    monkeypatch.setattr("mechattr.runtime.model.load_hooked", loaded_once)
+    def load(name, tokenizer, options):
+        is_on_the_hub = isinstance(name, str) and not Path(name).exists()
+        return (loaded_once if is_on_the_hub else load_hooked)(name, tokenizer, options)
+
+    monkeypatch.setattr("mechattr.runtime.model.load_hooked", load)
 
 
 @pytest.mark.parametrize("page", [name for name, text in TEXTS.items() if "```python" in text])

@@ -1,3 +1,4 @@
+import json
 import runpy
 import sys
 from pathlib import Path
@@ -8,9 +9,10 @@ import transformers
 from torch.testing import assert_close
 
 import mechattr as ma
-from tests.real.conftest import CHAT, GPT2, SST2, example, pair
+from tests.real.conftest import CHAT, GPT2, SST2, T5, example, pair, require
 
 pytestmark = pytest.mark.real
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.mark.parametrize("name", [GPT2, CHAT, SST2])
@@ -61,3 +63,18 @@ def test_the_experiment_finds_that_its_head_matters(monkeypatch):
     )
     assert len({len(made.tokens) for made in found["examples"]}) == 3
     assert torch.all(patched < clean)
+
+
+def test_a_translation_is_explained_as_in_inseq_and_by_its_source_word():
+    require(T5)
+    model, stored = ma.load(T5), json.loads((FIXTURES / "inseq-flan-t5-small.json").read_text())
+    made = model.example(stored["source"], stored["answer"], readout="logit")
+    methods = {"saliency": ma.Saliency(), "input_x_gradient": ma.InputXGradient()}
+    for name, method in (methods | {"attention": ma.Attention()}).items():
+        theirs = torch.tensor(stored[name])
+        ours = method(model, made).scores[:, : made.n_prompt]
+        assert_close(ours, theirs, atol=1e-3 * float(theirs.abs().max()), rtol=0)
+    words = ma.explain(model, stored["source"], metrics=[]).attribution.by(ma.words)
+    scores = words.scores * words.columns.any(words.example.user_text)
+    top = dict(zip(words.target_labels, scores.argmax(dim=1).tolist(), strict=True))
+    assert words.labels[top["Haus"]] == "house"
