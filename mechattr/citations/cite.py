@@ -26,7 +26,7 @@ from mechattr.citations.documents import (
     with_documents,
 )
 from mechattr.citations.result import Citation, Citations, Claim
-from mechattr.core.example import Chat, Example, Span
+from mechattr.core.example import Chat, Example, Span, only_place
 from mechattr.core.units import Splitter, Units, checked_spans, clauses, words
 from mechattr.games.tokens import TokenGame
 from mechattr.methods.base import Method
@@ -127,7 +127,7 @@ def _answered(model: Model, prompt: Example, answer: str | None, max_tokens: int
         return example
     if not (isinstance(answer, str) and answer.strip()):
         raise MechattrError("The answer must be text, and not empty. Leave it out for the model's.")
-    is_apart = answer[0].isspace() or not prompt.text.endswith(ANSWER_CUE)
+    is_apart = answer[0].isspace() or model.has_encoder or not prompt.text.endswith(ANSWER_CUE)
     return model.example(prompt, answer if is_apart else f" {answer}")
 
 
@@ -150,19 +150,10 @@ def _claim_spans(answer: str, claims: Splitter | Sequence[str] | None) -> list[S
         spans = [(a, b) for a, b in spans if any(map(str.isalnum, answer[a:b]))] or spans
     else:
         pieces = [claims] if isinstance(claims, str) else claims
-        spans = sorted(_only_place(answer, piece) for piece in pieces)
+        spans = sorted(only_place(answer, piece) for piece in pieces)
     if not spans:
         raise MechattrError("There is no claim to cite. Give at least one piece of the answer.")
     return [(b - len(answer[a:b].lstrip()), a + len(answer[a:b].rstrip())) for a, b in spans]
-
-
-def _only_place(answer: str, piece: str) -> Span:
-    count = answer.count(piece) if isinstance(piece, str) and piece.strip() else 0
-    if count != 1:
-        raise MechattrError(
-            f"The claim {piece!r} occurs {count} times in the answer. Give one that occurs once."
-        )
-    return answer.index(piece), answer.index(piece) + len(piece)
 
 
 def _with_spans(

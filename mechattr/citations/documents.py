@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from mechattr.core.example import Chat, Example, Span, is_chat
 from mechattr.core.units import sentences
 from mechattr.support.errors import MechattrError
-from mechattr.text.prompts import Processor, encode, with_plain_content
+from mechattr.text.prompts import Processor, encode, require_near_fit, with_plain_content
 
 Name = str | int
 """A document's key, or its index in a list."""
@@ -47,6 +47,8 @@ def with_documents(
     typed = prompt if chat is None else "\n".join(message["content"] for message in chat)
     if not (isinstance(typed, str) and typed.strip()):
         raise MechattrError("The prompt must be a question or a chat, and not empty.")
+    for text in (typed, "\n".join(dict.fromkeys(documents.values()))):
+        require_near_fit(processor, text)
     places = _places(typed, documents)
     if not places:
         _require_no_excerpt(typed, documents)

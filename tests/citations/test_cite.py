@@ -178,6 +178,7 @@ def test_it_answers_again_without_what_it_cited(monkeypatch):
         ({"prompt": BEGUN, "documents": ["A cat."]}, "begins the answer with it"),
         ({"prompt": " "}, "not empty"),
         ({"answer": ""}, "not empty"),
+        ({"claims": [" "]}, "' ' occurs 0 times"),
         ({"claims": ["green"]}, "'green' occurs 0 times"),
         ({"claims": ["The sky", "sky is"]}, "overlaps"),
         ({"shortlist": 0}, "1 sentence or more"),
