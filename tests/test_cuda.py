@@ -1,5 +1,6 @@
 """Everything gives on a GPU what it gives on a CPU."""
 
+import copy
 import dataclasses
 import functools
 
@@ -104,35 +105,31 @@ def features(model):
     return torch.cat([one.flatten().float() for one in found])
 
 
+def citations(model):
+    documents = ["The sky is blue. The grass is green.", "A dull film. Good food."]
+    cited = ma.cite(model, "one two three", documents, " is green")
+    frame = cited.frame(tested=True).sort_values(["document", "start"])
+    return torch.tensor(frame[["score", "drop"]].to_numpy(dtype=float)).flatten().float()
+
+
+def long_texts(model):
+    """With fused attention, and with checkpoints too."""
+    model = copy.copy(model)
+    model.long_from = 1
+    example, found = tiny.example(model), []
+    for model.memory in (None, 1):
+        methods = ma.GradELLM.recommended(), ma.AttnLRP(), ma.GIM(), ma.Attention(), ma.Occlusion()
+        found += [method(model, example).scores for method in methods]
+    assert "fused attention" in model.shortcuts.available
+    return torch.stack(found)
+
+
 @pytest.mark.filterwarnings("ignore:.*fit is poor")
-@pytest.mark.parametrize("compute", [edits, grids, heads, lenses, bias, features])
+@pytest.mark.parametrize(
+    "compute", [edits, grids, heads, lenses, bias, features, citations, long_texts]
+)
 def test_the_rest(decoder, compute):
     same(decoder, compute)
-
-
-@functools.cache
-def split(family):
-    """The middle block on the CPU and the rest on the GPU, moved between as a device map does."""
-    model = tiny.wrap(tiny.plain(family).cuda(), family)
-    for block, device in zip(model.hooked.blocks, ["cuda", "cpu", "cuda"], strict=True):
-        accelerate.hooks.add_hook_to_module(block, accelerate.hooks.AlignDevicesHook(device))
-        for module in [*block.modules(), *block.original_component.modules()]:
-            module.to(device)
-    return model
-
-
-@pytest.mark.parametrize(
-    "thing", [*contract.METHODS, *contract.METRICS, edits, grids, heads], ids=describe
-)
-def test_a_model_split_over_two_devices(thing):
-    if not hasattr(on_gpu("llama").hooked, "original_model"):
-        pytest.skip("Splitting needs TransformerLens 4")
-    compute = thing
-    if dataclasses.is_dataclass(thing):
-        example = contract.example_for(thing, "llama")
-        compute = functools.partial(contract.outcome, thing, example=example)
-    assert not split("llama").shortcuts.missing
-    assert_close(compute(split("llama")).cpu(), compute(tiny.model("llama")), atol=5e-3, rtol=1e-3)
 
 
 def test_batches_fit_the_memory_that_is_free():
@@ -191,3 +188,67 @@ def test_a_run_knows_its_model_and_edits_on_the_card(tmp_path):
     assert run(1e-6).frame().equals(run(1e-6).frame())
     with pytest.raises(ma.MechattrError, match="values of edit 0"):
         run(2e-6)
+
+
+@functools.cache
+def split(family):
+    """The middle block on the CPU and the rest on the GPU, moved between as a device map does."""
+    weights = tiny.plain(family).cuda()
+    for block, device in zip(weights.model.layers, ["cuda", "cpu", "cuda"], strict=True):
+        hook = accelerate.hooks.AlignDevicesHook(device, place_submodules=True)
+        accelerate.hooks.add_hook_to_module(block, hook)
+    return ma.load(weights, tokenizer=tiny.tokenizer_of(family))
+
+
+@tiny.needs_bridge
+@pytest.mark.parametrize(
+    "thing",
+    [*contract.METHODS, *contract.METRICS, edits, grids, heads, circuits, many, long_texts],
+    ids=describe,
+)
+def test_a_model_split_over_two_devices(thing):
+    compute = thing
+    if dataclasses.is_dataclass(thing):
+        example = contract.example_for(thing, "llama")
+        compute = functools.partial(contract.outcome, thing, example=example)
+    assert not split("llama").shortcuts.missing
+    assert_close(compute(split("llama")).cpu(), compute(tiny.model("llama")), atol=5e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", [*tiny.SEQ2SEQ, *tiny.MORE_CLASSIFIERS])
+def test_more_encoders(name):
+    def scores(model):
+        methods = ma.GradELLM.recommended(), ma.AttnLRP(), ma.DeepLIFT(), ma.Occlusion()
+        return torch.stack([method(model, tiny.example(model)).scores for method in methods])
+
+    same(name, scores)
+
+
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.SEQ2SEQ, *tiny.MORE_CLASSIFIERS])
+def test_a_checkpoint_keeps_its_precision_and_passes_the_check(family, tmp_path):
+    model = ma.load(tiny.saved(tiny.plain(family, torch.bfloat16), family, tmp_path))
+    assert (model.dtype, model.device.type) == (torch.bfloat16, "cuda")
+    found = ma.check(ma.load(tmp_path, dtype="float32"))
+    assert found.passed, found
+
+
+@tiny.needs_bridge
+def test_a_model_in_memory_is_followed_onto_the_card(family):
+    weights = tiny.plain(family)
+    model = ma.load(weights, tokenizer=tiny.tokenizer_of(family))
+    before = ma.AttnLRP()(model, tiny.example(model)).scores
+    weights.cuda()
+    contract.close(ma.AttnLRP()(model, tiny.example(model)).scores, before)
+    assert model.device.type == "cuda"
+
+
+def test_a_model_too_large_for_the_card_is_refused(tmp_path):
+    tiny.saved(tiny.plain("llama", intermediate_size=2**18), "llama", tmp_path)
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties().total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**24) / total)
+    try:
+        with pytest.raises(ma.MechattrError, match="does not fit in the GPU"):
+            ma.load(tmp_path)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -1,92 +1,189 @@
 """The GPU tests, and then time and memory on a random model of Llama-3.1-8B's shape.
 
+Each job is timed in turn with plain `transformers`, on the same weights and with fused attention.
 It downloads nothing. See docs/speed.md.
 """
 
 import argparse
-import functools
+import cProfile
+import pstats
+import statistics
 import subprocess
 import sys
-import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
-import cases
 import random_llama
 import tokenizers
 import torch
 import transformers
-from operations import Operations
-from table import median
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from worker import measured
 
 import mechattr as ma
 
-Job = tuple[str, Callable[[], Any], float]
-"""Its title, the work, and the fewest operations that it needs."""
+_TOKENS_IN_A_BATCH = 2**14
 
 
-def jobs(model: Any, counts: Operations, options: argparse.Namespace) -> Iterator[Job]:
-    rng = torch.Generator().manual_seed(0)
+class Job(NamedTuple):
+    name: str
+    title: str
+    ours: Callable[[], Any]
+    about_peer: str
+    peer: Callable[[], Any]
 
-    def ids(count: int) -> list[int]:
-        return torch.randint(10, counts.vocab, [count], generator=rng).tolist()
 
-    n, t = options.prompt, options.targets
-    long = model.example(ids(n), ids(t), readout="logit")
-    yield (
-        f"Grad-ELLM, {n:,} + {t} tokens",
-        lambda: ma.GradELLM()(model, long).scores,
-        counts.part(n + t - 1, 0, t) + 0.7 * counts.part(n + t - 1, n - 1, t),
+class Plain:
+    """Padded batches, which unembed only the position that is read."""
+
+    def __init__(self, weights: Any) -> None:
+        self.weights = weights
+
+    def forward(self, prompts: Sequence[Tensor]) -> Tensor:
+        size = max(1, _TOKENS_IN_A_BATCH // max(map(len, prompts)))
+        with torch.no_grad():
+            batches = (prompts[first : first + size] for first in range(0, len(prompts), size))
+            return torch.cat([self._logits(some, self._embedded(some))[:, 5] for some in batches])
+
+    def and_back(self, prompts: Sequence[Tensor]) -> Tensor:
+        x = self._embedded(prompts).requires_grad_()
+        (gradient,) = torch.autograd.grad(self._logits(prompts, x)[:, 5].sum(), x)
+        return (gradient * x.detach()).sum(dim=(1, 2))
+
+    def generate(self, prompt: Tensor, count: int) -> Tensor:
+        ids = prompt[None].to(self.weights.device)
+        return self.weights.generate(ids, max_new_tokens=count, do_sample=False, pad_token_id=0)
+
+    def _embedded(self, prompts: Sequence[Tensor]) -> Tensor:
+        ids = pad_sequence(list(prompts), batch_first=True).to(self.weights.device)
+        return self.weights.get_input_embeddings()(ids)
+
+    def _logits(self, prompts: Sequence[Tensor], x: Tensor) -> Tensor:
+        states = self.weights.base_model(inputs_embeds=x, use_cache=False).last_hidden_state
+        last = states[torch.arange(len(x)), torch.tensor([len(ids) - 1 for ids in prompts])]
+        return self.weights.get_output_embeddings()(last)
+
+
+def jobs(model: Any, plain: Plain, options: argparse.Namespace) -> Iterator[Job]:
+    rng, layout = torch.Generator().manual_seed(0), model.layout
+
+    def ids(count: int) -> Tensor:
+        return torch.randint(10, model.hooked.cfg.d_vocab, [count], generator=rng)
+
+    def totals(method: Any, examples: Sequence[Any]) -> list[Tensor]:
+        return [one.scores.sum() for one in ma.attribute(model, method, examples)]
+
+    default, text = ma.GradELLM.recommended(), ids(options.long)
+    long = model.example(text, ids(4))
+    yield Job(
+        "long",
+        f"The default explanation, {len(text):,} tokens",
+        lambda: totals(default, [long]),
+        "one pass",
+        lambda: plain.forward([text]),
     )
-    scores = ma.Random()(model, model.example(ids(n), ids(1), readout="logit"))
-    yield (
-        f"One π-Soft-NS curve, {n:,} tokens, one draw",
-        lambda: ma.PiSoftNS(draws=1)(model, scores).curve,
-        21 * counts.part(n, 0, 1),
+    prompts = [ids(6 + row % 11) for row in range(options.prompts)]
+    short, count = [model.example(prompt, [5]) for prompt in prompts], len(prompts)
+    yield Job(
+        "scores",
+        f"Scores, {count} short prompts",
+        lambda: model.score(short),
+        "one batch",
+        lambda: plain.forward(prompts),
     )
-    lengths = [6 + row % 11 for row in range(options.prompts)]
-    short = [model.example(ids(length), ids(1), readout="logit") for length in lengths]
-    yield (
-        f"Input x Gradient, {len(short)} short prompts",
-        lambda: [one.scores.sum() for one in ma.attribute(model, ma.InputXGradient(), short)],
-        sum(counts.part(length, 0, 1) + counts.back(length) for length in lengths),
+    yield Job(
+        "default",
+        f"The default explanation, {count} short prompts",
+        lambda: totals(default, short),
+        "one batch",
+        lambda: plain.forward(prompts),
     )
-    pairs = [
-        model.example(ids(15), ids(1), foil=ids(1), counterfactual=ids(15))
-        for _ in range(options.pairs)
-    ]
-    yield (
+    yield Job(
+        "gradients",
+        f"Input x Gradient, {count} short prompts",
+        lambda: totals(ma.InputXGradient(), short),
+        "one batch, and back",
+        lambda: plain.and_back(prompts),
+    )
+    texts = [ids(15) for _ in range(options.pairs)]
+    pairs = [model.example(one, [5], foil=[6], counterfactual=ids(15)) for one in texts]
+    n_heads = layout.n_layers * layout.n_heads
+    yield Job(
+        "heads",
+        f"A sweep of {n_heads:,} heads, 15 tokens",
+        lambda: ma.activation_patching(model, pairs[0], "z").scores.sum(),
+        "a pass for each, batched",
+        lambda: plain.forward(texts[:1] * n_heads),
+    )
+    yield Job(
+        "eap",
         f"EAP-IG with 5 steps, {len(pairs)} pairs of 15 tokens",
         lambda: ma.EAPIG(steps=5)(model, pairs).scores[:1],
-        counts.eap_ig(15, len(pairs)),
+        "five batches, and back",
+        lambda: torch.stack([plain.and_back(texts) for _ in range(5)]),
+    )
+    yield Job(
+        "pass",
+        "One short pass, 20 times",
+        lambda: torch.stack([model.score(one) for one in short[:20]]),
+        "the same",
+        lambda: torch.cat([plain.forward([one]).cpu() for one in prompts[:20]]),
+    )
+    yield Job(
+        "generate",
+        f"Generating {options.new} tokens",
+        lambda: model.generate(texts[0], options.new).tokens,
+        "`generate`",
+        lambda: plain.generate(texts[0], options.new),
     )
 
 
-def benchmark(folder: str, options: argparse.Namespace) -> None:
+def benchmark(weights: Any, options: argparse.Namespace) -> None:
     warnings.simplefilter("ignore", ma.MechattrWarning)
-    device, dtype = options.device, options.dtype
-    rate = max(cases.matmul_rates(None, SimpleNamespace(device=device, dtype=dtype)))
-    model = ma.load(folder, device=device, dtype=dtype)
-    weights = torch.cuda.memory_allocated() / 1e9 if device != "cpu" else 0
-    name = torch.cuda.get_device_name() if device != "cpu" else "CPU"
-    print(f"\n{name}, {dtype}; peak {rate / 1e12:.3g} TFLOP/s; {weights:.1f} GB on the card\n")
-    print("| Work | Seconds | Peak GB above the model | Of peak |\n|---|---|---|---|")
-    for title, work, operations in jobs(model, Operations(folder), options):
-        once = functools.partial(measured, work, device)
-        _, *rounds = (once() for _ in range(1 + options.repeats))  # The first one warms up.
-        seconds, memory = median(rounds, "seconds"), max(one["memory"] for one in rounds) / 1e3
-        share = operations / seconds / rate
-        print(f"| {title} | {seconds:.3g} | {memory:.1f} | {share:.0%} |", flush=True)
+    weights.requires_grad_(False)
+    model, device = ma.load(weights, tokenizer=stand_in_tokenizer()), weights.device.type
+    name = "CPU" if device == "cpu" else torch.cuda.get_device_name()
+    size = sum(weight.nbytes for weight in weights.parameters()) / 1e9
+    print(f"\n{name}, {weights.dtype}; {size:.1f} GB of weights\n")
+    print("| Work | Peer | Ours | Ratio [least; most] | GB (ours / peer) |\n|---|---|---|---|---|")
+    for job in jobs(model, Plain(weights), options):
+        if job.name not in (options.jobs or [job.name]):
+            continue
+        both = ([measured(work, device) for work in (job.ours, job.peer)] for _ in range(100))
+        _, *rounds = (next(both) for _ in range(1 + options.repeats))  # The first one warms up.
+        ratios = sorted(theirs["seconds"] / ours["seconds"] for ours, theirs in rounds)
+        seconds = statistics.median(ours["seconds"] for ours, _ in rounds)
+        ratio = f"{statistics.median(ratios):.2f}x [{ratios[0]:.2f}; {ratios[-1]:.2f}]"
+        memory = " / ".join(f"{one['memory'] / 1e3:.1f}" for one in rounds[-1])
+        print(f"| {job.title} | {job.about_peer} | {seconds:.3g} s | {ratio} | {memory} |")
+        if options.profiles:
+            profile(job, device, options.profiles / f"{job.name}.txt")
+
+
+def profile(job: Job, device: str, path: Path) -> None:
+    """Where Python spends its time, and then the device."""
+    with path.open("w") as file:
+        with cProfile.Profile() as python:
+            measured(job.ours, device)
+        stats = pstats.Stats(python, stream=file)
+        stats.sort_stats("tottime").print_stats(25).sort_stats("cumtime").print_stats(
+            "mechattr", 40
+        )
+        if device != "cpu" and job.name not in ("pass", "generate"):
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as card:
+                measured(job.ours, device)
+            file.write(card.key_averages().table(sort_by="self_device_time_total", row_limit=16))
 
 
 def stand_in_tokenizer() -> Any:
     """The jobs give ids, so any will do."""
-    words = {word: id_ for id_, word in enumerate(["<unk>", "<s>", "</s>", "a"])}
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<unk>"))
+    words = ["<unk>", "<s>", "</s>", "a", *(f"<{number}>" for number in range(4, 100))]
+    core = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: id_ for id_, word in enumerate(words)}, "<unk>")
+    )
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>"
     )
@@ -95,26 +192,26 @@ def stand_in_tokenizer() -> Any:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--model", help="a model to use in place of the random one")
-    add("--device", default="cuda")
-    add("--dtype", help="default: bfloat16, and float32 on a CPU")
+    add("--model", help="a model to use in place of the random one, on a CPU if there is no GPU")
     add("--no-tests", action="store_true")
-    sizes = {"prompt": 1024, "targets": 128, "prompts": 256, "pairs": 100, "repeats": 3}
+    add("--jobs", nargs="+", metavar="NAME", help="default: all")
+    add("--profiles", type=Path, metavar="FOLDER", help="write each job's profile there")
+    sizes = {"long": 32_000, "prompts": 256, "pairs": 100, "new": 64, "repeats": 3}
     for name, default in sizes.items():
         add(f"--{name}", type=int, default=default, metavar="N", help="default: %(default)s")
     options = parser.parse_args()
-    # A CPU without bfloat16 instructions takes minutes over one large product in it.
-    options.dtype = options.dtype or ("float32" if options.device == "cpu" else "bfloat16")
-    if options.device != "cpu" and not torch.cuda.is_available():
+    if not (options.model or torch.cuda.is_available()):
         parser.error("torch sees no GPU.")
     status = 0
     if not options.no_tests:
-        tests = [sys.executable, "-m", "pytest", "-q", "-n", "4", "tests/test_cuda.py"]
+        tests = [sys.executable, "-m", "pytest", "-q", "-n", "8", "tests/test_cuda.py"]
         status = subprocess.run(tests, cwd=Path(__file__).parents[2]).returncode
-    with tempfile.TemporaryDirectory() as folder:
-        if not options.model:
-            random_llama.save(folder, stand_in_tokenizer())
-        benchmark(options.model or folder, options)
+    if options.model:
+        weights = transformers.AutoModelForCausalLM.from_pretrained(options.model)
+        weights = weights.cuda() if torch.cuda.is_available() else weights.float()
+    else:
+        weights = random_llama.build()
+    benchmark(weights, options)
     return status
 
 

@@ -7,15 +7,13 @@ import torch
 import transformers
 
 
-def save(folder: str, tokenizer: Any) -> None:
+def build() -> Any:
     shape = {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32}
-    shape |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
-    config = transformers.LlamaConfig(vocab_size=128_256, **shape)
+    shape |= {"num_attention_heads": 32, "num_key_value_heads": 8}
+    config = transformers.LlamaConfig(vocab_size=128_256, max_position_embeddings=2**17, **shape)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
 if __name__ == "__main__":
@@ -23,4 +21,5 @@ if __name__ == "__main__":
     parser.add_argument("folder")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     options = parser.parse_args()
-    save(options.folder, transformers.AutoTokenizer.from_pretrained(options.tokenizer))
+    build().save_pretrained(options.folder)
+    transformers.AutoTokenizer.from_pretrained(options.tokenizer).save_pretrained(options.folder)

@@ -322,13 +322,14 @@ def test_the_gpu_benchmark_runs_on_a_cpu_with_its_own_tokenizer(tmp_path, monkey
     monkeypatch.syspath_prepend(EXPERIMENTS / "benchmarks")
     gpu = importlib.import_module("gpu")
     tiny.plain("llama").save_pretrained(tmp_path)
-    gpu.stand_in_tokenizer().save_pretrained(tmp_path)
-    flags = "--no-tests --device cpu --prompt 20 --targets 4 --prompts 5 --pairs 2 --repeats 1"
+    flags = f"--no-tests --long 20 --new 4 --prompts 5 --pairs 2 --repeats 1 --profiles {tmp_path}"
     monkeypatch.setattr(sys, "argv", ["gpu.py", "--model", str(tmp_path), *flags.split()])
     assert gpu.main() == 0
-    seconds = [float(line.split("|")[2]) for line in capsys.readouterr().out.splitlines()[5:]]
-    assert len(seconds) == 4
+    lines = capsys.readouterr().out.splitlines()[5:]
+    seconds = [float(line.split("|")[3].split()[0]) for line in lines]
+    assert len(seconds) == 8
     assert min(seconds) > 0
+    assert "activation_patching" in (tmp_path / "heads.txt").read_text()
 
 
 def test_a_verdict_needs_an_interval_clear_of_zero(module):
