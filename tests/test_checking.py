@@ -29,7 +29,12 @@ def test_a_refusal_cannot_hide_a_fault_in_a_plain_decoder():
 
 
 def test_the_table_has_every_family():
-    assert set(table.NAMES) == {*tiny.FAMILIES, *tiny.MORE_DECODERS}
+    assert set(table.NAMES) == {
+        *tiny.FAMILIES,
+        *tiny.MORE_DECODERS,
+        *tiny.MORE_CLASSIFIERS,
+        *tiny.SEQ2SEQ,
+    }
 
 
 def test_another_weight_is_found_from_its_layer_on(llama):

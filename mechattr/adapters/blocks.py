@@ -68,13 +68,13 @@ class Context:
 
     def through(self, point: nn.Module, x: Tensor) -> Tensor:
         """Hooks see the example's positions."""
-        if not (point._forward_hooks or point._backward_hooks):
+        if self._may_skip(point):
             return x
         return self.frame.gathered(point(self.frame.spread(x, 1)), 1, x)
 
     def between(self, keys: "Context", point: nn.Module, x: Tensor, fill: float) -> Tensor:
         """The same for [batch, head, query, key]."""
-        if not (point._forward_hooks or point._backward_hooks):
+        if self._may_skip(point):
             return x
         by_key = keys.frame.spread(x, 3, fill)
         hooked = point(self.frame.spread(by_key, 2, fill))
@@ -83,6 +83,11 @@ class Context:
         if keys.visible is None or not isinstance(self.frame, Shifted):
             return hooked
         return hooked.where(keys.visible.to(x.device), x)
+
+    def _may_skip(self, point: nn.Module) -> bool:
+        return isinstance(self.frame, Shifted) and not (
+            point._forward_hooks or point._backward_hooks
+        )
 
 
 @dataclass(frozen=True)

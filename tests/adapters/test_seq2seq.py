@@ -100,7 +100,7 @@ def test_every_method_and_metric_works_with_and_without_shortcuts_or_is_refused(
         model.example("The sky is blue", "is green", gold=["blue"]),
         model.reaching(Reach.BATCH),
     )
-    example = model.example(example, None) if name == "marian" else example  # For RISE.
+    example = model.generate(example, 2)  # RISE is defined where the output needs the prompt.
     things = contract.METHODS + contract.METRICS + contract.JUDGES[:-1]
     for thing in [*things, ma.GradELLM(depth=1), ma.GradELLM(depth=1, loosen=False)]:
         if isinstance(thing, ONE_STACK):

@@ -249,7 +249,7 @@ def test_a_mask_can_be_trained(gpt2):
 
 
 def test_what_has_no_edges_is_refused(bert, gpt2, llama):
-    with pytest.raises(ma.MechattrError, match="classifier norms its stream"):
+    with pytest.raises(ma.MechattrError, match="found in a causal decoder"):
         ma.EAP()(bert, bert.example("a dull film", counterfactual="a good film"))
     every, examples = ma.Circuit.of(gpt2), slow.examples(gpt2)
     with pytest.raises(ma.MechattrError, match="model of another shape"):
