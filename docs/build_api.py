@@ -10,12 +10,14 @@ import mechattr as ma
 from mechattr.checking import Check
 from mechattr.circuits.circuit import EdgeScores
 from mechattr.circuits.faithfulness import Faithfulness
+from mechattr.circuits.neuron_graph import NeuronTest
 from mechattr.citations.result import Citation, Claim
 from mechattr.explanations.explain import Explanation
 from mechattr.explanations.verdict import Evidence, Finding, Verdict
 from mechattr.features.coder import Fit
 from mechattr.features.direction import Probe
 from mechattr.features.profile import Hit, Profile
+from mechattr.features.subspace import Interchange
 from mechattr.games.components import FeatureGame, HeadGame
 from mechattr.games.game import Index
 from mechattr.lenses.lens import Lens
@@ -37,7 +39,9 @@ RETURNED = [
     HeadGame,
     Hit,
     Index,
+    Interchange,
     Lens,
+    NeuronTest,
     Probe,
     Profile,
     Readings,

@@ -5,6 +5,8 @@ from .circuits.circuit import Circuit as Circuit
 from .circuits.direct import direct_effects as direct_effects
 from .circuits.faithfulness import circuit_game as circuit_game
 from .circuits.faithfulness import faithfulness as faithfulness
+from .circuits.neuron_graph import NeuronGraph as NeuronGraph
+from .circuits.neurons import neuron_graph as neuron_graph
 from .circuits.paths import path_patching as path_patching
 from .circuits.scoring import EAP as EAP
 from .circuits.scoring import EAPIG as EAPIG
@@ -27,6 +29,7 @@ from .features.dictionary import Dictionary as Dictionary
 from .features.direction import Direction as Direction
 from .features.direction import probe as probe
 from .features.profile import profile as profile
+from .features.subspace import Subspace as Subspace
 from .games.components import data_game as data_game
 from .games.components import feature_game as feature_game
 from .games.components import head_game as head_game
@@ -45,6 +48,7 @@ from .interventions.edits import clamp as clamp
 from .interventions.edits import dynamic as dynamic
 from .interventions.edits import fixed as fixed
 from .interventions.edits import fixed_experts as fixed_experts
+from .interventions.edits import knock_out as knock_out
 from .interventions.edits import patch as patch
 from .interventions.edits import steer as steer
 from .lenses.decoding import BALOR as BALOR

@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import functools
+import itertools
+import warnings
 
 import accelerate.hooks
 import pytest
@@ -252,3 +254,30 @@ def test_a_model_too_large_for_the_card_is_refused(tmp_path):
             ma.load(tmp_path)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_neuron_graphs(decoder):
+    def scores(model):
+        graph = ma.neuron_graph(model, model.example("The sky is blue and", " green"), 20)
+        return torch.tensor(
+            [*graph.nodes.score, graph.frame().weight.sum(), graph.test.without_all]
+        )
+
+    same(decoder, scores)
+
+
+def test_subspaces_knockouts_and_their_faithfulness(decoder):
+    words = "one two three four five six".split()
+
+    def values(model):
+        pairs = [
+            model.example(f"The {a} is", " blue", foil=" green", counterfactual=f"The {b} is")
+            for a, b in itertools.combinations(words, 2)
+        ]
+        with warnings.catch_warnings(action="ignore"):
+            space = ma.Subspace.learn(model, pairs, ma.Site("resid_post", 1, positions=-1), steps=2)
+            found = ma.faithfulness(model, [space], pairs)
+        cut = model.under(ma.knock_out(ma.Site("pattern", positions=-1), keys=1)).score(pairs)
+        return torch.cat([torch.tensor(found.scores.circuit.tolist()), cut.cpu().float()])
+
+    same(decoder, values)

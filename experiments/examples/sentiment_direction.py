@@ -19,7 +19,7 @@ good, bad = ([f"The {x} was {word}" for x in THINGS for word in words] for words
 last = ma.Site("resid_post", layer, positions=-1)
 sentiment = ma.Direction.from_means(model, good, bad, last, name="sentiment")
 probe = ma.probe(model, good + bad, [True] * len(good) + [False] * len(bad), last)
-cosine = torch.cosine_similarity(sentiment.vector, probe.direction.vector, dim=0)
+cosine = torch.cosine_similarity(sentiment.vector, probe.directions[True].vector, dim=0)
 print(f"{probe}\nIts cosine with the difference of means: {cosine:.2f}")
 
 # The test has other words, and verbs in place of adjectives.

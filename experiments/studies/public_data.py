@@ -222,6 +222,18 @@ def _ioi() -> Iterator[Row]:
         }
 
 
+def _blimp() -> Iterator[Row]:
+    """Warstadt et al. 2020."""
+    for kind in ("relational_noun", "relative_clause"):
+        for row in datasets.load_dataset(
+            "nyu-mll/blimp", f"distractor_agreement_{kind}", split="train"
+        ):
+            good, bad = row["sentence_good"].split(), row["sentence_bad"].split()
+            at = next(n for n, (a, b) in enumerate(zip(good, bad, strict=False)) if a != b)
+            verbs = {"target": good[at].rstrip("."), "foil": bad[at].rstrip(".")}
+            yield {"paradigm": row["UID"], "prompt": " ".join(good[:at]), **verbs}
+
+
 def _greater_than() -> Iterator[Row]:
     """The task of Hanna, Liu and Variengien 2023."""
     for row in _pairs("greater-than"):
@@ -248,6 +260,7 @@ SOURCES: dict[str, Callable[[], Iterator[Row]]] = {
     "coda_colors": _coda_colors,
     "winogender_occupations": _winogender_occupations,
     "longra": _longra,
+    "blimp": _blimp,
     "ioi": _ioi,
     "greater_than": _greater_than,
     "relations_factual": lambda: _relations("relations_factual"),

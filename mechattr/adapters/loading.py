@@ -44,6 +44,7 @@ class Options:
     dtype: str | torch.dtype | None = None
     revision: str | None = None
     trust_remote_code: bool = False
+    ungroup: bool = False
 
     @property
     def source(self) -> dict[str, Any]:
@@ -101,6 +102,8 @@ def load_plain(name: str, options: Options, tokenizer: Any = None) -> tuple[Any,
             tokenizer = tokenizer or _tokenizer(name, options)
             weights = _weights(name, loader, options)
         weights.eval()
+        if options.ungroup:
+            _ungroup(weights, tokenizer)
         return weights if options.device_map else _moved(weights, tokenizer, place), tokenizer
 
 
@@ -115,7 +118,10 @@ def plain_copy(hooked: Hooked, device_map: Any, trust_remote_code: bool) -> tupl
         )
     like = next(hooked.embed.parameters())
     place = None if device_map else like.device
-    options = Options(place, device_map, like.dtype, hooked.cfg.revision, trust_remote_code)
+    ungroup = getattr(hooked.cfg, "n_key_value_heads", None) == hooked.cfg.n_heads
+    options = Options(
+        place, device_map, like.dtype, hooked.cfg.revision, trust_remote_code, ungroup
+    )
     return load_plain(name, options)
 
 
@@ -226,6 +232,33 @@ def _make_room_for_added_tokens(weights: Any, sizes: Mapping[str, list[int]]) ->
     size = sizes.get(f"{path}.weight") or sizes.get(f"{path}.base_layer.weight")
     if size and size[0] != len(embedding.weight):
         weights.resize_token_embeddings(size[0], mean_resizing=False)
+
+
+def _ungroup(weights: Any, tokenizer: Any) -> None:
+    """Each query head gets its own copy of the keys and values that it reads."""
+    config, ids = weights.config.get_text_config(), trial_ids(weights, tokenizer)
+    n_kv = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    if n_kv == config.num_attention_heads and not getattr(config, "multi_query", False):
+        return
+    expected, size = plain_logits(weights, ids), config.num_attention_heads // n_kv
+    attentions = [one for one in weights.modules() if hasattr(one, "num_key_value_groups")]
+    layers: list[Any] = [getattr(one, f"{kind}_proj", None) for one in attentions for kind in "kv"]
+    if layers and all(type(layer) is torch.nn.Linear for layer in layers):
+        for layer in layers:
+            layer.out_features *= size
+            for weight in layer.parameters():
+                by_head = weight.data.unflatten(0, (n_kv, -1))
+                weight.data = by_head.repeat_interleave(size, dim=0).flatten(0, 1)
+        for attention in attentions:
+            attention.num_key_value_groups = 1
+        config.num_key_value_heads = config.num_attention_heads
+        with contextlib.suppress(RuntimeError):
+            if not differ(plain_logits(weights, ids), expected, weights.dtype):
+                return
+    raise MechattrError(
+        "This model's keys and values have no plain layers of their own to copy. Leave out "
+        "`ungroup`."
+    )
 
 
 def _moved(weights: Any, tokenizer: Any, place: torch.device) -> Any:

@@ -6,7 +6,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 import pandas as pd
@@ -27,7 +27,7 @@ from mechattr.support.errors import MechattrError
 from mechattr.support.files import PathLike
 from mechattr.support.numbers import stream
 
-FORMAT, VERSION = "mechattr.circuit", 1
+FORMAT, VERSION = "mechattr.circuit", 2
 _MOST_CELLS = 2**26
 """Sources times destinations. The tables of edges take about 1 GB then."""
 _Size = Annotated[int, pydantic.Field(ge=1)]
@@ -47,6 +47,8 @@ class EdgeScores:
     """A digest of each example's prompt, to tell later whether a pair is held out."""
     example: Example | None = None
     """The first of those pairs. It is not saved."""
+    parts: Mapping[str, Tensor] = field(default_factory=dict)
+    """The scores at each span of the examples, and between them, if they have spans."""
 
     def __repr__(self) -> str:
         return f"EdgeScores({self.method}, {len(self)} edges, {len(self.found_on)} pairs)"
@@ -63,6 +65,24 @@ class EdgeScores:
     def frame(self) -> pd.DataFrame:
         """The columns source, destination and score, with the strongest edge first."""
         frame = _frame(self.graph, self.is_scored, score=self.scores)
+        return frame.sort_values(
+            "score", key=abs, ascending=False, kind="stable", ignore_index=True
+        )
+
+    def by_span(self) -> pd.DataFrame:
+        """`frame()` with a column for each span, and for the text between. They add up to `score`.
+
+        An edge counts where its source writes. So an edge into a head's keys or values says where
+        the head reads, and its edges out say where it moves that to.
+        """
+        if not self.parts:
+            raise MechattrError(
+                "These scores are not split. Use ma.EAP or ma.EAPIG, on examples that all have the "
+                "same spans, none of which overlap."
+            )
+        frame = _frame(self.graph, self.is_scored, score=self.scores)
+        parts = pd.DataFrame({name: x[self.is_scored].numpy() for name, x in self.parts.items()})
+        frame = frame.join(parts, rsuffix=" (span)")
         return frame.sort_values(
             "score", key=abs, ascending=False, kind="stable", ignore_index=True
         )
@@ -212,7 +232,8 @@ class Circuit(Intervention, Drawn):
         """The JSON that MIB's circuit track and the EAP-IG library read (arXiv 2504.13151).
 
         They give each query head its own keys and values, so a key-value head's edge is written
-        for each of its queries, with an equal share of its score.
+        for each of its queries, with an equal share of its score. They cut a circuit by its scores,
+        so an edge that outranks one of this circuit's and is not in it gets 0.
         """
         if ((self.mask != 0) & (self.mask != 1)).any() or not self.graph.has_mlps:
             raise MechattrError(
@@ -243,6 +264,7 @@ class _Scores(pydantic.BaseModel):
     found_on: list[str]
     dtype: Literal["float32", "float64"]
     values: list[pydantic.FiniteFloat | None]
+    parts: dict[str, list[pydantic.FiniteFloat]] = {}
 
 
 class _Circuit(pydantic.BaseModel):
@@ -257,7 +279,7 @@ class _Circuit(pydantic.BaseModel):
 def save(path: PathLike, graph: EdgeGraph, mask: Tensor, scores: Mapping[str, Any] | None) -> None:
     mask = mask.detach().cpu()
     names = map("->".join, graph.names(mask != 0))
-    content = {
+    content: dict[str, Any] = {
         "graph": dataclasses.asdict(graph),
         "dtype": _dtype(mask),
         "edges": dict(zip(names, storage.short(mask[mask != 0]), strict=True)),
@@ -267,6 +289,7 @@ def save(path: PathLike, graph: EdgeGraph, mask: Tensor, scores: Mapping[str, An
         pairs = zip(storage.short(scores["scores"]), scores["is_scored"].tolist(), strict=True)
         values = [score if is_scored else None for score, is_scored in pairs]
         content["scores"] = {**scores, "dtype": _dtype(scores["scores"]), "values": values}
+        content["scores"] |= {"parts": {n: storage.short(x) for n, x in scores["parts"].items()}}
     stored = storage.checked("circuit", _Circuit, format=FORMAT, version=VERSION, **content)
     storage.save(path, stored)
 
@@ -295,11 +318,14 @@ def _parts(data: Any) -> tuple[EdgeGraph, Tensor, dict[str, Any] | None]:
     mask[kept] = torch.tensor(weights, dtype=mask.dtype)
     if (scores := stored.scores) is None:
         return graph, mask, None
-    if len(scores.values) != len(mask):
-        raise MechattrError(f"it has {len(scores.values)} scores for {len(mask)} edges")
+    for count in (len(scores.values), *map(len, scores.parts.values())):
+        if count != len(mask):
+            raise MechattrError(f"it has {count} scores for {len(mask)} edges")
+    dtype = getattr(torch, scores.dtype)
     values = [value or 0 for value in scores.values]
     ranking = {
-        "scores": torch.tensor(values, dtype=getattr(torch, scores.dtype)),
+        "scores": torch.tensor(values, dtype=dtype),
+        "parts": {name: torch.tensor(own, dtype=dtype) for name, own in scores.parts.items()},
         "is_scored": torch.tensor([value is not None for value in scores.values]),
         "method": scores.method,
         "origin": scores.origin and scores.origin.model_dump(),
@@ -313,11 +339,13 @@ def write_mib(
 ) -> None:
     edges, nodes = {}, {LOGITS}
     readers = [_ungrouped(graph, destination) for destination in range(len(graph.destinations))]
-    listed = zip(graph.ends.tolist(), kept.tolist(), storage.short(scores), strict=True)
+    shares = scores / torch.tensor(list(map(len, readers)))[graph.ends[:, 1]]
+    written = storage.short(_cut_by_score(graph, kept, shares))
+    listed = zip(graph.ends.tolist(), kept.tolist(), written, strict=True)
     for (source, destination), is_kept, score in listed:
         name, own = graph.sources[source], readers[destination]
         for reader in own:
-            edges[f"{name}->{reader}"] = {"score": score / len(own), "in_graph": is_kept}
+            edges[f"{name}->{reader}"] = {"score": score, "in_graph": is_kept}
             if is_kept:
                 nodes |= {name, reader.partition("<")[0]}
     cfg = {name: getattr(graph, name) for name in ("n_layers", "n_heads", "d_model")}
@@ -328,6 +356,20 @@ def write_mib(
         "edges": edges,
     }
     storage.save(path, content)
+
+
+def _cut_by_score(
+    graph: EdgeGraph, kept: Bool[Tensor, "edge"], scores: Float[Tensor, "edge"]
+) -> Float[Tensor, "edge"]:
+    """MIB ignores the mask, and keeps the edges of highest score. Those must be this circuit."""
+    if not kept.any():
+        return scores
+    for strengths in (scores.abs(), scores):
+        above = strengths >= strengths[kept].min()
+        if above.equal(kept) or graph.pruned(above).equal(kept):
+            return scores
+    scores = scores.where((scores != 0) | ~kept, torch.finfo(torch.float32).tiny)
+    return scores.where(kept | (scores.abs() < scores[kept].abs().min()), 0)
 
 
 def _ungrouped(graph: EdgeGraph, destination: int) -> list[str]:

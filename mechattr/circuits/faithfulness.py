@@ -3,11 +3,10 @@
 As the players of a game, its heads also show which stand in for each other.
 """
 
-import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,36 +15,28 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from mechattr.circuits.circuit import Circuit, EdgeScores
+from mechattr.circuits.of_sites import KeptSites
 from mechattr.circuits.paths import aligned_pairs, sources_at, wiring_of
 from mechattr.circuits.scoring import digest, late_start
 from mechattr.core.edges import EdgeGraph, Edges
-from mechattr.core.edits import Edit, Intervention, Place, overwrite
+from mechattr.core.edits import NO_EDITS, Edit, Intervention, Place, overwrite
 from mechattr.core.example import Example
 from mechattr.core.results import UNKNOWN, Drawn, Subject
-from mechattr.core.site import Sites, as_sites
+from mechattr.core.site import Site, Sites, as_sites
 from mechattr.core.sweeps import Pending, together, totals
 from mechattr.games.game import Game
+from mechattr.methods.patching import checked
+from mechattr.runtime.checks import require_model
 from mechattr.runtime.model import Examples, Model
 from mechattr.support.errors import MechattrError, warn
-from mechattr.support.intervals import numbered, ratio_interval
+from mechattr.support.intervals import Estimate, numbered, ratio_interval
 from mechattr.support.numbers import stream
 
 SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 """Of all the edges: the sizes on MIB's curve."""
+_FAILS, _NEAR, _FEW_PAIRS = 0.25, 0.25, 20
 _SMALLEST_GAP = 1e-4
 """Between the clean and the corrupted mean, as a share of the scores' size."""
-
-
-class Estimate(NamedTuple):
-    """A value, and the ends of its 95% interval."""
-
-    value: float
-    low: float
-    high: float
-
-    def __str__(self) -> str:
-        interval = "" if math.isnan(self.low) else f" [{self.low:z.2f}, {self.high:z.2f}]"
-        return f"{self.value:z.2f}{interval}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,33 +45,78 @@ class Faithfulness(Drawn):
 
     It is a ratio of means, unclipped, with a 95% interval from `low` to `high` by resampling the
     pairs. `random` is the same for random circuits of equal size, a new one for each pair. `seen`
-    counts the pairs on which the circuit was found. If a curve was asked for, `curve` has the
+    counts the pairs on which a circuit of edges was found. If it was asked for, `curve` has the
     faithfulness at each size and for each ranking. `cpr` is the area under it by signed score,
     where higher is better; `cmd` the area between it and 1 by absolute score, where 0 is best.
+    Those two are MIB's, and so None where heads share their keys; `areas` always has them.
     """
 
     value: float
     low: float
     high: float
     random: Estimate
-    n_edges: int
-    seen: int
+    counts: Mapping[str, int]
+    """How many were kept, of "edge", "head", "neuron", "feature", "direction" or "layer"."""
+    seen: int | None
     scores: pd.DataFrame
     curve: pd.DataFrame | None = None
-    cpr: float | None = None
-    cmd: float | None = None
+    areas: tuple[float, float] | None = None
+    is_mibs: bool = False
     subject: Subject = UNKNOWN
     _view = "faithfulness"
 
     def __float__(self) -> float:
         return self.value
 
+    @property
+    def n_edges(self) -> int:
+        return self.counts.get("edge", 0)
+
+    @property
+    def cpr(self) -> float | None:
+        return self.areas[0] if self.areas and self.is_mibs else None
+
+    @property
+    def cmd(self) -> float | None:
+        return self.areas[1] if self.areas and self.is_mibs else None
+
+    @property
+    def kept(self) -> str:
+        return " and ".join(f"{n:,} {noun}{'s' * (n != 1)}" for noun, n in self.counts.items())
+
+    @property
+    def finding(self) -> str:
+        """One plain sentence, which says when the pairs are too few."""
+        if self.value < _FAILS:
+            outcome = "fails"
+        elif self.value <= self.random.high:
+            outcome = "does no better than random ones"
+        elif abs(self.value - 1) <= _NEAR:
+            outcome = "does what the model does"
+        else:
+            outcome = "overshoots the model" if self.value > 1 else "does only part of the task"
+        pairs, own = len(self.scores), Estimate(self.value, self.low, self.high)
+        is_thin = pairs < _FEW_PAIRS or self.high - self.low > 2 * _NEAR
+        doubt = ", which are too few to be sure" if is_thin else ""
+        return (
+            f"The circuit of {self.kept} {outcome}: its faithfulness is {own} where the model has "
+            f"1, on {pairs} pairs{doubt}."
+        )
+
+    @property
+    def areas_in_words(self) -> str:
+        if self.areas is None:
+            return ""
+        if self.is_mibs:
+            return "CPR {:.2f}, CMD {:.2f}".format(*self.areas)
+        return "area {:.2f}, distance {:.2f}, over shared keys and so not MIB's".format(*self.areas)
+
     def __repr__(self) -> str:
         own = Estimate(self.value, self.low, self.high)
-        pairs = f"{len(self.scores)} pairs, {self.seen or 'none'} of which found it"
-        areas = "" if self.cpr is None else f"; CPR {self.cpr:.2f}, CMD {self.cmd:.2f}"
+        seen = "" if self.seen is None else f", {self.seen or 'none'} of which found it"
+        areas = self.areas_in_words and f"; {self.areas_in_words}"
         return (
-            f"Faithfulness({own} with {self.n_edges} edges, on {pairs}; "
+            f"Faithfulness({own} with {self.kept}, on {len(self.scores)} pairs{seen}; "
             f"random circuits {self.random}{areas})"
         )
 
@@ -90,18 +126,25 @@ class Faithfulness(Drawn):
 
 
 def faithfulness(
-    model: Model, circuit: Circuit, examples: Examples, *, curve: bool = False, seed: int = 0
+    model: Model,
+    circuit: Circuit | Sites,
+    examples: Examples,
+    *,
+    curve: bool = False,
+    seed: int = 0,
 ) -> Faithfulness:
     """(f(circuit) - f(no edges)) / (f(model) - f(no edges)), where f is the mean `model.score`.
 
     Give it pairs on which the circuit was not found. With `curve`, the circuit's ranking is also
     cut at MIB's ten sizes, from 0.1% of the edges to all, which takes 27 more passes a pair.
+
+    In place of edges it takes sites: heads, neurons, features or subspaces. They stay, and all else
+    of their kind is patched from the counterfactual. For a subspace that is the rest of its own
+    site. "No edges" is then the whole kind patched, and the random sites are in the same layers.
     """
-    graph = wiring_of(model).graph
     if not isinstance(circuit, Circuit):
-        raise MechattrError(
-            f"Expected a circuit, not a {type(circuit).__name__}. Make one with scores.top(n)."
-        )
+        return _of_sites(model, circuit, examples, curve, seed)
+    graph = wiring_of(model).graph
     circuit.graph.require_same(graph)
     listed, own = aligned_pairs(model, examples), circuit.mask.detach().cpu().float()
     sizes = [int(share * len(own)) for share in SHARES[:-1]] if curve else []
@@ -112,17 +155,48 @@ def faithfulness(
         drawn = [order < size for size in sizes]
         return torch.stack([torch.zeros_like(own), own, own[order], *ranked, *drawn])
 
-    clean, corrupted, *others = scores_under(model, graph, listed, masks).double().numpy().T
-    _require_a_gap(clean, corrupted)
-    pairs = numbered((one.text, one.counterfactual.text, one.target_labels) for one in listed)
-    found = [Estimate(*ratio_interval(x - corrupted, clean - corrupted, pairs)) for x in others]
-    columns = {"clean": clean, "corrupted": corrupted, "circuit": others[0], "random": others[1]}
-    scores = pd.DataFrame({"prompt": [example.prompt for example in listed], **columns})
+    found, scores = _ratios(listed, scores_under(model, graph, listed, masks))
     found_on = set(circuit.scores.found_on if circuit.scores else ())
     seen = sum(digest(example) in found_on for example in listed)
-    rest = _curve(found[2:], [*sizes, len(own)]) if curve else ()
-    result = Faithfulness(*found[0], found[1], len(circuit), seen, scores, *rest)
-    return dataclasses.replace(result, subject=Subject.of(model.origin(), listed))
+    line, areas = _curve(found[2:], [*sizes, len(own)]) if curve else (None, None)
+    about = graph.n_kv_heads == graph.n_heads, Subject.of(model.origin(), listed)
+    counts = {"edge": len(circuit)}
+    return Faithfulness(*found[0], found[1], counts, seen, scores, line, areas, *about)
+
+
+def _of_sites(model: Model, sites: Any, examples: Examples, curve: bool, seed: int) -> Faithfulness:
+    require_model(model)
+    if not isinstance(sites, Site | str | list | tuple):
+        raise MechattrError(
+            f"Expected a circuit or sites, not a {type(sites).__name__}. Use scores.top(n)."
+        )
+    if curve:
+        raise MechattrError("A curve needs a ranking of edges. For sites, call this at each size.")
+    listed = checked(model, examples)
+    kept = KeptSites(model, as_sites(sites), listed)
+    shared = NO_EDITS, kept.nothing(), kept.alone()
+
+    def of(example: Example) -> Pending[Tensor]:
+        example.require_counterfactual()
+        drawn = kept.random(example, stream("sites", seed, digest(example)))
+        return together(totals(example, edits) for edits in (*shared, drawn)).then(torch.cat)
+
+    (own, random), scores = _ratios(listed, torch.stack(list(model.run_each(map(of, listed)))))
+    return Faithfulness(
+        *own, random, kept.counts, None, scores, subject=Subject.of(model.origin(), listed)
+    )
+
+
+def _ratios(
+    examples: Sequence[Example], scores: Float[Tensor, "example _mask"]
+) -> tuple[list[Estimate], pd.DataFrame]:
+    """The first four columns are clean, corrupted, under the circuit and under a random one."""
+    clean, corrupted, *others = scores.double().numpy().T
+    _require_a_gap(clean, corrupted)
+    pairs = numbered((one.text, one.counterfactual.text, one.target_labels) for one in examples)
+    found = [Estimate(*ratio_interval(x - corrupted, clean - corrupted, pairs)) for x in others]
+    columns = {"clean": clean, "corrupted": corrupted, "circuit": others[0], "random": others[1]}
+    return found, pd.DataFrame({"prompt": [example.prompt for example in examples], **columns})
 
 
 def smallest_faithful(
@@ -193,7 +267,7 @@ def _require_a_gap(clean: np.ndarray, corrupted: np.ndarray) -> None:
         warn(f"The model scores {means}. That is within noise, so the ratio is unstable. {remedy}")
 
 
-def _curve(found: list[Estimate], sizes: list[int]) -> tuple[pd.DataFrame, float, float]:
+def _curve(found: list[Estimate], sizes: list[int]) -> tuple[pd.DataFrame, tuple[float, float]]:
     """Faithfulness at each size. The last needs no pass: with every edge, it is the model."""
     rows, values = [], iter(found)
     for ranking in ("absolute", "signed", "random"):
@@ -202,7 +276,7 @@ def _curve(found: list[Estimate], sizes: list[int]) -> tuple[pd.DataFrame, float
     curve = pd.DataFrame(rows, columns=["ranking", "share", "edges", *Estimate._fields])
     signed, absolute = (curve.value[curve.ranking == name] for name in ("signed", "absolute"))
     cpr, cmd = np.trapezoid(signed, SHARES), np.trapezoid(np.abs(1 - absolute), SHARES)
-    return curve, float(cpr), float(cmd)
+    return curve, (float(cpr), float(cmd))
 
 
 def circuit_game(

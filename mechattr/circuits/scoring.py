@@ -24,7 +24,7 @@ from mechattr.core.edits import Edit, Intervention, Place, overwrite
 from mechattr.core.example import Example, sequences_of
 from mechattr.core.site import Site
 from mechattr.core.sweeps import clean_run, together
-from mechattr.core.units import aligned
+from mechattr.core.units import aligned, prompt_spans, stretches
 from mechattr.methods.patching import first_difference, to_patch
 from mechattr.runtime.model import Examples, Model
 from mechattr.support import defaults
@@ -36,6 +36,8 @@ MOST_PASSES = 2**21
 """Of `EdgePatching`: edges times examples."""
 
 
+_WHOLE = ""
+_LAST = {"the last token": 1, "the answer": 2}
 _POINTS_AT_ONCE = 8
 """Of a path. Each keeps a copy of the stream for every layer until the edges are scored."""
 
@@ -56,25 +58,27 @@ class EdgeMethod(Settings):
     def __call__(self, model: Model, examples: Examples) -> EdgeScores:
         wiring, listed = wiring_of(model), aligned_pairs(model, examples)
         graph, chosen = wiring.graph, self._chosen(wiring.graph)
-        scores = self._total(model, wiring, listed, chosen) / len(listed)
-        found_on = tuple(map(digest, listed))
-        return EdgeScores(
-            graph, scores, chosen, describe(self), model.origin(), found_on, listed[0]
-        )
+        parts = self._totals(model, wiring, listed, chosen)
+        parts = {name: total / len(listed) for name, total in parts.items()}
+        scores, found_on = torch.stack([*parts.values()]).sum(dim=0), tuple(map(digest, listed))
+        made_by = describe(self), model.origin(), found_on, listed[0]
+        return EdgeScores(graph, scores, chosen, *made_by, {} if _WHOLE in parts else parts)
 
     def _chosen(self, graph: EdgeGraph) -> Bool[Tensor, "edge"]:
         return torch.ones(len(graph.ends), dtype=torch.bool)
 
-    def _total(
+    def _totals(
         self, model: Model, wiring: Wiring, examples: list[Example], chosen: Bool[Tensor, "edge"]
-    ) -> Float[Tensor, "edge"]:
-        total, points = torch.zeros(()), self._points()
+    ) -> dict[str, Tensor]:
+        """Each edge's sum over the examples, in each part of their text."""
+        patched = [to_patch(model, example, self.restore) for example in examples]
+        total, points, parts = torch.zeros(()), self._points(), _Parts.of(patched)
         # The gaps, the path's streams and one layer's readers take as much room as the graph.
         for attempt in model.batches(examples, "backward", copies=2):
             with attempt as rows:
-                batch = [to_patch(model, examples[row], self.restore) for row in rows]
-                total = total + edge_slopes(model, wiring, batch, points)[wiring.graph.is_edge]
-        return -total if self.restore else total
+                slopes = edge_slopes(model, wiring, [patched[row] for row in rows], points, parts)
+                total = total + slopes[:, wiring.graph.is_edge]
+        return dict(zip(parts.labels, -total if self.restore else total, strict=True))
 
     def _points(self) -> list[float] | None:
         return None
@@ -122,9 +126,9 @@ class EdgePatching(EdgeMethod):
             raise MechattrError("`edges` is empty. Name some, or leave it out to score them all.")
         return chosen
 
-    def _total(
+    def _totals(
         self, model: Model, wiring: Wiring, examples: list[Example], chosen: Bool[Tensor, "edge"]
-    ) -> Float[Tensor, "edge"]:
+    ) -> dict[str, Tensor]:
         graph, edges = wiring.graph, chosen.nonzero()[:, 0]
         if len(edges) * len(examples) > MOST_PASSES:
             raise MechattrError(
@@ -139,7 +143,48 @@ class EdgePatching(EdgeMethod):
         edits_for = functools.partial(_each_edge, graph, by_stage)
         found = (drop for _, drop in drops(model, wiring, examples, self.restore, edits_for))
         total = functools.reduce(torch.add, found)
-        return total.new_zeros(len(chosen)).index_put((torch.cat([*by_stage.values()]),), total)
+        order = torch.cat([*by_stage.values()])
+        return {_WHOLE: total.new_zeros(len(chosen)).index_put((order,), total)}
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """The spans that all the examples have, the text between, and the last token (Haklay et al.,
+    arXiv 2502.04577). Without such spans, or if they overlap, the text is one part."""
+
+    names: set[str]
+    labels: list[str]
+
+    @classmethod
+    def of(cls, examples: Sequence[Example]) -> "_Parts":
+        parts = cls(set.intersection(*(set(prompt_spans(one)) for one in examples)), [])
+        try:
+            each = [dict.fromkeys(parts.by_position(one)) for one in sequences_of(examples)[0]]
+        except MechattrError:
+            return cls(set(), [_WHOLE])
+        found = dict.fromkeys(label for own in sorted(each, key=len)[::-1] for label in own)
+        return cls(parts.names, sorted(found, key=lambda one: _LAST.get(one, 0)))
+
+    def by_position(self, example: Example) -> list[str]:
+        if not self.names:
+            return [_WHOLE] * (len(example.tokens) - 1)
+        labels = ["the answer"] * (len(example.tokens) - 1)
+        for (where, name), (first, stop) in stretches(example, self.names).items():
+            label = name if where == "in" else f"after {name}" if name else "the start"
+            labels[first:stop] = [label] * (stop - first)
+            if where == "after" and first < stop == example.n_prompt:
+                labels[stop - 1] = "the last token"
+        return labels
+
+    def cells(self, sequences: Sequence[Example], width: int) -> list[Any]:
+        """For each part, its indices among [row, pos] flattened. Padding has no gradient."""
+        if not self.names:
+            return [slice(None)]
+        owners = torch.zeros(len(sequences), width, dtype=torch.long)
+        for row, sequence in zip(owners, sequences, strict=True):
+            own = [self.labels.index(label) for label in self.by_position(sequence)[:width]]
+            row[: len(own)] = torch.tensor(own)
+        return [(owners.flatten() == part).nonzero()[:, 0] for part in range(len(self.labels))]
 
 
 def _each_edge(
@@ -175,17 +220,23 @@ def late_start(model: Model, example: Example) -> int:
 
 
 def edge_slopes(
-    model: Model, wiring: Wiring, examples: Sequence[Example], points: Sequence[float] | None
-) -> Float[Tensor, "source destination"]:
+    model: Model,
+    wiring: Wiring,
+    examples: Sequence[Example],
+    points: Sequence[float] | None,
+    parts: _Parts,
+) -> Float[Tensor, "part source destination"]:
     """Each source's gap times each destination's gradient, summed over one batch of examples.
 
     The gradient is that of the clean run, or the mean over `points` of the line from the
     counterfactual's input (0) to the example's (1).
     """
-    gaps = _gaps(model, wiring, sequences_of(examples)[0])
+    sequences = sequences_of(examples)[0]
+    gaps = _gaps(model, wiring, sequences)
+    cells = parts.cells(sequences, gaps[0].x.shape[1])
     clean = None if points is None else model.run(together(map(clean_run, examples)))
     points, graph = points or [1.0], wiring.graph
-    total = gaps[0].x.new_zeros(graph.is_edge.shape)
+    total = gaps[0].x.new_zeros(len(cells), *graph.is_edge.shape)
     for first in range(0, len(points), _POINTS_AT_ONCE):
         readers = [_Readers(wiring, stage) for stage in graph.stages]
         for point in points[first : first + _POINTS_AT_ONCE]:
@@ -194,9 +245,11 @@ def edge_slopes(
         for one in readers:
             gradients, stage = one.gradients(), one.stage
             wanted = graph.is_edge[:, stage.destinations.start]
+            by_part = [gradients.flatten(1, 2)[:, own].flatten(1) for own in cells]
             for sources, written in in_pieces(gaps, wanted, sum(graph.head_counts), gradients):
-                slopes = written.flatten(1) @ gradients.flatten(1).T
-                total[sources, stage.columns] += slopes.to(total)
+                for part, own in enumerate(cells):
+                    slopes = written.flatten(1, 2)[:, own].flatten(1) @ by_part[part].T
+                    total[part, sources, stage.columns] += slopes.to(total)
     return finite(total / len(points)).cpu()
 
 

@@ -22,6 +22,7 @@ SUMMARIES = {
     "interactions": "find the words that change a model's answer together",
     "patchscope": "read a word's hidden state at each layer, plainly and with BALOR",
     "circuit": "find a circuit on half of a file's prompt pairs, and test it on the rest",
+    "neurons": "trace one answer through the model's neurons, and test the graph by removing them",
     "run": "score methods over a data set; the same command resumes, or adds what is missing",
     "report": "print the table of a run, and write it as a page or as CSV",
     "check": "compare a model with plain transformers, and list what works on it",
@@ -41,6 +42,7 @@ _BEGINNINGS = {
     "page": rb'<!doctype html>.*(?:content="mechattr"|<link rel="icon" href="data:,">\s*<title>)',
     "table": rb'\xef\xbb\xbf"method","metric",',
     "MIB circuit": rb'\s*\{\s*"cfg":\s*\{\s*"n_layers"',
+    "Neuronpedia graph": rb'\s*\{\s*"metadata":.*"generator":\s*\{\s*"name":\s*"mechattr"',
 }
 _HEAD = 1024
 

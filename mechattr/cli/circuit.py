@@ -64,6 +64,8 @@ def _circuit_parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0, help="for the halves and the random circuits (default: 0)")
     add("--out", type=Path, action="append", default=[], help="a .html page or a .json circuit")
     add("--mib", type=Path, metavar="FILE", help="a .json in MIB's format")
+    about = "give each head its own keys and values, as MIB does (default: with --curve or --mib)"
+    add("--ungroup", action=argparse.BooleanOptionalAction, help=about)
     arguments.add_model(parser)
     return parser
 
@@ -80,6 +82,7 @@ def circuit(argv: Sequence[str]) -> None:
             raise MechattrError(f"--{name} must be at least 1, not {count}.")
     from mechattr.circuits.paths import aligned_pairs, pairs_of
     from mechattr.cli import terminal
+    from mechattr.core.edges import in_words
     from mechattr.data.task import read_pairs
     from mechattr.viz.circuits import summary
 
@@ -87,7 +90,9 @@ def circuit(argv: Sequence[str]) -> None:
     task = ma.Task(**{name: getattr(options, name) for name in templates})
     rows = read_pairs(options.input, task, options.counterfactual, options.limit, options.encoding)
     _require_enough(len(rows))
-    model = arguments.load_model(options)
+    is_for_mib = bool(options.curve or options.mib)
+    ungroup = is_for_mib if options.ungroup is None else options.ungroup
+    model = ma.load(options.model, ungroup=ungroup, **arguments.loading_options(options))
     every = ma.Circuit.of(model)
     if (options.edges or 0) > len(every):
         raise MechattrError(f"The model has only {len(every)} edges. Lower --edges.")
@@ -117,15 +122,19 @@ def circuit(argv: Sequence[str]) -> None:
         circuit.write_mib(options.mib)
         arguments.say_written(options.mib)
     strongest = circuit.frame().sort_values("score", key=abs, ascending=False).head(10)
-    lines = [[source, end, f"{score:+.3g}"] for source, end, score in strongest.to_numpy()]
+    lines = [
+        [in_words(source), in_words(end), f"{score:+.3g}"]
+        for source, end, score in strongest.to_numpy()
+    ]
     terminal.lines([["source", "destination", "score"], *lines], f"\n{circuit}")
     found = ma.faithfulness(model, circuit, testing, curve=bool(options.curve), seed=options.seed)
     terminal.lines(summary(found), "On the held-out pairs, with 95% intervals:")
+    print(found.finding)
     if found.curve is not None:
-        print(f"CPR {found.cpr:.2f} (higher is better), CMD {found.cmd:.2f} (0 is best)")
+        print(f"{found.areas_in_words}. The first is better higher, and the second best at 0.")
     for path in options.out:
         if path.suffix.lower() == ".html":
-            (ma.viz.circuit(circuit) + ma.viz.faithfulness(found)).write_html(path)
+            (ma.viz.faithfulness(found) + ma.viz.circuit(circuit)).write_html(path)
             arguments.say_written(path)
 
 

@@ -17,6 +17,7 @@ from mechattr.cli.arguments import SUMMARIES
 from mechattr.cli.circuit import circuit
 from mechattr.cli.cite import cite
 from mechattr.cli.commands import explain, graph, interactions, patchscope
+from mechattr.cli.neurons import neurons
 from mechattr.cli.runs import report, run
 from mechattr.support.errors import MechattrError, MechattrWarning, inert
 
@@ -39,6 +40,7 @@ _COMMANDS = {
     "interactions": interactions,
     "patchscope": patchscope,
     "circuit": circuit,
+    "neurons": neurons,
     "run": run,
     "report": report,
     "check": check,

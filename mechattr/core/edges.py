@@ -452,3 +452,13 @@ def cut_edges() -> MechattrError:
         "An edit overwrites the residual stream or a layer's attention output, which cuts the "
         "edges across it. Edit 'z', 'mlp_out' or 'embed' instead, or add with ma.steer."
     )
+
+
+def in_words(name: str) -> str:
+    """As views name it: `a9.h6<q>` is the query of head 9.6."""
+    node, _, letter = name.removesuffix(">").partition("<")
+    if node in (INPUT, LOGITS):
+        return f"the {node}"
+    owner = f"head {node[1:].replace('h', '')}" if ".h" in node else f"MLP {node[1:]}"
+    part = {"q": "query", "k": "key", "v": "value"}.get(letter)
+    return f"the {part} of {owner}" if part else owner

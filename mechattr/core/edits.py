@@ -51,7 +51,8 @@ class Place:
     keys: int
     """How many keys a query has in this pass."""
     is_causal: bool
-    has_deletions: bool
+    moved_to: Int[Tensor, "original_pos"] | None
+    """If the pass has tokens deleted, each of the example's positions in it, or -1."""
     source: Tensor | None
     """The counterfactual's whole activation here, if the edit asks for it."""
 
@@ -83,6 +84,8 @@ class Edit:
     """Its values stand for the example's own tokens, so a foil's tokens are left alone."""
     keeps_mask: bool = False
     """In attention, the keys that a query cannot see stay hidden, whatever it gives for them."""
+    asks_spans: bool = False
+    """`change` also gets `spans`. Its reach must keep other examples out of the batch."""
     source: Source | None = None
     tensors: Sequence[Tensor] | None = None
     """The tensors that its values come from, for its digest. None if they are not known."""

@@ -252,21 +252,28 @@ class Site(Address):
         `pointwise=True` promises that `fn` treats each position on its own. That allows padded
         batches, cached prefixes and Grad-ELLM's single backward pass. In attention, what `fn`
         gives for keys that a query cannot see has no effect.
+
+        An `fn` with the parameter `spans` gets its example's, as a dict from names to slices of
+        the positions. It is then called for one example at a time.
         """
         try:
-            takes_hook = "hook" in inspect.signature(fn).parameters
+            parameters = set(inspect.signature(fn).parameters)
         except ValueError:  # torch's own functions have no signature.
-            takes_hook = False
+            parameters = set()
+        takes_hook, asks_spans = "hook" in parameters, "spans" in parameters
 
-        def change(x: Tensor, hook: NamedPoint) -> Tensor:
+        def change(x: Tensor, hook: NamedPoint, **asked: Any) -> Tensor:
             x = self.by_position(x).clone()
-            result = fn(x, hook=hook) if takes_hook else fn(x)
+            result = fn(x, hook=hook, **asked) if takes_hook else fn(x, **asked)
             return self.by_position(x if result is None else fit(result, x, hook.name))
 
         reach = Reach.BATCH if takes_hook else Reach.SEQUENCE
         if pointwise:
-            reach = self.least_reach
-        return Intervention((Edit("function", self, change, reach=reach, keeps_mask=pointwise),))
+            reach = Reach.SEQUENCE if asks_spans else self.least_reach
+        edit = Edit(
+            "function", self, change, reach=reach, keeps_mask=pointwise, asks_spans=asks_spans
+        )
+        return Intervention((edit,))
 
     @property
     def least_reach(self) -> Reach:

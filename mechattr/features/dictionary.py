@@ -16,7 +16,8 @@ from mechattr.features.coder import (
     checked,
     owner_of,
 )
-from mechattr.features.direction import as_prompts, in_one_layer
+from mechattr.features.direction import as_prompts
+from mechattr.features.subspace import in_one_layer
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
 from mechattr.support.files import PathLike

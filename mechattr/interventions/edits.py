@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from mechattr.core.address import NamedPoint
+from mechattr.core.address import Indices, NamedPoint
 from mechattr.core.edits import SOURCE, Edit, Intervention, Place, Source, overwrite
 from mechattr.core.example import Example
 from mechattr.core.site import Site, Sites, as_sites, hook_name, kind_of
@@ -113,7 +113,7 @@ def _taken(site: Site, place: Place, recorded: Tensor, positions: Int[Tensor, "p
     new = site.take(recorded, positions)
     if not site.has_keys:
         return new
-    if place.has_deletions:
+    if place.moved_to is not None:
         raise MechattrError(
             f"Recorded {site.kind!r} has a column for each token, so it does not fit a text with "
             "some deleted. Use a baseline other than 'delete', or patch 'z'."
@@ -241,6 +241,42 @@ def _hold(x: Tensor, hook: NamedPoint, value: Tensor) -> Tensor:
             f"The steering vector is {list(shape)}, but {hook.name} needs {list(x.shape[2:])}."
         )
     return value.reshape(*value.shape[:2], *[1] * (x.ndim - value.ndim), *shape)
+
+
+def knock_out(sites: Sites, keys: Indices | str) -> Intervention:
+    """Cut the attention from the sites' heads and positions to `keys`: a span, or positions.
+
+    It acts before the softmax, so each row still sums to 1 (Geva et al., arXiv 2304.14767).
+    """
+    wanted = Site("embed", positions=keys)
+    if keys is None:
+        raise MechattrError("Name the keys to cut: a span, or positions.")
+
+    def values(place: Place) -> list[Tensor]:
+        positions = wanted.position_indices(place.example)
+        positions = positions if place.moved_to is None else place.moved_to[positions]
+        return [torch.isin(torch.arange(place.keys), positions)[None, None, None]]
+
+    edits, named = [], [torch.tensor(list(repr(wanted.positions).encode()))]
+    for site in as_sites(sites):
+        site.require_block()
+        if not site.has_heads or site.kind.removeprefix("cross_") in ("k", "v"):
+            raise MechattrError(f"{site} names no heads' queries. Give ma.Site('pattern', ...).")
+        kind = "cross_attn_scores" if site.kind.startswith("cross_") else "attn_scores"
+        scores = Site(kind, site.layers, site.heads, site.positions)
+        edits.append(Edit(f"knockout of {wanted.positions}", scores, _cut, values, tensors=named))
+    return Intervention(tuple(edits))
+
+
+def _cut(scores: Tensor, hook: NamedPoint, is_cut: Tensor) -> Tensor:
+    lowest = torch.finfo(scores.dtype).min
+    is_seen = scores > lowest / 2
+    if (is_seen.any(dim=-1) & ~(is_seen & ~is_cut).any(dim=-1)).any():
+        raise MechattrError(
+            f"This knockout leaves a query at {hook.name} nothing to attend to. Give the site "
+            "positions that come after the keys, such as -1."
+        )
+    return scores.masked_fill(is_cut, lowest)
 
 
 def dynamic(model: Model, example: Example) -> Intervention:

@@ -7,7 +7,8 @@ outlives its pass.
 import collections
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -17,15 +18,16 @@ from mechattr.adapters.adapter import Hook, Undo
 from mechattr.adapters.fused import Attention, attend
 from mechattr.core.edits import Capability, Intervention
 from mechattr.core.example import Example
-from mechattr.core.site import hook_name
+from mechattr.core.site import Site, hook_name
 from mechattr.runtime.gradients import Rules, Trace, trace
 from mechattr.runtime.state import ModelState
 from mechattr.support.errors import MechattrError
-from mechattr.support.numbers import widen
+from mechattr.support.numbers import differentiable, pull_back, widen
 
 _STABILISER = 1e-10
 # Each product gives half to either factor, and q and k are two products away from z.
 _EVEN_SHARES = {"q": 0.25, "k": 0.25, "v": 0.5}
+_HELD_PATTERNS = {"q": 0.0, "k": 0.0}
 
 
 _ELEMENTWISE = frozenset(
@@ -108,7 +110,7 @@ def _over_a_constant(x: Tensor, eps: float) -> Tensor:
 
 def _scaled_gradients(model: ModelState, shares: dict[str, float]) -> list[Hook]:
     def scaled(share: float) -> Callable[[Tensor], Tensor]:
-        return lambda x: as_if(x, x * share)
+        return lambda x: as_if(x, x * share) if share else x.detach()
 
     return [
         Hook(hook_name(which + kind, layer), scaled(share))
@@ -170,8 +172,13 @@ def lacks_neurons(model: ModelState) -> str | None:
 
 def lrp_rules(model: ModelState, conservative: bool, mlps: bool = True) -> Rules:
     """Those of AttnLRP (arXiv 2402.05602), or of CP-LRP, for one pass."""
-    shares = {"q": 0.0, "k": 0.0} if conservative else _EVEN_SHARES
+    hooks = _scaled_gradients(model, _HELD_PATTERNS if conservative else _EVEN_SHARES)
+    if mlps and not getattr(model.adapter.cfg, "attn_only", False):
+        hooks += _mlp_rules(model, conservative)
+    return Rules(hooks, ConstantNorms(head_activation=model.is_classifier and not model.is_causal))
 
+
+def _mlp_rules(model: ModelState, conservative: bool) -> list[Hook]:
     def mlp(layer: int) -> list[Hook]:
         gated, inputs = hook_name("pre_linear", layer) in model.layout.points, []
 
@@ -191,10 +198,44 @@ def lrp_rules(model: ModelState, conservative: bool, mlps: bool = True) -> Rules
             Hook(hook_name("post", layer), release, first=True),
         ]
 
-    hooks = _scaled_gradients(model, shares)
-    if mlps and not getattr(model.adapter.cfg, "attn_only", False):
-        hooks += [hook for layer in range(model.layout.n_layers) for hook in mlp(layer)]
-    return Rules(hooks, ConstantNorms(head_activation=model.is_classifier and not model.is_causal))
+    return [hook for layer in range(model.layout.n_layers) for hook in mlp(layer)]
+
+
+@dataclass(frozen=True)
+class LinearPass:
+    """Some rows of one example, in which the way back is linear, for a neuron graph."""
+
+    embedded: Tensor
+    """All that enters the first block."""
+    outputs: list[Tensor]
+    """Each layer's neurons, as they follow from what is below."""
+    inputs: list[Tensor]
+    """The same, as what is above reads them. If the pass `stops`, no gradient joins the two."""
+    scores: Tensor
+
+    @classmethod
+    def of(cls, model: ModelState, example: Example, rows: int = 1, stops: bool = False) -> Self:
+        outputs, inputs = list[Tensor](), list[Tensor]()
+
+        def tap(is_cut: bool, x: Tensor) -> Tensor:
+            outputs.append(x)
+            inputs.append(x.detach().requires_grad_() if is_cut or not x.requires_grad else x)
+            return inputs[-1].clone()
+
+        first = Hook(hook_name("resid_pre", 0), functools.partial(tap, True), last=True)
+        names = Site("post").names(model.layout).values()
+        taps = [first, *(Hook(name, functools.partial(tap, stops), last=True) for name in names)]
+        hooks = _scaled_gradients(model, _HELD_PATTERNS) + _mlp_rules(model, False) + taps
+        # Here a tanh is a soft cap of the logits, which must conserve too.
+        rules = Rules(hooks, ConstantNorms(head_activation=True))
+        model = model.without(Capability.CHECKPOINTS)  # A block that ran again would tap again.
+        run = trace(model, [example], [], variants=range(rows), rules=rules)
+        with differentiable():
+            return cls(inputs[0], outputs[1:], inputs[1:], example.total(run.values))
+
+    def back(self, values: Tensor) -> list[Tensor]:
+        """The gradient of their sum at `embedded`, and then at each of `inputs`."""
+        return pull_back(values, [self.embedded, *self.inputs], torch.ones_like(values))
 
 
 class Rescale(TorchFunctionMode):

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mechattr.core.address import Indices
+from mechattr.core.edits import NO_EDITS, as_intervention
 from mechattr.core.example import Example
 from mechattr.core.results import Drawn, Subject
 from mechattr.core.site import IN_THE_STREAM, NEURONS, Site, one_site
@@ -37,6 +38,7 @@ from mechattr.text.prompts import Prompt
 
 _THROUGH = {"z": "attn_out", "post": "mlp_out"}
 """The kinds that reach the stream through one linear map, and where that ends."""
+_NEURONS_AT_ONCE = 256
 _CARRIER = prompts.bare([0])
 
 
@@ -212,6 +214,41 @@ def promotion(model: Model, site: Site) -> Float[Tensor, "vocab"]:
     states = torch.stack([vector * len(vector) ** 0.5, 0 * vector])[:, None]
     own, of_nothing = widen(model.unembed(_CARRIER, states, torch.tensor([0]))[:, 0]).cpu()
     return own - of_nothing - (own - of_nothing).mean()
+
+
+def promoted_by_neurons(
+    model: Model, layers: Int[Tensor, "n"], indices: Int[Tensor, "n"], signs: Float[Tensor, "n"]
+) -> list[tuple[str, ...]]:
+    """The five top tokens of each one's `promotion`, at an activation of that sign."""
+    found: list[tuple[str, ...]] = []
+    for some in torch.arange(len(layers)).split(_NEURONS_AT_ONCE):
+        vectors = _written_by_neurons(model, layers[some], indices[some]) * signs[some, None]
+        vectors = torch.nn.functional.normalize(vectors) * vectors.shape[1] ** 0.5
+        states = torch.cat([vectors, 0 * vectors[:1]])[:, None]
+        logits = widen(
+            model.with_edits(NO_EDITS).unembed(_CARRIER, states, torch.tensor([0]))[:, 0]
+        )
+        for ids in (logits[:-1] - logits[-1]).topk(5).indices.tolist():
+            found.append(
+                tuple(prompts.labels_after(model.processor, _CARRIER, [i])[0] for i in ids)
+            )
+    return found
+
+
+def _written_by_neurons(
+    model: Model, layers: Int[Tensor, "n"], indices: Int[Tensor, "n"]
+) -> Float[Tensor, "n d_model"]:
+    """In one pass. Each row has one neuron on in every layer, and the last row has none."""
+    width, each = model.layout.d_mlp, layers.unique().tolist()
+    rows = (layers[:, None] == layers).tril(-1).sum(dim=1)
+    values = torch.zeros(model.layout.n_layers, int(rows.max()) + 2, 1, width)
+    values[layers, rows, 0, indices] = width**0.5
+    edits = [Site("post", n).edit(lambda x, n=n: values[n]) for n in each]
+    view = model.with_edits(as_intervention(edits))
+    cache = view.record(torch.zeros(values.shape[1:3], dtype=torch.long), Site("mlp_out", each))
+    outputs = torch.stack([widen(x[:, 0]).cpu() for x in cache.values()])
+    order = torch.searchsorted(torch.tensor(each), layers.contiguous())
+    return outputs[order, rows] - outputs[order, -1]
 
 
 def _own_vector(model: Model, site: Site) -> Float[Tensor, "1 1 ..."]:

@@ -8,12 +8,16 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechattr.adapters.adapter import Hook
+from mechattr.core.address import Indices
 from mechattr.core.edits import Capability
 from mechattr.core.example import Example
 from mechattr.core.site import Site, hook_name, sparse_values
 from mechattr.runtime import budget, long_texts, passes
+from mechattr.runtime.checks import require_one_shape
 from mechattr.runtime.hooks import Batch, Part
 from mechattr.runtime.state import ModelState
+from mechattr.support.batches import in_order
+from mechattr.support.errors import MechattrError
 from mechattr.support.numbers import finite
 
 
@@ -157,6 +161,18 @@ def read_each(
     for attempt in budget.example_batches(model, examples, "kept"):
         with attempt as rows:
             yield from zip(rows, values([examples[row] for row in rows]), strict=True)
+
+
+def attention_to(
+    model: ModelState, examples: Sequence[Example], site: Site, keys: Indices | str, pad: bool
+) -> Float[Tensor, "example layer pos head"]:
+    if not site.kind.endswith("pattern"):
+        raise MechattrError(f"{site.kind!r} is no attention to sum. Leave out `keys`.")
+    if not pad:
+        require_one_shape(model, examples, Site("embed", positions=site.positions))
+    wanted = [model.fed_positions(example, Site("embed", positions=keys)) for example in examples]
+    sums = {row: x[..., wanted[row]].sum(dim=-1) for row, x in read_each(model, examples, site)}
+    return finite(stacked(in_order(sums)))
 
 
 def active_features(model: ModelState, examples: Sequence[Example], site: Site) -> list[set[int]]:

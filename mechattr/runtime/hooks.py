@@ -147,7 +147,7 @@ class Placement:
             order=self.order,
             keys=batch.stop,
             is_causal=model.is_causal,
-            has_deletions=isinstance(self.part.example, Shortened),
+            moved_to=getattr(self.part.example, "moved_to", None),
             source=source,
         )
 
@@ -350,12 +350,14 @@ def _step(
     assert isinstance(site, Site)
     values = _side_by_side(members) if others else [_Value(value) for value in own_values]
 
+    asked = {"spans": _spans_in(first.part.example)} if edit.asks_spans else {}
+
     def changed(whole: Tensor, features: Tensor | None) -> Tensor | None:
         features = None if features is None else features.to(whole.device)
         old = whole if features is None else whole[..., features]
         given = [value.like(old) for value in values]
         spared = given.pop() if isinstance(site, AllBut) else None
-        new = edit.change(old, point, *given)
+        new = edit.change(old, point, *given, **asked)
         if new is None:
             return None
         new = fit(new, old, point.name)
@@ -401,6 +403,20 @@ def _step(
         return x.where(is_hidden, edited)
 
     return within_the_mask if site.has_keys and edit.keeps_mask else applied
+
+
+def _spans_in(example: Example) -> dict[str, slice]:
+    """Where each of the whole example's spans lies in this sequence, which may have deletions."""
+    whole = example.whole
+    spans = {"prompt": (0, whole.n_prompt), "target": (whole.n_prompt, len(whole.tokens))}
+    cuts = list(range(len(whole.tokens) + 1))
+    if isinstance(example, Shortened):
+        kept = (example.moved_to >= 0).tolist()
+        cuts = list(itertools.accumulate(kept, initial=int(example.has_stand_in)))
+    return {
+        name: slice(cuts[first], cuts[stop])
+        for name, (first, stop) in (spans | dict(whole.spans)).items()
+    }
 
 
 def _keys_seen(model: ModelState, batch: Batch) -> Tensor:
@@ -483,9 +499,12 @@ class Recoding:
         vectors = owner.vectors(x)
         shifts = [self._shift(basis, vectors, x.shape[:2]) for basis in self.steps]
         if owner.role == "direction" and len(shifts) > 1:
-            one = vectors.new_ones(1, 1)
-            units = torch.cat([basis.shift(vectors[:1], None, one) for basis in self.steps])
-            changes = (torch.stack(shifts) * units[:, None]).sum(dim=2).T
+            each = [
+                basis.shift(vectors[:1], None, torch.eye(basis.size(vectors.shape[1])).to(vectors))
+                for basis in self.steps
+            ]
+            units = torch.cat(each)
+            changes = torch.cat([x @ own.T for x, own in zip(shifts, each, strict=True)], dim=1)
             return owner.shifted(x, _along_each(units, changes) @ units)
         return owner.shifted(x, torch.stack(shifts).sum(dim=0))
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from mechattr.adapters.adapter import Hooked, Undo
 from mechattr.adapters.converting import adapt
 from mechattr.adapters.loading import Options, load_hooked
+from mechattr.core.address import Indices
 from mechattr.core.edits import NO_EDITS, Edits, Intervention, as_intervention
 from mechattr.core.example import Example, Piece, is_chat
 from mechattr.core.readouts import Readout
@@ -252,19 +253,24 @@ class Model(ModelState):
         *,
         pad: bool = False,
         sparse: bool = False,
+        keys: Indices | str = None,
     ) -> Float[Tensor, "..."]:
         """[example, layer, pos, (head,) width]: what the site addresses, after every edit.
 
         Prompts may stand for examples, and one that is not in a list has no example axis. The site
         must have as many positions in each, unless `pad` fills the shorter with zeros at the end.
         `sparse` gives a sparse COO tensor, whose memory follows a dictionary's active features.
+        For a pattern, `keys` names a span or positions, and the attention to them is summed.
         """
         is_one = isinstance(examples, Example | str)
         given: list[Any] = [examples] if isinstance(examples, Example | str) else list(examples)
         listed = [e if isinstance(e, Example) else prompts.encode(self.processor, e) for e in given]
         for example in listed:
             checks.require_own(self, example)
-        site = self._one_site(listed, site, pad)
+        site = self._one_site(listed, site, pad or keys is not None)
+        if keys is not None:
+            found = activations.attention_to(self, listed, site, keys, pad)
+            return found[0] if is_one else found
         if sparse and (site.is_raw or site.has_keys):
             raise MechattrError(f"{site.kind!r} has no axis of features. Leave out `sparse`.")
         if not sparse:
@@ -378,6 +384,10 @@ class Model(ModelState):
         """Each result in turn, on the CPU. They share batches, and only a few wait at a time."""
         return sweeps.results(self, waiting)
 
+    def repeated(self, waiting: Pending[T]) -> Callable[[], T]:
+        """For training: each call gives the result with its graph, starting where the edits do."""
+        return sweeps.repeated(self, waiting)
+
     def read_each(
         self, examples: Sequence[Example], site: Site, sparse: bool = False
     ) -> Iterator[tuple[int, Tensor]]:
@@ -486,6 +496,7 @@ def load(
     dtype: str | torch.dtype | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    ungroup: bool = False,
     batch_size: int | None = None,
     memory: int | None = None,
     chat_options: Mapping[str, Any] | None = None,
@@ -500,9 +511,10 @@ def load(
     tokenizer adds it. `device` defaults to CUDA where there is one, and `dtype` is there the
     checkpoint's own, and elsewhere float32. A `device_map` such as "auto" splits the model over
     several GPUs instead, as in `transformers`. Of a multimodal model only the text tower is kept.
+    With `ungroup`, each query head gets keys and values of its own, as MIB's circuits have them.
     The hooked model is refused unless it gives the plain one's logits.
     """
-    options = Options(device, device_map, dtype, revision, trust_remote_code)
+    options = Options(device, device_map, dtype, revision, trust_remote_code, ungroup)
     hooked = load_hooked(name, tokenizer, options)
     return Model(hooked, batch_size=batch_size, memory=memory, chat_options=chat_options)
 

@@ -10,15 +10,15 @@ import collections
 import contextlib
 import functools
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from mechattr.adapters.adapter import Cache, Hook, rows_of
+from mechattr.adapters.adapter import Cache, Hook, Undo, rows_of
 from mechattr.core.edges import has_circuit
 from mechattr.core.edits import Capability, Intervention
 from mechattr.core.example import Derived, Example, Shortened
@@ -30,12 +30,13 @@ from mechattr.runtime import budget, passes
 from mechattr.runtime.hooks import Batch, Part, SourceActivations
 from mechattr.runtime.state import ModelState
 from mechattr.support.batches import attempts
-from mechattr.support.numbers import finite, to_host
+from mechattr.support.numbers import differentiable, finite, to_host
 
 _WORTH_A_CLEAN_PASS = 1.5
 """A clean pass is run if late starts save this many times its cost."""
 _WORTH_FORKING = 0.15
 """The least share of a sweep's positions that forks must save."""
+_MANY = 100
 
 
 CLEAN = -1
@@ -52,20 +53,50 @@ def run(
     With `grad` they keep their graph. KL and rivals come from `clean_from`, or else this view.
     """
     found: dict[Sweep, Tensor] = {}
+    for view, alike in _by_reach(model, sweeps):
+        # A clean pass has no graph, so it would cut off the gradient of the view's edits.
+        inputs = planned(view, alike, times=0 if grad else 1)
+        with contextlib.nullcontext() if grad else torch.no_grad():
+            for attempt in attempts(_groups(view, inputs), "examples"):
+                with attempt as rows:
+                    some = [inputs[row] for row in rows]
+                    found |= _Group(view, some, grad).prepared(clean_from).run()
+    return [found[sweep] for sweep in sweeps]
+
+
+def repeated(model: ModelState, waiting: Pending[T]) -> Callable[[], T]:
+    """Each call runs the sweeps again, with a graph, to train a tensor in their own edits.
+
+    The clean passes and the counterfactuals are run now, and kept.
+    """
+    groups = []
+    with torch.no_grad():
+        for view, alike in _by_reach(model, waiting.sweeps):
+            inputs = planned(view, alike, times=_MANY)
+            for rows in _groups(view, inputs):
+                groups.append(_Group(view, [inputs[row] for row in rows], True).prepared(None))
+
+    def again() -> T:
+        with differentiable(), model.adapter.lock, Undo() as undo, undo:
+            model.adapter.freeze(undo)
+            found = {sweep: x for group in groups for sweep, x in group.run().items()}
+            return waiting.finish([found[sweep] for sweep in waiting.sweeps])
+
+    return again
+
+
+def _by_reach(
+    model: ModelState, sweeps: Sequence[Sweep]
+) -> Iterator[tuple[ModelState, list[Sweep]]]:
+    """Each with the view that takes only the shortcuts that are safe for them."""
     by_reach = collections.defaultdict(list)
     for sweep in sweeps:
         by_reach[(sweep.edits + sweep.under).reach].append(sweep)
     for reach, alike in by_reach.items():
-        cautious = model.reaching(reach)
-        cautious.sweeps_circuits = any(has_circuit(sweep.edits) for sweep in alike)
-        cautious.sweeps_features = max(model.features_in(sweep.edits) for sweep in alike)
-        inputs = planned(cautious, alike, grad)
-
-        with contextlib.nullcontext() if grad else torch.no_grad():
-            for attempt in attempts(_groups(cautious, inputs), "examples"):
-                with attempt as rows:
-                    found |= _Group(cautious, [inputs[row] for row in rows], grad).run(clean_from)
-    return [found[sweep] for sweep in sweeps]
+        view = model.reaching(reach)
+        view.sweeps_circuits = any(has_circuit(sweep.edits) for sweep in alike)
+        view.sweeps_features = max(model.features_in(sweep.edits) for sweep in alike)
+        yield view, alike
 
 
 def results(
@@ -189,7 +220,8 @@ class Input:
         return sum(len(plan.forks.kept) for plan in self.plans if plan.forks)
 
 
-def planned(model: ModelState, sweeps: Sequence[Sweep], grad: bool) -> list[Input]:
+def planned(model: ModelState, sweeps: Sequence[Sweep], times: int = 1) -> list[Input]:
+    """For sweeps that are run so many `times` after one clean pass. With 0, there is none."""
     inputs: dict[Hashable, Input] = {}
     # Many sweeps are of one example, whose long key is then made and hashed once.
     keys, numbers = dict[int, int](), dict[Hashable, int]()
@@ -210,9 +242,8 @@ def planned(model: ModelState, sweeps: Sequence[Sweep], grad: bool) -> list[Inpu
             inputs[key] = Input(shared, sweep.under)
         inputs[key].plans.append(plan)
     for one in inputs.values():
-        # A clean pass has no graph, so it would cut off the gradient of the view's edits.
-        if not grad and sum(len(plan.starts) for plan in one.plans) > 1:
-            _start_late(model, one)
+        if times * sum(len(plan.starts) for plan in one.plans) > 1:
+            _start_late(model, one, times)
             _fork(model, one)
     return list(inputs.values())
 
@@ -237,7 +268,7 @@ def _input_key(example: Example) -> Hashable:
     return tuple(example.tokens.tolist()), example.n_prompt, spans, example.counterfactual
 
 
-def _start_late(model: ModelState, one: Input) -> None:
+def _start_late(model: ModelState, one: Input, times: int) -> None:
     """Start each variant at its first change, if that saves more than the clean pass costs."""
     layout, example = model.layout, one.example
     starts, layers = [], []
@@ -271,7 +302,7 @@ def _start_late(model: ModelState, one: Input) -> None:
         for start in own_starts
     )
     cost = one.stop if any(layers) else max(map(max, starts))
-    if saved > _WORTH_A_CLEAN_PASS * cost:
+    if times * saved > _WORTH_A_CLEAN_PASS * cost:
         for plan, own_starts, layer in late:
             plan.starts, plan.layer = own_starts, layer
 
@@ -319,13 +350,15 @@ class _Group:
         self.residuals: dict[int, Tensor] = {}
         self.early_logits: dict[Input, Tensor] = {}
 
-    def run(self, clean_from: ModelState | None) -> dict[Sweep, Tensor]:
+    def prepared(self, clean_from: ModelState | None) -> Self:
         self.sources = passes.with_sources(self.model, self._lasting_patches(), {})
         self.clean_logits = self._logits_to_compare(clean_from or self.model)
         if self.late:
             self._run_clean()
             self._make_room_for_forks()
+        return self
 
+    def run(self) -> dict[Sweep, Tensor]:
         n_layers, rows, owners = self.model.adapter.cfg.n_layers, [], []
         for index, (_, plan) in enumerate(self.plans):
             depth, reads = 1 - plan.layer / n_layers, len(plan.reads)

@@ -7,4 +7,6 @@ SHORT_ANSWER = 4
 SHORTLIST = 6
 """The sentences that `ma.cite` confirms by deleting them."""
 EAP_IG_STEPS = 5
+NEURONS = 200
+"""In a neuron graph."""
 ENCODING = "utf-8"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy  # It loads `stats`, which takes a second, when that is first used.
@@ -11,6 +11,24 @@ import scipy.special
 _RESAMPLES = 1000
 _DRAWS_AT_ONCE = 2**16
 _CELLS_AT_ONCE = 2**12
+
+
+class Estimate(NamedTuple):
+    """A value, and the ends of its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        interval = "" if math.isnan(self.low) else f" [{self.low:z.2f}, {self.high:z.2f}]"
+        return f"{self.value:z.2f}{interval}"
+
+
+def wilson_interval(hits: np.ndarray) -> Estimate:
+    """For a share. Resampling would give no width where every try is a hit."""
+    found = scipy.stats.binomtest(int(hits.sum()), len(hits))
+    return Estimate(float(found.statistic), *map(float, found.proportion_ci(method="wilson")))
 
 
 def interval(values: Any, weights: Any = 1) -> tuple[float, float, float]:

@@ -6,6 +6,7 @@ from mechattr.viz.citations import citations
 from mechattr.viz.graphs import graph
 from mechattr.viz.interactions import arcs, fits, heads
 from mechattr.viz.lenses import feature, layer_choice, lens, readings
+from mechattr.viz.neuron_graphs import neurons
 from mechattr.viz.text import compare, tokens
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "heatmap",
     "layer_choice",
     "lens",
+    "neurons",
     "readings",
     "tokens",
 ]

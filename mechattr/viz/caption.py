@@ -87,6 +87,8 @@ def facts(subject: Subject, *, prompt: bool = True) -> dict[str, str]:
         found["Prompts"] = f"{subject.count:,}, such as {quoted(users_text(example), 160)}"
     elif example and prompt:
         found["Prompt"] = quoted(users_text(example), 160)
+    if example and example.counterfactual:
+        found["Counterfactual"] = quoted(users_text(example.counterfactual), 160)
     if example and example.targets:
         kind = "Class" if example.is_classification else "Target"
         found[kind] = target_of(subject) + (" (for that prompt)" if subject.count > 1 else "")

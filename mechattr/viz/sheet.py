@@ -5,7 +5,7 @@ The colours are from the palette of Okabe and Ito, which stays distinct under co
 
 import itertools
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 from xml.etree import ElementTree
 
@@ -13,16 +13,29 @@ import regex
 
 WIDTH, MARGIN = 760, 12
 _WIDEST_CELL, _WIDEST_HEADING = 230, 140
-_HELVETICA = {
-    0.22: "'ijl",
-    0.28: " !,./:;I[\\]ft|",
-    0.34: '"()-`r{}“”',
-    0.5: "*Jcksvxyz^",
-    0.67: "&ABEKPSVXY",
-    0.75: "CDGHNOQRUw",
-    0.9: "%@MWm…→",
+FONTS = "Helvetica, Arial, Liberation Sans, sans-serif"
+"""The first three have the same widths, in thousandths of the size."""
+_WIDTHS = {
+    191: "'",
+    222: "ijl‘’",
+    260: "|",
+    278: " !,./:;I[\\]ft·",
+    333: "()-`r{}“”",
+    355: '"',
+    389: "*",
+    500: "Jcksvxyz^",
+    556: "#$0123456789?L_abdeghnopqu–",
+    584: "+<=>~×−",
+    611: "FTZ",
+    667: "&ABEKPSVXY",
+    722: "CDHNRUw",
+    778: "GOQ",
+    833: "Mm",
+    889: "%",
+    944: "W",
+    1000: "@…→—",
 }
-_EMS = {character: width for width, some in _HELVETICA.items() for character in some}
+_EMS = {character: width / 1000 for width, some in _WIDTHS.items() for character in some}
 _NOT_IN_XML = regex.compile(r"[\p{Cc}\p{Cs}\ufffe\uffff]")
 
 
@@ -46,15 +59,15 @@ class Box(NamedTuple):
 
 
 def width_of(text: str, size: float, bold: bool = False) -> float:
-    """About its width in Helvetica. Each text is stretched to that, so that any font fits."""
+    """Its width in Helvetica, and a guess for other scripts."""
 
     def ems(character: str) -> float:
         if unicodedata.combining(character):
             return 0
         is_wide = unicodedata.east_asian_width(character) in "WF"
-        return 1 if is_wide else _EMS.get(character, 0.57)
+        return 1 if is_wide else _EMS.get(character, 0.62)
 
-    return size * sum(map(ems, text)) * (1.06 if bold else 1)
+    return size * sum(map(ems, unicodedata.normalize("NFD", text))) * (1.08 if bold else 1)
 
 
 def wrapped(text: str, size: float, room: float, bold: bool = False) -> list[str]:
@@ -77,8 +90,9 @@ def _breakable(text: str, size: float, room: float) -> Iterator[str]:
 
 class Sheet:
     def __init__(self) -> None:
-        self.width, self.y = float(WIDTH), 0.0
-        self.root = ElementTree.Element("svg", {"font-family": "Helvetica, Arial, sans-serif"})
+        self.width, self.y = 0.0, 0.0
+        """How far it is filled. The picture is cropped to that."""
+        self.root = ElementTree.Element("svg", {"font-family": FONTS})
 
     def add(self, tag: str, **attributes: object) -> ElementTree.Element:
         """`stroke_width=2` stands for `stroke-width="2"`."""
@@ -90,20 +104,43 @@ class Sheet:
 
     def box(self, box: Box, fill: str, **more: object) -> None:
         self.add("rect", **box._asdict(), fill=fill, **more)
+        self.width = max(self.width, box.x + box.width)
 
     def text(
-        self, x: float, middle: float, text: str, size: float, ink: str = INK, bold: bool = False
+        self,
+        x: float,
+        middle: float,
+        text: str,
+        size: float,
+        ink: str = INK,
+        bold: bool = False,
+        centred: bool = False,
     ) -> None:
-        """One line that begins at `x`."""
+        """One line that begins at `x`, or is `centred` there."""
         x += width_of(text[: len(text) - len(text.lstrip())], size)
         if shown := " ".join(text.split()):
             shown = _NOT_IN_XML.sub("�", shown)
-            fit = {"textLength": width_of(shown, size, bold), "lengthAdjust": "spacingAndGlyphs"}
             look = {"font_size": size, "fill": ink} | ({"font_weight": "bold"} if bold else {})
-            self.add("text", x=x, y=middle + 0.35 * size, **look, **fit).text = shown
+            look |= {"text_anchor": "middle"} if centred else {}
+            self.add("text", x=x, y=middle + 0.35 * size, **look).text = shown
+            self.width = max(self.width, x + width_of(shown, size, bold) / (1 + centred))
 
-    def rule(self) -> None:
-        self.box(Box(0, self.y, self.width, 1), RULE)
+    def key(
+        self, lines: Sequence[tuple[str, str, str]], grounds: Mapping[str, str] | None = None
+    ) -> None:
+        """A legend of lines, each a name, a colour and its dashes, and then of named grounds."""
+        x = 0.0
+        for name, colour, dashes in [*lines, *((*one, "") for one in (grounds or {}).items())]:
+            if x and x + 28 + width_of(name, 11) > WIDTH:
+                x, self.y = 0, self.y + 18
+            if dashes:
+                look = {"stroke": colour, "stroke_width": 3, "stroke_dasharray": dashes}
+                self.add("line", x1=x, x2=x + 22, y1=self.y + 9, y2=self.y + 9, **look)
+            else:
+                self.box(Box(x, self.y + 3, 22, 12), colour, stroke="#444444", rx=3)
+            self.text(x + 28, self.y + 9, name, 11)
+            x += 44 + width_of(name, 11)
+        self.y += 18
 
     def paragraph(self, text: str, size: float = 12, ink: str = INK, bold: bool = False) -> None:
         for line in wrapped(text, size, WIDTH, bold) if text else ():
@@ -131,7 +168,7 @@ class Sheet:
                 self.text(x, box.y + 10.5, shown, size, piece.ink)
                 x = WIDTH if word == "\n" else x + width
             boxes.append(own[0] if own else Box(x, self.y, 0, 0))
-            x += 1 + gap
+            x += gap
         self.y += leading + 4
         return boxes
 
@@ -160,7 +197,6 @@ class Sheet:
             for column in zip(*cells, strict=True)
         ]
         *lefts, right = itertools.accumulate(widths, initial=0.0)
-        self.width = max(self.width, right)
         for row, line in enumerate(cells):
             height = 6 + 16 * max(map(len, line))
             for column, (cell, x) in enumerate(zip(line, lefts, strict=True)):

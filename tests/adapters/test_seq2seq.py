@@ -94,6 +94,7 @@ def test_grad_ellm_reads_the_cross_attention():
 
 
 @pytest.mark.filterwarnings("ignore:.*(undefined|fit is poor)")
+@pytest.mark.filterwarnings("ignore:.*cut off at max_tokens")
 def test_every_method_and_metric_works_with_and_without_shortcuts_or_is_refused(name):
     model = tiny.model(name)
     example, slow = (

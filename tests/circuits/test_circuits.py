@@ -154,7 +154,7 @@ def test_a_circuit_is_stored_whole(llama, tmp_path):
     scores.top(40).save(file)
     good = json.loads(file.read_text())
     for change, message in [
-        ({"version": 2}, "Upgrade mechattr"),
+        ({"version": 3}, "Upgrade mechattr"),
         ({"edges": {"m2->m0": 1}}, "damaged"),
         ({"graph": good["graph"] | {"n_layers": 10**9}}, "damaged"),
         ({"scores": good["scores"] | {"values": [1]}}, "damaged"),
@@ -169,7 +169,9 @@ def test_the_stored_circuit_of_version_1_opens(tmp_path):
     assert set(slow.edges_of(circuit)) == KNOWN
     assert (circuit.scores.method, len(circuit.scores)) == ("EAPIG(steps=20)", 110)
     circuit.save(tmp_path / "again.json")
-    assert (tmp_path / "again.json").read_bytes() == (FIXTURES / "circuit-v1.json").read_bytes()
+    before = json.loads((FIXTURES / "circuit-v1.json").read_text())
+    moved = before | {"version": 2, "scores": before["scores"] | {"parts": {}}}
+    assert json.loads((tmp_path / "again.json").read_text()) == moved
 
 
 def test_mibs_format_gives_each_query_its_keys(llama, tmp_path):

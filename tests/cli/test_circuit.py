@@ -36,7 +36,7 @@ def test_it_finds_tests_draws_and_saves(circuit, tmp_path):
     assert "CPR" in text
     found = ma.Circuit.load(tmp_path / "c.json")
     assert f"The circuit, of {len(found)} edges" in text
-    assert "none of which was used" in (tmp_path / "c.html").read_text(encoding="utf-8")
+    assert "None of these pairs was used" in (tmp_path / "c.html").read_text(encoding="utf-8")
     assert json.loads((tmp_path / "mib.json").read_text())["cfg"]["n_layers"] == 3
 
 

@@ -140,7 +140,7 @@ def test_a_patchscope_of_a_direction_is_one_of_its_vector(llama):
         (lambda m: ma.Direction(STREAM, torch.ones(2, 32)), "one vector"),
         (lambda m: ma.Direction.from_means(m, "blue", GREEN, STREAM), "list of texts"),
         (lambda m: ma.Direction.from_means(m, [[9]], GREEN, STREAM), "only its first token"),
-        (lambda m: ma.probe(m, BLUE, [0, 1, 2] * 4, STREAM), "against the rest"),
+        (lambda m: ma.probe(m, BLUE, [0] * 12, STREAM), "same label"),
         (lambda m: ma.probe(m, BLUE, [0, 1], STREAM), "one label for each"),
         (lambda m: ma.probe(m, BLUE, [0] * 9 + [1] * 3, STREAM), "5 different texts"),
         (lambda m: ma.logit_lens(m, VECTOR[:5]), r"must be \[32\]"),

@@ -5,6 +5,7 @@ import os
 import re
 import runpy
 import shlex
+import shutil
 import sysconfig
 from pathlib import Path
 
@@ -26,10 +27,19 @@ TEXTS = {
 COMMANDS = [
     found
     for text in TEXTS.values()
-    for found in re.findall(r'mechattr ((?:explain|graph|interactions|patchscope) ".*)', text)
+    for found in re.findall(
+        r'mechattr ((?:explain|graph|interactions|neurons|patchscope) ".*)', text
+    )
 ]
 # What the text of a page says that its examples find.
 FINDINGS = {
+    "mechanisms.md": [
+        r"The graph holds.*features=\[1318\]",
+        r"layers=\[7\], heads=\[4\]",
+        r"subject: attention 0\.0.*\nnext words: attention 0\.[3-6]",
+        r"Faithfulness\((0\.[7-9]|1\.[0-2]).* with 1 direction.*random circuits 0\.0",
+        r"1318 moves [23]\d%.*\n.*1318 moves [5-9]\d%",
+    ],
     "models.md": [r"tensor\(8\.5[89]"],
     "fine-tuning.md": [r"Layer 2 carries it", r"tensor\(\[-8\.7.* (tensor\(.*\)).*\n\1"],
     "citations.md": [r"rests on one passage.*\n.*vault, characters 18 to 48"],
@@ -57,9 +67,10 @@ def _shared_weights(monkeypatch):
 @pytest.mark.parametrize("page", [name for name, text in TEXTS.items() if "```python" in text])
 def test_python_examples(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "docs" / "blimp.jsonl", tmp_path)
     exec("\n".join(re.findall(r"```python\n(.*?)```", TEXTS[page], re.DOTALL)), {})
     printed = capsys.readouterr().out
-    assert printed or list(tmp_path.iterdir())
+    assert printed or len(list(tmp_path.iterdir())) > 1
     for found in FINDINGS.get(page, ()):
         assert re.search(found, printed), found
 
@@ -111,9 +122,8 @@ def test_commands(command, tmp_path, monkeypatch, capsys):
             require(name)
     monkeypatch.chdir(tmp_path)
     assert main(shlex.split(command)) == 0
-    heading = {"interactions": "not + bad", "patchscope": "BALOR", "explain": "Verdict"}.get(
-        command.split()[0], "shuffled"
-    )
+    headings = {"interactions": "not + bad", "patchscope": "BALOR", "explain": "Verdict"}
+    heading = (headings | {"neurons": "The graph holds"}).get(command.split()[0], "shuffled")
     assert heading in capsys.readouterr().out
     assert [path.name for path in tmp_path.iterdir()] == re.findall(r"--out (\S+)", command)
 

@@ -19,7 +19,7 @@ from tests import tiny
 from tests.contract import JUDGES, METRICS
 from tests.viz.helpers import MARKUP
 
-DRAWN = "arcs circuit citations compare feature graph lens readings tokens".split()
+DRAWN = "arcs circuit citations compare feature graph lens neurons readings tokens".split()
 SVG = "{http://www.w3.org/2000/svg}"
 
 
@@ -67,6 +67,7 @@ def views():
             "feature": ma.viz.feature(ma.profile(model, [example], ma.Site("post", 0, features=1))),
             "fits": ma.viz.fits({sentence: [spectrum, (100, 0.9)]}),
             "lens": ma.viz.lens(ma.logit_lens(model, example)),
+            "neurons": ma.viz.neurons(ma.neuron_graph(model, pair, 20)),
             "readings": ma.viz.readings(sweep, answer="<b>"),
             "layer_choice": ma.viz.layer_choice(LayerChoice(1, *torch.eye(3), subject)),
         }
@@ -114,10 +115,11 @@ def test_a_drawn_view_exports_with_no_browser(name, tmp_path, monkeypatch):
     assert "Model:" not in text_of(file)
     root = ElementTree.parse(file).getroot()
     assert {one.tag.removeprefix(SVG) for one in root.iter()} <= {
-        *("svg", "rect", "text", "path", "title")
+        *("svg", "rect", "circle", "line", "text", "path", "title")
     }
     for text in root.iter(f"{SVG}text"):
-        assert float(text.get("x")) + float(text.get("textLength")) <= float(root.get("width"))
+        assert float(text.get("x")) <= float(root.get("width"))
+        assert text.get("textLength") is None
         assert float(text.get("y")) <= float(root.get("height"))
 
 
@@ -222,7 +224,7 @@ def test_every_view_fits_and_gives_values_to_the_keyboard(open_page, width):
         page.locator(".modebar-btn").evaluate_all("all => all.map(b => b.dataset.title)")
     ) == {*("Zoom", "Pan", "Reset axes")}
     for name, section in zip(views(), page.locator("section").all(), strict=True):
-        if name not in ("citations", "graph", "faithfulness"):  # Their values are all written out.
+        if name not in ("citations", "graph", "faithfulness", "neurons"):  # They write theirs out.
             section.locator("[data-inspect]").first.press("ArrowRight")
             assert re.search(r"\d|not scored", section.locator("output").text_content()) or (
                 name == "readings"

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import mechattr as ma
 from mechattr.bias.layers import LayerChoice
+from mechattr.core.edges import in_words
 from mechattr.lenses.patchscope import Reading, Readings
 from mechattr.viz.caption import one_line
 from tests import tiny
@@ -223,19 +224,80 @@ def test_a_circuit_is_drawn_by_layers_above_its_curve(open_page, llama):
     examples = slow.examples(llama)
     circuit = ma.EAP()(llama, examples).top(60)
     found = ma.faithfulness(llama, circuit, examples, curve=True)
-    views = ma.viz.circuit(circuit) + ma.viz.faithfulness(found)
+    views = ma.viz.circuit(circuit, most=60) + ma.viz.faithfulness(found)
     views += ma.viz.attention(llama, MARKUP, ma.Site("z", 0))
     page = open_page(views + ma.viz.grid(ma.direct_effects(llama, examples)))
     titles = page.locator(".circuit path title").all_text_contents()
     assert {title.partition(":")[0] for title in titles} == {
-        f"{source} → {destination}" for source, destination in slow.edges_of(circuit)
+        " → ".join(map(in_words, edge)) for edge in slow.edges_of(circuit)
     }
     heights = [
         page.locator(".circuit").get_by_text(n, exact=True).bounding_box()["y"]
         for n in ("logits", "input")
     ]
     assert heights == sorted(heights)
-    assert page.get_by_text("3 of which were used").count() == 1
+    assert page.get_by_text("found on 3 of these pairs").count() == 1
     assert page.locator(".scatterlayer .trace").count() == 3
     assert "biases" in page.locator(".xtick").all_text_contents()
     assert "Its 5 strongest edges" in ma.viz.circuit(circuit, most=5).to_html()
+
+
+@pytest.mark.browser
+def test_a_neuron_graph_is_pruned_and_a_click_lists_a_neurons_edges(open_page, gpt2):
+    graph = ma.neuron_graph(gpt2, gpt2.example("The sky is", " blue"), 30)
+    page, counts = open_page(ma.viz.neurons(graph)), []
+    for step, keep in (("3", 0.5), ("8", 1.0)):
+        page.locator("input").fill(step)
+        drawn = page.locator("circle:not(.pruned)").evaluate_all(
+            "all => all.map(c => +c.dataset.node)"
+        )
+        assert set(drawn) == {
+            n for n in graph.frame(keep).source if graph.nodes.kind[n] == "neuron"
+        }
+        counts.append(len(drawn))
+    assert counts[0] < counts[1]
+    node, edges = graph.nodes.loc[drawn[0]], graph.frame()
+    page.locator(f'[data-node="{drawn[0]}"]').click()
+    assert f"{node['name']} at" in (panel := page.locator(".panel").text_content())
+    assert f"It promotes: {node.promotes[0].strip()}" in panel
+    for side, table in zip(
+        ("destination", "source"), page.locator(".panel table").all(), strict=True
+    ):
+        strongest = max(edges.flow[edges[side] == drawn[0]], key=abs)
+        assert table.locator("td").first.text_content() == f"{strongest:+.3g}"
+
+
+@pytest.mark.browser
+def test_a_circuits_figure_has_names_groups_and_spans_and_no_edge_under_a_box(open_page, gpt2):
+    spans = {"colour": range(3, 4)}
+    pair = gpt2.example(
+        "The sky is blue and", " green", counterfactual="The sky is hot and", spans=spans
+    )
+    circuit = ma.EAP()(gpt2, pair).top(80)
+    head = circuit.heads[0]
+    page = open_page(ma.viz.circuit(circuit, names={head: "mover"}, groups={"Early": [head]}))
+    texts = page.locator(".circuit text").all_text_contents()
+    assert {
+        f"{head.layers[0]}.{head.heads[0]} mover",
+        "Early",
+        "colour",
+        "against the answer",
+    } <= set(texts)
+    assert page.locator('.circuit rect[fill="#fbd9a5"]').count() == 2
+    assert page.evaluate(
+        """() => [...document.querySelectorAll(".circuit path")].every((path) => {
+          const boxes = [...document.querySelectorAll(".circuit rect[rx]")].map((r) => r.getBBox());
+          return [...Array(200).keys()].every((n) => {
+            const { x, y } = path.getPointAtLength((path.getTotalLength() * n) / 200);
+            const across = boxes.filter((b) => x > b.x && x < b.x + b.width);
+            return !across.some((b) => y > b.y + 1 && y < b.y + b.height - 1);
+          });
+        })"""
+    )
+    page.locator(".circuit").press("ArrowRight")
+    strongest = circuit.frame().sort_values("score", key=abs).iloc[-1]
+    told = f"{in_words(strongest.source)} → {in_words(strongest.destination)}"
+    assert page.locator("output").text_content().startswith(told)
+    assert page.get_by_role("rowheader", name=told, exact=True).count() == 1
+    with pytest.raises(ma.MechattrError, match="head"):
+        ma.viz.circuit(circuit, names={"9.9": "mover"})
