@@ -22,6 +22,7 @@ from mechattr.games.components import FeatureGame, HeadGame
 from mechattr.games.game import Index
 from mechattr.lenses.lens import Lens
 from mechattr.lenses.patchscope import Readings
+from mechattr.methods.rollouts import Rollouts, Step
 from mechattr.support.settings import Settings, describe
 from mechattr.viz.page import View
 
@@ -45,15 +46,28 @@ RETURNED = [
     Probe,
     Profile,
     Readings,
+    Rollouts,
+    Step,
     Verdict,
     View,
 ]
-# A method is public once the manual calls it; the rest serve the package itself.
-MANUAL = "".join(
-    page.read_text(encoding="utf-8")
-    for page in Path(__file__).parent.glob("*.md")
-    if page.name != "api.md"
+# The methods and properties that users call; the rest serve the package itself.
+PUBLIC = set(
+    """accuracy answer any_hit at attribution attributions banzhaf batches best_to_keep
+    best_to_remove bottom by by_head by_layer by_span cage change check cmd control cpr
+    differences draw edit embed energy entity_description error example examples extend
+    failures faith_banzhaf faith_shapley feature features few_shot figures finding fit frame
+    from_means gap generate gradients greedy grid heads hierarchy hits holds hooked influence
+    inseq interval labels largest learn load log_probs logits lost many mobius normalised
+    passed paths player_layers predict prefixed prompt prune published r2_on rank reading
+    recommended record refit replacement report rouge_l save score second_hop settings shapley
+    shapley_taylor shortcuts show shuffled site sites small strongest sum swapped
+    sweep target_labels to_html to_networkx token_identity top under vector vectors view
+    visible winners with_mask with_mode without write_csv write_html write_image write_mib
+    write_neuronpedia""".split()
 )
+# Names that are public only in one class.
+PUBLIC_IN = {"summary": "Run", "sources": "Graph", "of": "Circuit", "read": "Model"}
 
 
 class _Shown(str):
@@ -117,8 +131,7 @@ def entry(name: str, thing: Any, built: bool = True) -> Iterator[str]:
         for member, value in members
         if (inspect.isroutine(value) or isinstance(value, property))
         and getattr(getattr(value, "fget", value), "__module__", None) not in (None, "builtins")
-        and not member.startswith("_")
-        and (f"model.{member}" if name == "ma.Model" else f".{member}") in MANUAL
+        and (member in PUBLIC or PUBLIC_IN.get(member) == thing.__name__)
     )
 
 

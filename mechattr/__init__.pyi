@@ -71,6 +71,7 @@ from .methods.cage import CAGE as CAGE
 from .methods.cage import Graph as Graph
 from .methods.cage import cage as cage
 from .methods.grad_ellm import GradELLM as GradELLM
+from .methods.grad_lrp import GradLRP as GradLRP
 from .methods.gradient import GIM as GIM
 from .methods.gradient import AttnLRP as AttnLRP
 from .methods.gradient import DeepLIFT as DeepLIFT
@@ -85,6 +86,7 @@ from .methods.perturbation import Occlusion as Occlusion
 from .methods.perturbation import PartitionSHAP as PartitionSHAP
 from .methods.reagent import MaskedLM as MaskedLM
 from .methods.reagent import ReAGent as ReAGent
+from .methods.rollouts import rollouts as rollouts
 from .methods.sentences import ARCJSD as ARCJSD
 from .methods.sentences import CLP as CLP
 from .methods.sentences import ContextCite as ContextCite

@@ -12,7 +12,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 SLOW_MARKS = ("real", "browser", "peer", "ray", "study")
 SLOW_FAMILIES = {*tiny.FAMILIES, *tiny.MORE_DECODERS, *tiny.MORE_CLASSIFIERS, *tiny.SEQ2SEQ}
-SLOW_FAMILIES -= {"gpt2", "llama", "bert", "t5"}
+SLOW_FAMILIES -= {"llama", "bert"}
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -14,6 +14,7 @@ SPANS = {"subject": "sky", "colour": "blue"}
 METHODS = [
     ma.GradELLM(),
     ma.GradELLM.recommended(),
+    ma.GradLRP(),
     ma.Attention(),
     ma.Rollout(),
     ma.Saliency(),

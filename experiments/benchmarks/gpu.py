@@ -19,6 +19,7 @@ import random_llama
 import tokenizers
 import torch
 import transformers
+from counting import Launches, Transfers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from worker import measured
@@ -76,8 +77,15 @@ def jobs(model: Any, plain: Plain, options: argparse.Namespace) -> Iterator[Job]
     def totals(method: Any, examples: Sequence[Any]) -> list[Tensor]:
         return [one.scores.sum() for one in ma.attribute(model, method, examples)]
 
-    default, text = ma.GradELLM.recommended(), ids(options.long)
-    long = model.example(text, ids(4))
+    default, text = ma.GradLRP(), ids(options.long)
+    long = model.example(text, ids(1))
+    yield Job(
+        "grad-ellm",
+        f"Grad-ELLM, {len(text):,} tokens",
+        lambda: totals(ma.GradELLM.recommended(), [long]),
+        "one pass",
+        lambda: plain.forward([text]),
+    )
     yield Job(
         "long",
         f"The default explanation, {len(text):,} tokens",
@@ -98,8 +106,8 @@ def jobs(model: Any, plain: Plain, options: argparse.Namespace) -> Iterator[Job]
         "default",
         f"The default explanation, {count} short prompts",
         lambda: totals(default, short),
-        "one batch",
-        lambda: plain.forward(prompts),
+        "one batch, and back",
+        lambda: plain.and_back(prompts),
     )
     yield Job(
         "gradients",
@@ -163,6 +171,28 @@ def benchmark(weights: Any, options: argparse.Namespace) -> None:
             profile(job, device, options.profiles / f"{job.name}.txt")
 
 
+def count(options: argparse.Namespace) -> None:
+    """On a narrow model with as many layers and heads, in batches as large as a GPU's."""
+    warnings.simplefilter("ignore", ma.MechattrWarning)
+    weights = random_llama.narrow().requires_grad_(False)
+    model = ma.load(weights, tokenizer=stand_in_tokenizer(), batch_size=1024, memory=2**33)
+    print("| Work | Launches (ours / peer) | Waits (ours / peer) |\n|---|---|---|")
+    for job in jobs(model, Plain(weights), options):
+        if job.name not in (options.jobs or [job.name]):
+            continue
+        job.ours()  # The first call also tries the shortcuts.
+        launches, waits = [], []
+        for work in (job.ours, job.peer):
+            with (
+                Launches() as launched,
+                Transfers([*model.weights, *weights.parameters()]) as moved,
+            ):
+                work()
+            launches.append(f"{launched.count:,}")
+            waits.append(f"{moved.count:,}")
+        print(f"| {job.title} | {' / '.join(launches)} | {' / '.join(waits)} |", flush=True)
+
+
 def profile(job: Job, device: str, path: Path) -> None:
     """Where Python spends its time, and then the device."""
     with path.open("w") as file:
@@ -193,6 +223,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--model", help="a model to use in place of the random one, on a CPU if there is no GPU")
+    add("--count", action="store_true", help="only count launches and waits, on any machine")
     add("--no-tests", action="store_true")
     add("--jobs", nargs="+", metavar="NAME", help="default: all")
     add("--profiles", type=Path, metavar="FOLDER", help="write each job's profile there")
@@ -200,6 +231,9 @@ def main() -> int:
     for name, default in sizes.items():
         add(f"--{name}", type=int, default=default, metavar="N", help="default: %(default)s")
     options = parser.parse_args()
+    if options.count:
+        count(options)
+        return 0
     if not (options.model or torch.cuda.is_available()):
         parser.error("torch sees no GPU.")
     status = 0

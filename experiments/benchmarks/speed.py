@@ -87,6 +87,7 @@ class Bench:
             return
         both = {"whole": self.case, "one": cases.one_target(self.case)}
         own = {"once": ["whole"], "one step": ["one"]}.get(row.kind, list(both))
+        own = own[-1:] if self.options.one_target else own
         theirs = ["one"] if row.kind == "per step" else own
         runs: dict[Any, list[Any]] = {("ours", size): [] for size in own}
         runs |= {(peer, size): [] for peer in peers for size in theirs}
@@ -129,6 +130,7 @@ def main() -> None:
         help="an interpreter that has Inseq; without it Inseq is left out",
     )
     add("--rows", nargs="+", choices=[row.job for row in ROWS], help="default: all")
+    add("--one-target", action="store_true", help="leave out the long answer")
     sizes = {"prompt": 128, "targets": 32, "repeats": 3, "steps": 4, "draws": 1, "budget": 1280}
     for name, default in sizes.items():
         add(f"--{name}", type=int, default=default, metavar="N", help="default: %(default)s")

@@ -6,6 +6,7 @@ The 26 heads are those of Wang et al. (arXiv 2211.00593), the edge circuits thos
 
 import argparse
 import collections
+import dataclasses
 import functools
 import random
 import re
@@ -15,8 +16,10 @@ from typing import Any
 import pandas as pd
 import public_data
 import study
+import torch
 
 import mechattr as ma
+from mechattr.circuits.faithfulness import SHARES
 
 PRESETS = {"two-cores": {"pairs": 100, "prompts": 300}, "paper": {"pairs": 500, "prompts": 1000}}
 HEADS = {
@@ -35,6 +38,7 @@ PUBLISHED = {
 """Clean, corrupted, and the score at each size: results/pareto in hannamw/eap-ig-faithfulness."""
 MIB = {"EAP": (1.20, 0.03), "EAP-IG": (1.85, 0.03)}
 METHODS = {"EAP": ma.EAP(), "EAP-IG": ma.EAPIG(steps=5)}
+FIRST_EDGE = "input->m0"
 REFERENCES = 40
 """Prompts with three unrelated names, for each template's mean."""
 
@@ -175,6 +179,39 @@ def areas_table(options: argparse.Namespace, model: Any, finding: Any, testing: 
     return study.table(["Method", "CPR", "CMD"], lines)
 
 
+def first_edge_table(options: argparse.Namespace, model: Any, finding: Any, testing: Any) -> str:
+    """Whether EAP's low CPR turns on the sign of its score for the edge into the first MLP."""
+
+    def each_pair() -> Iterator[dict[str, float]]:
+        return ({"score": ma.EAP()(model, pair)[FIRST_EDGE]} for pair in finding)
+
+    def areas() -> Iterator[dict[str, Any]]:
+        eap = ma.EAP()(model, finding)
+        first = eap.graph.chosen([FIRST_EDGE])
+        rankings = {
+            "EAP": eap,
+            "EAP, with that edge forced in": dataclasses.replace(
+                eap, scores=eap.scores.masked_fill(first, eap.scores.max())
+            ),
+            "EAP-IG, at left points": ma.EAPIG(5, "left")(model, finding),
+        }
+        clean, corrupted = model.score(testing), model.score([one.swapped() for one in testing])
+        for name, scores in rankings.items():
+            circuits = (scores.top(int(share * len(scores)), signed=True) for share in SHARES[:-1])
+            curve = [*(model.under(one).score(testing) for one in circuits), clean]
+            gains = torch.trapezoid(torch.stack(curve) - corrupted, torch.tensor(SHARES), dim=0)
+            for gain, gap in zip(gains.tolist(), (clean - corrupted).tolist(), strict=True):
+                yield {"ranking": name, "gain": gain, "gap": gap}
+
+    scores = study.kept(options, "first edge", len(finding), each_pair)["score"]
+    lines = []
+    for name, own in study.kept(options, "forced", len(testing), areas).groupby("ranking"):
+        cpr = study.interval(own.gain, own.gap, statistic=lambda a, b: a.mean() / b.mean())
+        lines.append([name, "{:.2f} [{:.2f}, {:.2f}]".format(*cpr)])
+    table = study.table(["Ranking", f"CPR on {len(testing)} pairs"], lines)
+    return f"EAP gives {FIRST_EDGE} {study.figure(scores)}.\n\n{table}"
+
+
 def backups_table(options: argparse.Namespace, model: Any, finding: Any, testing: Any) -> str:
     """A head that matters more once a name mover is gone has a negative interaction with it."""
     movers = {"9.9", "9.6", "10.0"}
@@ -214,7 +251,9 @@ def circuits(options: argparse.Namespace) -> Iterator[str]:
     yield backups_table(options, model, *tasks["IOI"])
     swapped = [ioi_pair(model, row, "counterfactual_swapped") for row in ioi]
     yield "## MIB's areas, where the counterfactual makes the indirect object the giver"
-    yield areas_table(options, model, *halves(swapped, preset["pairs"]))
+    finding, testing = halves(swapped, preset["pairs"])
+    yield areas_table(options, model, finding, testing)
+    yield first_edge_table(options, model, finding, testing[: preset["pairs"] // 2])
 
 
 if __name__ == "__main__":

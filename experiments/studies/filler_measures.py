@@ -3,7 +3,7 @@
 import argparse
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import known_causes
@@ -46,14 +46,20 @@ def with_irrelevant(row: public_data.Row, place: str) -> tuple[list[str], int]:
 
 
 def fillers(model: Any, rows: Sequence[public_data.Row]) -> Iterator[dict[str, Any]]:
+    return ranks(model, rows, {filler: ma.Perturbation(baseline=filler) for filler in FILLERS})
+
+
+def ranks(
+    model: Any, rows: Sequence[public_data.Row], bases: Mapping[str, Any]
+) -> Iterator[dict[str, Any]]:
     """The published solution is the output, so every model is traced through sound reasoning."""
     for row, place in zip(rows, itertools.cycle(PLACES)):
         sentences, at = with_irrelevant(row, place)
         # GSM8K's solutions carry notes for a calculator, as in "2*3=<<2*3=6>>6".
         solution = "".join(part.rpartition(">>")[2] for part in row["solution"].split("<<"))
         example = model.example(" ".join(sentences), f"\n{solution}")
-        for filler in FILLERS:
-            graph = ma.cage(model, example, ma.Perturbation(baseline=filler))
+        for filler, base in bases.items():
+            graph = ma.cage(model, example, base)
             credit, own = graph.sources(), graph.labels.index(sentences[at])
             others = credit[[node for node in range(len(credit)) if node != own]]
             yield {

@@ -3,7 +3,8 @@
     python -m venv peer-env && peer-env/bin/pip install flashtrace==0.1.1
     python experiments/studies/flashtrace_study.py --out flashtrace --peer peer-env/bin/python
 
-Both sides run on the CPU in float32, one after the other, so that their times compare.
+Both sides run on the CPU in float32, one after the other, so that their times compare. CAGE's
+base was chosen on the next 16 rows of each task, and on the other half of the word problems.
 """
 
 import argparse
@@ -19,6 +20,8 @@ from typing import Any
 
 import cage_study
 import cage_tasks
+import filler_measures
+import known_causes
 import numpy as np
 import pandas as pd
 import study
@@ -30,15 +33,14 @@ import mechattr as ma
 PRESETS = {
     "two-cores": dataclasses.replace(
         cage_study.PRESETS["two-cores"],
-        sizes={"Facts": (16, 16), "Math": (16, 48), "MoreHopQA": (16, 130)},
+        sizes={"Facts": (24, 16), "Math": (24, 48)},
     )
 }
 TIMED_ROWS = 4
 PEER, CHANCE = "FlashTrace", "Random order"
 OURS = {
+    "CAGE": ma.CAGE(dataclasses.replace(ma.GradELLM.cage(), readout="log_odds")),
     "CAGE, Perturbation": ma.CAGE(ma.Perturbation(baseline="neutral")),
-    "CAGE, AttnLRP": ma.CAGE(ma.AttnLRP(readout="log_odds")),
-    "CAGE, Grad-ELLM": ma.CAGE(dataclasses.replace(ma.GradELLM.recommended(), readout="log_odds")),
 }
 
 
@@ -109,7 +111,8 @@ def measure(options: argparse.Namespace, model: Any, task: str) -> tuple[Any, pd
 
 def report(options: argparse.Namespace) -> Iterator[str]:
     model = ma.load(options.model, device="cpu")
-    done = {task: measure(options, model, task) for task in cage_tasks.TASKS}
+    tasks = [task for task in cage_tasks.TASKS if task in options.preset.sizes]
+    done = {task: measure(options, model, task) for task in tasks}
     seconds = pd.concat({task: times for task, (_, times) in done.items()})
     runs = {task: run for task, (run, _) in done.items()}
     scores = {metric: cage_study.by_task(runs, metric) for metric in SIGNS}
@@ -125,6 +128,9 @@ def report(options: argparse.Namespace) -> Iterator[str]:
     yield study.table(
         ["Method", *SIGNS, "Speed"], ([one, *better(one, PEER), speed[one]] for one in OURS)
     )
+    for task, own in scores["Coverage"].groupby(level=0):
+        leads = (f"{one} {study.figure(own[one] - own[PEER])}" for one in OURS)
+        yield f"Coverage on {task}, less FlashTrace's: {', '.join(leads)}."
     counts = (f"{metric} {table[PEER].count()}" for metric, table in scores.items())
     yield f"Rows: {', '.join(counts)}, time {len(seconds)}."
     yield study.means(
@@ -134,6 +140,15 @@ def report(options: argparse.Namespace) -> Iterator[str]:
             for task in table.index.unique(0)
         }
     )
+    found = study.kept(options, "irrelevant", options.rows, lambda: irrelevant(options, model))
+    yield f"An irrelevant sentence is ranked last, in {found['row'].nunique()} problems"
+    shares = [[name, study.figure(own["last"])] for name, own in found.groupby("filler")]
+    yield study.table(["Method", "Share [95%]"], shares)
+
+
+def irrelevant(options: argparse.Namespace, model: Any) -> Iterator[dict[str, Any]]:
+    rows = filler_measures.problems(options, known_causes.REPORT, 110)[: options.rows or 40]
+    return filler_measures.ranks(model, rows, {name: one.base for name, one in OURS.items()})
 
 
 if __name__ == "__main__":

@@ -22,12 +22,12 @@ def everything(found: Mapping[str, pd.DataFrame]) -> Iterator[str]:
     yield "## Chosen on one half"
     yield from _choices(found)
     yield "## Reported on the other"
-    yield from _methods(found["methods"])
-    yield from _specificity(found["specificity"])
+    yield from by_method(found["methods"])
+    yield from by_likeness(found["specificity"])
     yield from _metrics(found["metrics-report"])
     yield from _fillers(found["fillers"].query(f"half == {REPORT!r}"))
     yield "## Planted shortcuts"
-    yield from _planted(found["planted"])
+    yield from by_shortcut(found["planted"])
 
 
 def _percent(share: float) -> str:
@@ -76,7 +76,7 @@ def _choices(found: Mapping[str, pd.DataFrame]) -> Iterator[str]:
     )
 
 
-def _methods(records: pd.DataFrame) -> Iterator[str]:
+def by_method(records: pd.DataFrame) -> Iterator[str]:
     chance = records[records["method"] == CHOSEN].assign(
         method="Chance", readout="–", hit=lambda rows: rows["chance"], rank=None, distractor=None
     )
@@ -98,7 +98,7 @@ def _methods(records: pd.DataFrame) -> Iterator[str]:
         yield _cells(hits.map("{:.0f}".format).replace("nan", "–"))
 
 
-def _specificity(records: pd.DataFrame) -> Iterator[str]:
+def by_likeness(records: pd.DataFrame) -> Iterator[str]:
     grouped = records.groupby(_PAIRING, sort=False)["likeness"]
     columns = {
         "Correlation [95%]": grouped.apply(study.figure),
@@ -167,7 +167,7 @@ def _fillers(records: pd.DataFrame) -> Iterator[str]:
     yield _cells(pd.DataFrame(columns))
 
 
-def _planted(records: pd.DataFrame) -> Iterator[str]:
+def by_shortcut(records: pd.DataFrame) -> Iterator[str]:
     models = records.groupby(["shortcut", "seed"], sort=False)
     models = models[["accuracy", "accuracy without"]].first()
     models["counted"] = has_learned(models["accuracy"], models["accuracy without"])

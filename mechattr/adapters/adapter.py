@@ -22,6 +22,7 @@ import transformer_lens
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+from torch.utils.hooks import RemovableHandle
 from transformer_lens.hook_points import HookPoint
 from transformers.activations import NewGELUActivation
 
@@ -182,6 +183,7 @@ class Adapter:
         )
         self.modules = list(dict.fromkeys([*hooked.modules(), *self.original.modules()]))
         self._attributes = [vars(module) for module in self.modules]
+        self._bare_until: int | None = None
         gelus = (m for m in self.modules if type(m).__name__ in ("NewGELUActivation", "BloomGelu"))
         self._faster = large_layers(self.modules)
         self._faster |= {module: functools.partial(_fused_gelu, module) for module in gelus}
@@ -336,11 +338,15 @@ class Adapter:
         return rows.reshape(*tokens.shape, -1)
 
     def has_user_hooks(self) -> bool:
-        """It is asked several times a pass, of a thousand modules, so the loop is not in Python."""
+        """It is asked several times a pass, of a thousand modules. torch numbers every new hook."""
         with self.lock:
+            if self._bare_until == (newest := RemovableHandle.next_id):
+                return False
             tables = itertools.chain.from_iterable(map(_HOOK_TABLES, self._attributes))
             hooks = (hook for table in filter(None, tables) for hook in table.values())
-            return any(map(is_users_hook, hooks))
+            found = any(map(is_users_hook, hooks))
+            self._bare_until = None if found else newest
+            return found
 
     def user_hooks(self) -> list[tuple[str, Any]]:
         """Each, with the name of the module that it is on."""

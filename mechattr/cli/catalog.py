@@ -13,9 +13,9 @@ from typing import Any
 import mechattr as ma
 from mechattr.support.errors import MechattrError, unknown
 
-METHODS = """grad-ellm attention rollout saliency input-x-gradient integrated-gradients deep-lift
-    attn-lrp gim value-zeroing reagent occlusion kernel-shap partition-shap perturbation clp infill
-    attention-x-ig context-cite arc-jsd at2 proxy-spex cage random uniform""".split()
+METHODS = """grad-lrp grad-ellm attention rollout saliency input-x-gradient integrated-gradients
+    deep-lift attn-lrp gim value-zeroing reagent occlusion kernel-shap partition-shap perturbation
+    clp infill attention-x-ig context-cite arc-jsd at2 proxy-spex cage random uniform""".split()
 METRICS = """necessity soft-nc soft-ns pi-soft-nc pi-soft-ns deletion insertion comprehensiveness
     sufficiency auprc token-f1 token-class-mass seed-stability baseline-stability
     input-stability cost coverage rise mas top-k-drop lds specificity""".split()

@@ -11,13 +11,13 @@ import mechattr as ma
 from mechattr.cli import arguments, catalog
 from mechattr.cli.arguments import SUMMARIES
 from mechattr.support import defaults
-from mechattr.support.errors import MechattrError
+from mechattr.support.errors import MechattrError, inert
 
 _LENGTH = f"{defaults.SHORT_ANSWER}, or as many as the foil has"
 
 
 _USUAL = arguments.Usual(
-    lambda: ma.CAGE().base, lambda: [ma.RISE(), ma.MAS()], "perturbation", "rise mas"
+    lambda: ma.CAGE().base, lambda: [ma.RISE(), ma.MAS()], "grad-ellm.cage", "rise mas"
 )
 
 
@@ -100,6 +100,8 @@ def graph(argv: Sequence[str]) -> None:
     add("--of", metavar="N|TEXT", help="the part of the output to trace (default: the last)")
     add("--mode", choices=["normalised", "clipped", "raw"], default="normalised")
     add("--top", type=int, default=5, metavar="N", help="sources and paths to print (default: 5)")
+    about = "also write the rest again from each step, up to N times, to see which steer"
+    add("--rollouts", type=int, nargs="?", const=defaults.ROLLOUTS, metavar="N", help=about)
     options, methods, metrics = arguments.parse(parser, argv, _graph_check)
     from mechattr.cli import terminal
     from mechattr.metrics.base import judges_a_method
@@ -116,6 +118,12 @@ def graph(argv: Sequence[str]) -> None:
     of = int(options.of) if (options.of or "").removeprefix("-").isdecimal() else options.of
     _write(graph, of, options.out)
     terminal.graph(graph, of, options.top)
+    if options.rollouts is not None:
+        found = ma.rollouts(
+            model, example, units=units, most=options.rollouts, seed=options.seed or 0
+        )
+        print(inert(f"\n{found}"))
+        _write(graph, of, options.out, found)
     total = graph.attribution()
     alike: dict[str, Any] = {"pool": False} if of is None else {"pool": False, "of": of}
     scorers = [
@@ -135,11 +143,11 @@ def _graph_check(options: argparse.Namespace) -> None:
         raise MechattrError("A graph takes one method, and a --top of at least 1.")
 
 
-def _write(graph: Any, of: Any, paths: Sequence[Any]) -> None:
+def _write(graph: Any, of: Any, paths: Sequence[Any], rollouts: Any = None) -> None:
     """Before the scoring, so that an error or an interruption there loses nothing."""
     for path in sorted(paths, key=lambda path: path.suffix.lower() == ".html"):
         if path.suffix.lower() == ".html":
-            ma.viz.graph(graph, of=of).write_html(path)
+            ma.viz.graph(graph, of=of, rollouts=rollouts).write_html(path)
         else:
             graph.save(path)
 

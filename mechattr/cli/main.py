@@ -1,6 +1,7 @@
 """The command line. Nothing here imports torch before it is needed, so help is instant."""
 
 import argparse
+import atexit
 import contextlib
 import gc
 import io
@@ -58,6 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, summary in SUMMARIES.items():
         commands.add_parser(name, help=summary, add_help=False)
     chosen, rest = parser.parse_known_args(argv)
+    if argv is None:  # As a process, whose last collection would take a second to free nothing.
+        atexit.register(gc.freeze)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every pipe can carry "π" or "→".

@@ -37,10 +37,15 @@ from mechattr.text.prompts import Prompt
 from mechattr.text.targets import Answer
 from mechattr.viz.caption import listed, metric_names, quoted, short_names
 from mechattr.viz.page import View
-from mechattr.viz.text import verdicts
+from mechattr.viz.text import coloured, verdicts
 
 _COLUMNS = """target token outcome words before after answer likeness specific
     metric gain low high""".split()
+_TESTED = {
+    "better": "and blanking its top words confirms that they matter",
+    "worse": "but blanking its top words refutes it",
+    "undecided": "but blanking words cannot tell whether that is true",
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,7 +90,7 @@ class Explanation:
     def write_html(self, path: PathLike) -> None:
         self.view().write_html(path)
 
-    def write_image(self, path: PathLike, *, caption: bool = True) -> None:
+    def write_image(self, path: PathLike, *, caption: bool = False) -> None:
         self.view().write_image(path, caption=caption)
 
     def _ipython_display_(self) -> None:
@@ -114,7 +119,7 @@ def explain(
     """Explain the model's answer, or `target`, and say how far to trust the explanation.
 
     `prompt` is text, ids, chat messages or an example, which keeps its target and readout. The
-    default method is `GradELLM.recommended()`, or for a classifier `AttnLRP()`. The verdict
+    default method is `GradLRP()`, or for a classifier `AttnLRP()`. The verdict
     blanks the explanation's top words, and compares that with blanking others. `metrics` adds
     scores to it, and `metrics=[]` skips it. `seed` is for the shuffles and the unrelated answers.
     The model's own answer has `max_tokens`: by default 4, or as many as the foil. `pair` is a
@@ -276,12 +281,12 @@ def page(explanations: Sequence[Explanation], shown: Sequence[Attribution], spec
     table = score_table(explanations)
     if any(one.verdict for one in explanations):
         shown = renamed(shown)
-    view = viz.compare(shown, table, special=special)
+    (first, *others), tested = explanations, []
+    if not others and len(first.verdict) == len(shown[0].rows):
+        tested = [_TESTED[finding.outcome] for finding in first.verdict]
+    view = coloured(shown, table, 0, special, tested)
     named = zip(method_names(explanations), explanations, strict=True)
     view += verdicts({name: one.verdict for name, one in named if one.verdict}, foot(explanations))
     if any(score.curve is not None for row in table for score in row):
         view += viz.curves(table)
-    for attribution in shown:
-        if len(attribution.rows) > 1:
-            view += viz.heatmap(attribution, special=special)
     return view

@@ -433,6 +433,8 @@ def percent(probability: float) -> str:
 def _interval(one: Gain) -> str:
     if math.isinf(one.low):
         return f"{one.value:+.3f}, from one draw"
+    if f"{one.low:.3f}" == f"{one.high:.3f}":
+        return f"{one.value:+.3f} in every draw"
     return f"{one.value:+.3f} [{one.low:+.3f}, {one.high:+.3f}]"
 
 

@@ -19,6 +19,7 @@ from mechattr.core.example import Example
 from mechattr.core.results import CUT_OFF, Attribution, Drawn, Rows, chosen_rows
 from mechattr.core.units import Grouping, Units, group, output_units, sentences
 from mechattr.methods.base import Method, attribute_one
+from mechattr.methods.grad_ellm import GradELLM
 from mechattr.methods.gradient import GradientMethod
 from mechattr.methods.perturbation import Players
 from mechattr.methods.sentences import Perturbation
@@ -28,13 +29,17 @@ from mechattr.support.errors import MechattrError, unknown, warn
 from mechattr.support.files import PathLike
 from mechattr.support.settings import Settings, describe, has_setting, spelled_out, with_settings
 
-_DEFAULT = Perturbation()
+_DEFAULT = GradELLM.cage()
 
 
 Mode = Literal["normalised", "clipped", "raw"]
 Credit = Literal["total", "row", "all-rows"]
 _FORMAT, _VERSION = "mechattr.graph", 3
 _MOST_DISCARDED = 0.9
+NO_PATHS = (
+    "the answer is the first node of the output, so its total is its direct credit",
+    "no credit goes through the output, so totals are the direct credit",
+)
 
 
 class Path(NamedTuple):
@@ -163,11 +168,8 @@ class Graph(Drawn):
     def doubts(self) -> list[str]:
         found = {
             "the prompt is a single node, which gets all the credit": self.n_prompt == 1,
-            "the answer is the first node of the output, so its total is its direct credit": (
-                self.answer == 0
-            ),
-            "no credit goes through the output, so totals are the direct credit": self.answer > 0
-            and not self.flow.any(),
+            NO_PATHS[0]: self.answer == 0,
+            NO_PATHS[1]: self.answer > 0 and not self.flow.any(),
             CUT_OFF: self.example.cut_off,
         }
         return [*self._discarded(), *(doubt for doubt, applies in found.items() if applies)]
@@ -214,10 +216,16 @@ def cage(
     """Trace each part of the output through the earlier ones to the prompt (arXiv 2512.15663).
 
     Nodes are `units`: sentences, `ma.words`, named spans, or None for tokens. A method whose own
-    units are sentences, such as `Perturbation()`, takes the graph's.
+    units are sentences, such as `Perturbation()`, takes the graph's. The default,
+    `GradELLM.cage()`, takes one pass. For an encoder-decoder, or with "kl" or a site as the
+    readout, `Perturbation()` takes its place.
     """
     check(model, example)
     check_graph(example, group(example, units), mode)
+    if method == _DEFAULT and (
+        model.has_encoder or example.readout == "kl" or example.readout_site
+    ):
+        method = Perturbation()  # Grad-ELLM would see no earlier output, or no slope.
     graph = Graph(attribute_by(units, method, model, example), mode)
     for doubt in graph.doubts():
         warn(f"The graph of {graph.method}: {doubt}.")
@@ -228,8 +236,9 @@ def attribute_by(units: Grouping, method: Method, model: Model, example: Example
     """Pooled into `units` on both axes, in as few passes as the method allows."""
     nodes = group(example, units)
     rows = output_units(example, nodes)
-    if has_setting(type(method), "units") and getattr(method, "units", None) is sentences:
-        method = with_settings(method, units=units)
+    for name in ("units", "clip_by"):
+        if has_setting(type(method), name) and getattr(method, name, None) is sentences:
+            method = with_settings(method, **{name: units})
     if isinstance(method, GradientMethod) and method.is_linear:
         scores = method.summed(model, example, rows)
     else:

@@ -16,8 +16,10 @@ from mechattr.core.grid import Grid
 from mechattr.core.readouts import Readout
 from mechattr.core.results import Attribution, on_all_positions
 from mechattr.core.site import NEURONS, Site, after_w_o, hook_name
+from mechattr.core.units import Units, group, sentences
 from mechattr.interventions.rules import lacks_neurons, lrp_rules
 from mechattr.methods.base import BatchedMethod
+from mechattr.methods.perturbation import Players
 from mechattr.runtime.checks import check
 from mechattr.runtime.model import Heads, Model
 from mechattr.support.batches import Attempt
@@ -44,9 +46,10 @@ class GradELLM(BatchedMethod):
     The defaults take w before W_O, in the basis of v, and pair each query head with the key-value
     head that the model gives it. `published()` does what the authors' first code and Inseq do.
 
-    Two settings are ours. `similarity="attention"` gives each head its own λ: the square root of
+    Three settings are ours. `similarity="attention"` gives each head its own λ: the square root of
     its attention, or with `loosen=False` the attention itself. `rules="lrp"` takes w under the
-    backward rules of `AttnLRP`, still in one pass.
+    backward rules of `AttnLRP`, still in one pass. The ReLU is taken of each `clip_by` unit's
+    sum, so that noise cancels within a sentence and does not grow with its length.
 
     In an encoder-decoder it reads the decoder's cross-attention, and so scores only the source.
     """
@@ -59,6 +62,7 @@ class GradELLM(BatchedMethod):
     depth: Share = 0.5
     similarity: Literal["cosine", "attention"] = "cosine"
     rules: Literal["gradient", "lrp"] = "gradient"
+    clip_by: Players = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -74,8 +78,13 @@ class GradELLM(BatchedMethod):
         return cls(depth=0.25, similarity="attention", rules="lrp")
 
     @classmethod
+    def cage(cls) -> "GradELLM":
+        """The recommended setting on sentences, which is the default base of `ma.cage`."""
+        return GradELLM(depth=0.25, similarity="attention", rules="lrp", clip_by=sentences)
+
+    @classmethod
     def published(cls) -> "GradELLM":
-        """w after W_O, and keys and values tiled over the query heads."""
+        """As the authors' commit 5daa6c0: w after W_O, and keys and values tiled over the heads."""
         return cls(gradient_at="after", kv_map="tile")
 
     def in_batches(self, model: Model, examples: Sequence[Example]) -> Iterator[Attempt]:
@@ -88,17 +97,19 @@ class GradELLM(BatchedMethod):
             return [self.explain_batch(model, [example])[0] for example in asked]
 
         totals: list[Tensor] = [torch.zeros(())] * len(asked)
-        constant = {}
+        constant, units = {}, [group(e, self.clip_by) if self.clip_by else None for e in asked]
         for layer, flows in self._layers(model, asked):
             for row, flow in enumerate(flows):
-                totals[row] = totals[row].to(flow.heads) + flow.heads.sum(dim=1).relu()
+                own = flow.heads.sum(dim=1)
+                totals[row] = totals[row].to(own) + own.where(_passes(own, units[row]), 0)
             constant[layer] = torch.stack([flow.is_constant for flow in flows])
 
         is_flat = {layer: flags.tolist() for layer, flags in constant.items()}
         results = []
         for row, (example, total) in enumerate(zip(asked, to_host(totals), strict=True)):
             flags = self._flags(model, [layer for layer in is_flat if is_flat[layer][row]])
-            results.append(Attribution(example, on_all_positions(example, total), flags=flags))
+            found = Attribution(example, on_all_positions(example, total), flags=flags)
+            results.append(found.pooled(units[row] or found.columns, found.rows))
         return results
 
     def _flags(self, model: Model, flat: list[int]) -> list[str]:
@@ -127,9 +138,10 @@ class GradELLM(BatchedMethod):
     def _grid(self, model: Model, example: Example, by_head: bool) -> Grid:
         check(model, example)
         example, scores = example.reading(self.readout), {}
+        units = group(example, self.clip_by) if self.clip_by else None
         for layer, (flow,) in self._layers(model, [example]):
-            total = flow.heads.sum(dim=1)
-            kept = flow.heads.where(total[:, None] > 0, 0) if by_head else total.relu()
+            kept = flow.heads.where(_passes(flow.heads.sum(dim=1), units)[:, None], 0)
+            kept = kept if by_head else kept.sum(dim=1)
             scores[layer] = on_all_positions(example, kept)
         axes = {"target": range(len(example.targets)), "layer": list(scores)}
         if by_head:
@@ -184,9 +196,9 @@ class GradELLM(BatchedMethod):
 
     def _flow(self, example: Example, heads: Heads) -> Flow:
         k, v = heads.k, heads.v
-        if (group := heads.q.shape[1] // k.shape[1]) > 1:
+        if (shared := heads.q.shape[1] // k.shape[1]) > 1:
             query_heads = "(kv n)" if self.kv_map == "model" else "(n kv)"
-            k, v = (einops.repeat(x, f"pos kv d -> pos {query_heads} d", n=group) for x in (k, v))
+            k, v = (einops.repeat(x, f"pos kv d -> pos {query_heads} d", n=shared) for x in (k, v))
         is_constant = torch.tensor(False)
         if heads.pattern is not None:
             # The user's edit may have made a weight negative.
@@ -203,6 +215,14 @@ class GradELLM(BatchedMethod):
         w = heads.gradient.reshape(heads.q.shape)
         flow = einops.einsum(w, v, "target head d, pos head d -> target head pos")
         return Flow(weight * flow, is_constant)
+
+
+def _passes(flow: Float[Tensor, "target pos"], units: Units | None) -> Bool[Tensor, "target pos"]:
+    """Where the ReLU lets it through. NaN does, so that it is found."""
+    if units is None:
+        return ~(flow <= 0)
+    owners = units.owners[: flow.shape[1]].to(flow.device)
+    return ~(flow.new_zeros(len(flow), len(units)).index_add(1, owners, flow) <= 0)[:, owners]
 
 
 def _layers_below(model: Model, example: Example) -> int:

@@ -3,13 +3,13 @@
 from mechattr.core.readouts import Readout
 from mechattr.core.site import Site
 from mechattr.methods.base import Method
-from mechattr.methods.grad_ellm import GradELLM
+from mechattr.methods.grad_lrp import GradLRP
 from mechattr.methods.gradient import AttnLRP
 from mechattr.methods.perturbation import Occlusion
 
 
 def recommended(is_classifier: bool = False, readout: Readout | None = None) -> Method:
     if isinstance(readout, Site):
-        # Grad-ELLM sees only attention, and so not what a site takes from its own token.
+        # Any gradient is zero where a feature is off.
         return Occlusion()
-    return AttnLRP() if is_classifier else GradELLM.recommended()
+    return AttnLRP() if is_classifier else GradLRP()

@@ -14,9 +14,6 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 import torch
 from jaxtyping import Bool, Float
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import Lasso
-from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 from mechattr.adapters.loading import load_masked_lm
@@ -261,6 +258,8 @@ class ContextCite(Settings):
     def _fitted(
         self, example: Example, units: Units, rows: Units, samples: dict[str, Any]
     ) -> Attribution:
+        from sklearn.exceptions import ConvergenceWarning  # It is slow to import.
+
         masks = torch.tensor(samples["masks"]).bool()
         log_probs = torch.tensor(samples["log_probs"], dtype=torch.float64)
         scores = torch.zeros(len(rows), len(units))
@@ -300,6 +299,9 @@ def weights(
 
     With `as_odds` the values are log-probabilities, and the span's value is its log-odds.
     """
+    from sklearn.linear_model import Lasso
+    from sklearn.preprocessing import StandardScaler
+
     total, length = values.sum(dim=1), values.shape[1]
     if as_odds:
         total = log_odds(total)

@@ -19,7 +19,14 @@ from mechattr.data import tables
 from mechattr.data.cells import as_label
 from mechattr.runs import summary
 from mechattr.runs.folder import Folder, Record, Result, RunHeader
-from mechattr.runs.summary import as_text, conclusion, differences, weights_of, winners
+from mechattr.runs.summary import (
+    ENOUGH_ROWS,
+    GLOSS,
+    as_text,
+    differences,
+    weights_of,
+    winners,
+)
 from mechattr.support.errors import MechattrError, unknown
 from mechattr.support.files import PathLike, write_text
 from mechattr.viz.caption import (
@@ -27,6 +34,7 @@ from mechattr.viz.caption import (
     Caption,
     about_pi,
     facts,
+    listed,
     model_name,
     one_line,
     plain_name,
@@ -215,6 +223,7 @@ def _report(
         "1,000 resamples of the examples. A gain above 0 means that a method beats its own scores "
         "shuffled, and methods are ranked by it. Differences between methods are taken on the same "
         "rows, without those that a method flagged as doubtful.",
+        GLOSS,
         about_pi(header.metrics),
     ]
     if zeroed:
@@ -223,9 +232,9 @@ def _report(
         reading.append("Steps are pooled.")
     caption = Caption(
         f"Which method best explains {model_name(header.model)} on these data?",
-        _facts(header, examples),
+        _facts(header, examples) | _accuracy(frame),
         " ".join(filter(None, reading)),
-        _finding(summary, frame),
+        _finding(summary),
         list(filter(None, [unfinished, *_warnings(header, frame, failures)])),
     )
     view = View.of(caption)
@@ -256,25 +265,35 @@ def _facts(header: RunHeader, examples: Mapping[int, Sequence[Attribution]]) -> 
     first = next((found[0] for found in examples.values()), None)
     own = facts(Subject(first.origin, first.example)) if first else {}
     target = task.pop("target", None)
+    if target or (first and first.example.is_classification):  # Nothing was generated.
+        task = {k: v for k, v in task.items() if k not in ("max_tokens", "temperature", "seed")}
     return {
         "Model": model_name(header.model),
         "Data": ", and then ".join(named) or NOT_RECORDED,
         "Target": f"the template {target!r}" if target else "the model's own answer",
         "Readout": own.get("Readout", NOT_RECORDED),
         "Edits": own.get("Edits", NOT_RECORDED) if header.model["edits"] else "none",
-        "Settings": ", ".join(f"{key}={value!r}" for key, value in task.items()),
+        "Settings": ", ".join(f"{key}={value!r}" for key, value in task.items()) or "none",
     }
 
 
-def _finding(summary: pd.DataFrame, frame: pd.DataFrame) -> str:
-    sentences = []
-    for metric, lines in summary.groupby("metric", sort=False):
-        if said := conclusion(lines):
-            sentences.append(f"By {str(metric).partition('(')[0]}, {said[0].lower()}{said[1:]}")
+def _accuracy(frame: pd.DataFrame) -> dict[str, str]:
     correct = frame.groupby("row")["correct"].first().dropna()
-    if len(correct):
-        sentences.append(f"{correct.sum()} of {len(correct)} answers are right.")
-    return " ".join(sentences) or "There is nothing to compare: no metric ranks two methods."
+    return {"Right answers": f"{correct.sum()} of {len(correct)}"} if len(correct) else {}
+
+
+def _finding(summary: pd.DataFrame) -> str:
+    ranked = summary[summary.groupby("metric")["rank"].transform("count") > 1]
+    leads: dict[str, list[str]] = {}
+    for metric, best in winners(ranked).items():
+        said = f"{best[0]} is best" if len(best) == 1 else f"{listed(best)} cannot be told apart"
+        leads.setdefault(said, []).append(metric.partition("(")[0])
+    if not leads:
+        return "There is nothing to compare: no metric ranks two methods."
+    rows = int(ranked["n"].max())
+    doubt = ", which are too few to be sure" if rows < ENOUGH_ROWS else ""
+    clauses = "; ".join(f"{said} by {listed(metrics)}" for said, metrics in leads.items())
+    return f"{clauses}, on {rows:,} rows{doubt}."
 
 
 def _warnings(header: RunHeader, frame: pd.DataFrame, failures: pd.DataFrame) -> list[str]:

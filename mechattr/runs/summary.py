@@ -25,6 +25,11 @@ _HEADER = [
 ]
 
 
+GLOSS = (
+    "“retained” is the share of the text that a soft metric kept, “undefined” counts the rows on "
+    "which the metric has no value, and “flagged” those that the method itself doubted."
+)
+ENOUGH_ROWS = 30
 FEWEST_ROWS = 6
 """With fewer, even a method that leads on every row could do so by chance, at the 5% level."""
 _MOST_FLAGGED = 0.1
@@ -118,7 +123,7 @@ def as_text(summary: pd.DataFrame) -> Iterator[Table]:
 
 
 def _figure(mean: float, low: float = math.nan, high: float = math.nan) -> str:
-    bounds = "" if math.isnan(low) else f" [{low:.3f}, {high:.3f}]"
+    bounds = "" if math.isnan(low) or low == high else f" [{low:.3f}, {high:.3f}]"
     return "–" if math.isnan(mean) else f"{mean:.3f}{bounds}"
 
 
@@ -236,4 +241,5 @@ def _outcome(lines: pd.DataFrame) -> str:
     if len(best) > 1:
         return f"A tie: these rows cannot tell {best[0]} from {' or '.join(best[1:])}."
     doubt = " But it does not clearly beat its own shuffle." if first["gain_low"] <= 0 else ""
-    return f"Winner: {best[0]}, which is ahead of every other method.{doubt}"
+    few = f", though {first['n']} rows are too few to be sure" if first["n"] < ENOUGH_ROWS else ""
+    return f"Winner: {best[0]}, which is ahead of every other method{few}.{doubt}"

@@ -1,5 +1,6 @@
 """The next token, as `generate` in `transformers` would choose it without beams."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from mechattr.support.errors import MechattrError
-from mechattr.support.numbers import sample, widen
+from mechattr.support.numbers import sample, stream, widen
 from mechattr.text.prompts import Processor
 
 
@@ -76,6 +77,40 @@ class Chooser:
         if own.top_p:
             scores = transformers.TopPLogitsWarper(own.top_p)(tokens, scores)
         return sample(scores, 1.0, self.rngs)
+
+
+class PairedChooser(Chooser):
+    """A draw depends only on the row's seed, the sentence's number and the place in it.
+
+    So two texts that differ in one sentence go on alike, as far as the model lets them.
+    """
+
+    def __init__(
+        self,
+        processor: Processor,
+        prompts: Int[Tensor, "batch pos"],
+        sampling: Sampling,
+        seeds: Sequence[tuple[int, ...]],
+    ) -> None:
+        super().__init__(processor, prompts, sampling)
+        self.seeds, self.places, self.seen = seeds, [(0, 0)] * len(seeds), self.n_prompt
+        self.tokenizer = processor.tokenizer
+
+    def __call__(
+        self, tokens: Int[Tensor, "batch pos"], logits: Float[Tensor, "batch vocab"]
+    ) -> Int[Tensor, "batch"]:
+        for ids in tokens[:, self.seen :].T.tolist():
+            self.places = [
+                (sentence + 1, 0) if self._ends_a_sentence(id_) else (sentence, place + 1)
+                for id_, (sentence, place) in zip(ids, self.places, strict=True)
+            ]
+        self.seen, pairs = tokens.shape[1], zip(self.seeds, self.places, strict=True)
+        self.rngs = [stream("paired", *seed, *place) for seed, place in pairs]
+        return super().__call__(tokens, logits)
+
+    def _ends_a_sentence(self, id_: int) -> bool:
+        """A rough rule, which changes only how closely the texts are paired."""
+        return bool(self.tokenizer and re.search(r"[.!?。\n]", self.tokenizer.decode([id_])))
 
 
 def _rules(processor: Processor, prompts: Tensor, n_before: int) -> Iterator[Any]:

@@ -15,7 +15,7 @@ from mechattr.core.readouts import Readout
 from mechattr.core.sweeps import Sweep, whole_logits
 from mechattr.runtime import passes
 from mechattr.runtime.budget import BatchSizer
-from mechattr.runtime.choosing import Chooser, Sampling
+from mechattr.runtime.choosing import Chooser, PairedChooser, Sampling
 from mechattr.runtime.hooks import Batch, Part, SourceActivations
 from mechattr.runtime.state import ModelState
 from mechattr.runtime.sweeps import run
@@ -52,10 +52,17 @@ class Stream:
         ]
         self.shared = min(shared, batch[0].n_prompt - 1) if len(batch) > 1 else 0
         self.sources: SourceActivations = {}
-        self.offset, self.cache = 0, None
+        self.offset, self.cache, self.has_begun = 0, None, False
+
+    def begin_with(self, ids: Sequence[int]) -> None:
+        """Every row's output, where the rows are alike in all. It is shared too."""
+        for id_ in ids:
+            self.append(torch.full([len(self.tokens)], id_))
+        self.drafts = [(self._draft(rows[0]), rows) for _, rows in self.drafts]
+        self.shared += len(ids) * bool(self.shared)
 
     def _begin(self) -> None:
-        model, rows = self.model, len(self.tokens)
+        model, rows, self.has_begun = self.model, len(self.tokens), True
         wanted = itertools.product(self._parts(), model.intervention.edits)
         self.sources = passes.with_sources(model, wanted, {})
         if not model.allows(Capability.PREFIX):
@@ -74,7 +81,7 @@ class Stream:
 
     @torch.no_grad()
     def _logits_on_device(self) -> Float[Tensor, "batch vocab"]:
-        if self.tokens.shape[1] == self.prompts[0].n_prompt:
+        if not self.has_begun:
             self._begin()
         batch = Batch(self._parts(), self.offset, self.cache, ids=self.tokens, sources=self.sources)
         if self.cache is not None and not self.model.has_encoder:
@@ -105,7 +112,7 @@ class Stream:
         self, max_tokens: int, choose: Callable[[Tensor, Tensor], Tensor]
     ) -> list[list[int]]:
         """Each row's new ids, up to and including EOS. `choose` takes the ids so far and logits."""
-        n_prompt = self.tokens.shape[1]
+        n_prompt = self.prompts[0].n_prompt
         for _ in progress("generating", range(max_tokens)):
             self.append(choose(self.tokens, self._logits_on_device()))
             ended = self.is_stop(self.tokens[:, n_prompt:])
@@ -155,6 +162,27 @@ def generate(
                 decoded = growing.finish(max_tokens, choose)
                 outputs.update(zip(indices[rows], decoded, strict=True))
     return in_order(outputs)
+
+
+def branches(
+    model: ModelState,
+    example: Example,
+    begun: Sequence[int],
+    max_tokens: int,
+    sampling: Sampling,
+    seeds: Sequence[Seed],
+) -> list[list[int]]:
+    """An output for each seed, which has `begun` first. They share the pass on that."""
+    prompt, found = example.without_target(), []
+    size = streams_per_batch(model, prompt, max_tokens, prompt.n_prompt)
+    for attempt in slices(len(seeds), size, "rollouts"):
+        with attempt as rows:
+            batch = [prompt] * len(seeds[rows])
+            growing = Stream(model, batch, max_tokens, shared=prompt.n_prompt)
+            choose = PairedChooser(model.processor, growing.tokens, sampling, seeds[rows])
+            growing.begin_with(begun)
+            found += growing.finish(max_tokens - len(begun), choose)
+    return found
 
 
 def seeds_for(examples: Sequence[Example], seed: int) -> list[Seed]:

@@ -406,6 +406,7 @@ class Model(ModelState):
 
     # These take the model first, and are told in full in their own files.
     trace = trace
+    branches = generation.branches
     head_gradients = head_gradients
     watch_attention = activations.watch_attention
 

@@ -10,3 +10,5 @@ EAP_IG_STEPS = 5
 NEURONS = 200
 """In a neuron graph."""
 ENCODING = "utf-8"
+ROLLOUTS = 24
+"""The most from each cut between two steps of reasoning."""

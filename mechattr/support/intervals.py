@@ -31,6 +31,16 @@ def wilson_interval(hits: np.ndarray) -> Estimate:
     return Estimate(float(found.statistic), *map(float, found.proportion_ci(method="wilson")))
 
 
+def paired_shares(before: np.ndarray, after: np.ndarray, level: float) -> Estimate:
+    """The rise in a share, on pairs of tries (Bonett and Price 2012)."""
+    count, gained, lost = len(before) + 2, (after & ~before).sum() + 1, (before & ~after).sum() + 1
+    middle = (gained - lost) / count
+    spread = math.sqrt(((gained + lost) / count - middle**2) / count)
+    margin = spread * scipy.special.ndtri((1 + level) / 2)
+    ends = np.clip([middle - margin, middle + margin], -1, 1)
+    return Estimate(float(after.mean() - before.mean()), *ends.tolist())
+
+
 def interval(values: Any, weights: Any = 1) -> tuple[float, float, float]:
     """The mean and its 95% percentile interval, resampling examples. One value has no interval."""
     sample = np.asarray(values, dtype=float)

@@ -11,7 +11,7 @@ from mechattr.core import earlier_defaults
 from mechattr.core.example import Example
 from mechattr.core.readouts import readout_name
 from mechattr.core.results import Attribution, Score, Subject
-from mechattr.core.units import characters, text_of
+from mechattr.core.units import Units, characters, group, sentences, text_of, words
 from mechattr.interactions.spectrum import Spectrum
 from mechattr.support.errors import MechattrError
 from mechattr.support.files import public_name
@@ -203,6 +203,59 @@ def readable(attribution: Any) -> Attribution:
     if len(rows) == len(example.targets):
         rows = attribution.rows_of(whole)
     return attribution.pooled(columns, rows)
+
+
+def within(attribution: Attribution, cells: int, coarser: Sequence[str]) -> Attribution:
+    """Pooled until it has at most so many cells, along the axes named in `coarser`, in turn."""
+    example, shown = attribution.example, attribution
+    for units in (words, sentences):
+        for axis in coarser:
+            if shown.scores.numel() <= cells:
+                return shown
+            columns, rows = shown.columns, shown.rows
+            if axis == "columns":
+                columns = _joined(columns, group(example, units))
+            else:
+                rows = _joined(rows, shown.rows_of(group(example, units)))
+            shown = shown.pooled(columns, rows)
+    if shown.scores.numel() > cells:
+        raise MechattrError(
+            f"Even by sentence this has {shown.scores.numel():,} scores, and the view holds "
+            f"{cells:,}. Pool it into a few spans, as in attribution.by({{'claim': 'in 1889'}})."
+        )
+    return shown
+
+
+def _joined(own: Units, wanted: Units) -> Units:
+    return wanted if set(wanted.cuts) <= set(own.cuts) else own
+
+
+def in_whole_words(attribution: Attribution) -> Attribution:
+    """So that a finding names no piece of a word."""
+    whole = _joined(attribution.columns, group(attribution.example, words))
+    return attribution.pooled(whole, attribution.rows)
+
+
+def word_at(example: Example, position: int) -> str:
+    """Quoted, with which one it is if the text has several."""
+    units = group(example, words)
+    names, own = [one_line(label) for label in units.labels], int(units.owners[position])
+    if names.count(names[own]) == 1:
+        return quoted(names[own])
+    return (
+        f"{quoted(names[own])} ({names[: own + 1].count(names[own])} of {names.count(names[own])})"
+    )
+
+
+def colours(attributions: Sequence[Attribution], aim: str) -> str:
+    """What orange and blue mean. Where no score is negative, they claim no direction."""
+    unsigned = short_names([one.method for one in attributions if not (one.scores < 0).any()])
+    if len(unsigned) == len(attributions):
+        return (
+            "The deeper the orange, the higher the score. It shows size only, as none is negative."
+        )
+    sizes = f" For {listed(unsigned)} it shows size only, as no score is negative." * bool(unsigned)
+    return f"Orange pushes towards {aim}, and blue away from it.{sizes}"
 
 
 def one_line(label: str, limit: int = 40) -> str:

@@ -18,7 +18,7 @@ from mechattr.core.example import Example
 from mechattr.core.grid import Grid, label
 from mechattr.core.results import Attribution, Score, Subject
 from mechattr.core.site import Site, Sites, as_sites
-from mechattr.core.units import characters
+from mechattr.core.units import characters, group, words
 from mechattr.runtime.checks import require_model
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError, unknown
@@ -28,9 +28,11 @@ from mechattr.viz.caption import (
     about_pi,
     aim_of,
     arrow,
+    colours,
     earlier_settings,
     facts,
     headings,
+    in_whole_words,
     one_line,
     plain_name,
     quoted,
@@ -38,6 +40,8 @@ from mechattr.viz.caption import (
     require,
     warning,
     warnings_of,
+    within,
+    word_at,
 )
 from mechattr.viz.page import View
 from mechattr.viz.sheet import LINES, NEGATIVE, POSITIVE
@@ -47,7 +51,7 @@ _PLURALS = {"pos": "tokens", "site": "parts of the model"}
 _Axis = tuple[str, Sequence[str]]
 
 
-MOST_CELLS = 2**20
+MOST_CELLS, _MOST_IN_A_HEAT_MAP = 2**20, 2**14
 _ACROSS = 3
 
 
@@ -56,21 +60,27 @@ _MOST_TICKS = 60
 
 def heatmap(attribution: Attribution, *, special: bool = False) -> View:
     """Targets by tokens. What a target cannot see is grey; `special` adds BOS and the like."""
-    shown = readable(attribution)
-    kept = shown.visible.any(dim=0) & (shown.columns.any(~shown.example.special) | special)
-    scores = shown.scores.where(shown.visible, torch.nan)[:, kept]
-    labels = [name for name, keep in zip(shown.labels, kept, strict=True) if keep]
-    subject, axes = Subject(shown.origin, shown.example), [("target", shown.target_labels)]
-    axes.append(("input", labels))
+    given = readable(attribution)
+    shown = within(given, _MOST_IN_A_HEAT_MAP, ["rows", "columns"])
+    subject, pooled = Subject(shown.origin, shown.example), {}
+    if shown is not given:
+        pooled = {"Pooled": "into {:,} by {:,} parts, to fit a page".format(*shown.scores.shape)}
     caption = Caption(
         f"Which parts of the text led to each part of {aim_of(subject)}?",
-        facts(subject) | {"Method": shown.method} | earlier_settings(shown),
-        "A row is a target, and a column is a part of the text. Orange counts for the target, and "
-        "blue against it. Grey is text that comes after the target.",
-        _extremes(scores, *axes),
+        facts(subject) | {"Method": shown.method} | earlier_settings(shown) | pooled,
+        "A row is a target, and a column is a part of the text. "
+        f"{colours([shown], 'the target')} Grey is text that comes after the target.",
+        f"{_extremes(*_cells(in_whole_words(shown), special))}.",
         [warning(shown.method, flag) for flag in shown.flags],
     )
-    return View.of(caption, figures=(heatmap_figure(shown.method, scores, *axes),))
+    return View.of(caption, figures=(heatmap_figure(shown.method, *_cells(shown, special)),))
+
+
+def _cells(shown: Attribution, special: bool) -> tuple[Tensor, _Axis, _Axis]:
+    kept = shown.visible.any(dim=0) & (shown.columns.any(~shown.example.special) | special)
+    labels = [name for name, keep in zip(shown.labels, kept, strict=True) if keep]
+    scores = shown.scores.where(shown.visible, torch.nan)[:, kept]
+    return scores, ("target", shown.target_labels), ("input", labels)
 
 
 def grid(scores: Grid, *, columns: str | None = None, special: bool = False) -> View:
@@ -97,12 +107,15 @@ def grid(scores: Grid, *, columns: str | None = None, special: bool = False) -> 
         -1, len(flat.axes[columns])
     )
     labels = [str(label(entry)) for entry in flat.axes[columns]]
+    named = labels
     if columns == "pos" and (example := flat.example):
         units, positions = characters(example), torch.tensor(list(flat.axes["pos"]))
         shown = example.visible[-1, positions] & (~example.special[positions] | special)
         owners, slots = units.owners[positions[shown]].unique(return_inverse=True)
         values = values.new_zeros(len(values), len(owners)).index_add(1, slots, values[:, shown])
         labels = [units.labels[owner] for owner in owners]
+        whole = group(example, words)
+        named = [whole.labels[whole.owners[units.cuts[owner]]] for owner in owners]
     title = scores.method if "site" in axes else f"{scores.method} at {scores.site.kind}"
     if "feature" in axes:
         summed = [axis for axis in summed if len(scores.axes[axis]) > 1]
@@ -111,11 +124,14 @@ def grid(scores: Grid, *, columns: str | None = None, special: bool = False) -> 
     title += note
     row_labels = [str(index) for index in flat.axes.get(rows, ["all"])]
     drawn = [(rows, row_labels), ("input" if columns == "pos" else columns, labels)]
+    finding = _extremes(values, drawn[0], (drawn[1][0], named)) + _doubt(flat)
     if axes == ["feature"]:
         values, drawn = values.T, drawn[::-1]
     subject = Subject(scores.origin, scores.example, len(scores.prompts) or 1)
     places = " and ".join(_PLURALS.get(axis, f"{axis}s") for axis in (rows, columns) if axis)
-    signs = "Orange supports the target, by raising its readout, and blue works against it."
+    signs = f"Orange pushes towards {aim_of(subject)}, and blue away from it."
+    if not (values < 0).any():
+        signs = "None is negative."
     if " less " in scores.method:
         signs = (
             "This is a difference: orange where the first is higher, and blue where it is lower."
@@ -124,7 +140,7 @@ def grid(scores: Grid, *, columns: str | None = None, special: bool = False) -> 
         f"Which {places} matter for {aim_of(subject)}?",
         facts(subject) | {"Method": title} | earlier_settings(scores),
         f"Each cell is the score of one place in the model. {signs}",
-        _extremes(values, *drawn),
+        f"{finding}.",
     )
     return View.of(caption, figures=(heatmap_figure(title, values, *drawn),))
 
@@ -132,7 +148,7 @@ def grid(scores: Grid, *, columns: str | None = None, special: bool = False) -> 
 def _extremes(values: Float[Tensor, "row column"], rows: _Axis, columns: _Axis) -> str:
     flat = values.nan_to_num(0).flatten()
     if not flat.any():
-        return "Every score is 0."
+        return "Every score is 0"
 
     def named(index: int) -> str:
         places = zip((rows, columns), divmod(index, values.shape[1]), strict=True)
@@ -145,10 +161,16 @@ def _extremes(values: Float[Tensor, "row column"], rows: _Axis, columns: _Axis) 
 
     ends = []
     if flat.max() > 0:
-        ends.append(f"The highest score is at {named(int(flat.argmax()))}.")
+        ends.append(f"highest score is at {named(int(flat.argmax()))}")
     if flat.min() < 0:
-        ends.append(f"The most negative is at {named(int(flat.argmin()))}.")
-    return " ".join(ends)
+        ends.append(f"most negative is at {named(int(flat.argmin()))}")
+    return f"The {', and the '.join(ends)}"
+
+
+def _doubt(scores: Grid) -> str:
+    if not scores.has_interval or scores.interval()[0].flatten()[scores.scores.argmax()] > 0:
+        return ""
+    return f", but on these {len(scores.prompts)} prompts the highest may be chance"
 
 
 def _largest_features(scores: Grid) -> Grid:
@@ -206,7 +228,7 @@ def attention(model: Model, example: Example | str, heads: Sites) -> View:
             weights[torch.arange(len(units)) > units.owners[own][:, None]] = torch.nan
         if rows:
             last = max(0, int((own < example.n_prompt).sum()) - 1)  # It predicts the answer.
-            findings.append(_finding(site, weights[last], units.labels[rows[last]], units.labels))
+            findings.append(_finding(site, example, int(own[last]), by_token[last]))
         cells = go.Heatmap(
             z=weights.numpy(),
             text=[[f"{labels[row]} → {key}" for key in labels] for row in rows],
@@ -234,17 +256,23 @@ def attention(model: Model, example: Example | str, heads: Sites) -> View:
         facts(Subject(model.origin(), example.without_target())),
         "Each row shows how one token divides its attention over the columns, from white (none) "
         "to orange (all). 9.6 is head 6 of layer 9. Grey is what a token cannot see.",
-        " ".join(findings[:_ACROSS]),
+        f"From {'; from '.join(findings[:_ACROSS])}." if findings else "",
     )
     return View.of(caption, figures=(figure,))
 
 
-def _finding(site: Site, weights: Float[Tensor, "key"], query: str, keys: Sequence[str]) -> str:
-    weight, key = weights.nan_to_num(0).max(dim=0)
-    return (
-        f"From {quoted(query)}, head {_name(site)} attends most to {quoted(keys[int(key)])} "
-        f"({weight:.2f})."
-    )
+def _finding(site: Site, example: Example, query: int, weights: Float[Tensor, "key"]) -> str:
+    def named(key: int) -> str:
+        return f"{word_at(example, key)} with {weights[key]:.2f}"
+
+    first, *second = weights.argsort(descending=True, stable=True)[:2].tolist()
+    found = named(first)
+    if first == 0 and second and weights[second[0]] > 0:
+        found = (
+            f"the first token, where idle heads rest, with {weights[0]:.2f}, and then to "
+            f"{named(second[0])}"
+        )
+    return f"{word_at(example, query)}, head {_name(site)} attends most to {found}"
 
 
 def _heads(model: Model, heads: Sites) -> list[Site]:
@@ -322,7 +350,8 @@ def curves_view(scores: Score | Iterable[Score | Sequence[Score]], has_facts: bo
         "Does the answer change as the explanation says, when the text is taken away?",
         facts(shown[0].subject) if has_facts else {},
         reading.strip(),
-        " ".join(_leader(panel, titles, shown) for panel in panels).strip(),
+        "; ".join(_leader(panel, titles, shown) for panel in panels)
+        + (", on this one example alone." if has_facts else "."),
         warnings_of(shown),
     )
     return View.of(caption, figures=(figure,))
@@ -331,11 +360,11 @@ def curves_view(scores: Score | Iterable[Score | Sequence[Score]], has_facts: bo
 def _leader(panel: str, titles: Sequence[str], scores: Sequence[Score]) -> str:
     own = [score for title, score in zip(titles, scores, strict=True) if title == panel]
     if len(own) == 1 or own[0].higher_is_better is None:
-        return f"{panel} of {own[0].method} is {own[0].value:.3f}."
+        return f"{panel} of {own[0].method} is {own[0].value:.3f}"
     best, second, *_ = sorted(own, key=float, reverse=own[0].higher_is_better)
     return (
-        f"By area, {panel} is best for {best.method} ({best.value:.3f}, against "
-        f"{second.value:.3f} for the next)."
+        f"{panel} is best by area for {best.method} ({best.value:.3f}, against "
+        f"{second.value:.3f} for the next)"
     )
 
 

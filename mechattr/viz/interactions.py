@@ -116,21 +116,19 @@ def _caption(
     from mechattr.interactions.fits import doubt_about  # It brings scikit-learn.
 
     (alone,) = spectrum.strongest(1, 1)
-    finding = (
-        f"The largest Shapley value is that of {quoted(alone.names[0])} ({alone.score:+.3g}). "
-    )
+    finding = "No interaction of this order was found"
     if found:
         names = listed([quoted(name) for name in found[0].names])
-        finding += f"The strongest interaction is of {names} ({found[0].score:+.3g})."
-    else:
-        finding += "No interaction of this order was found."
+        finding = f"The strongest interaction is of {names} ({found[0].score:+.3g})"
+    finding += f", and {quoted(alone.names[0])} counts most on its own ({alone.score:+.3g})"
     doubt = doubt_about(spectrum) if spectrum.samples else ""
+    finding += ", but the fit is too poor to be sure." if doubt else "."
     return Caption(
         f"Which {players} matter together for {aim_of(spectrum.subject)}?",
         facts(spectrum.subject, prompt=not is_shown) | {"Fit": fit_of(spectrum)},
-        "A colour is a Shapley value: what one adds to the readout, on average. "
+        "A colour is a Shapley value: what one adds to the score, on average. "
         f"{link} is what a set adds beyond its members, and is thicker the more that is. Orange "
-        f"raises the readout, and blue lowers it. {_KINDS}",
+        f"pushes towards {aim_of(spectrum.subject)}, and blue away from it. {_KINDS}",
         finding,
         [warning(spectrum.method, doubt)] if doubt else [],
     )

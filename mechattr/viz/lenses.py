@@ -5,6 +5,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from mechattr.core.site import NEURONS, Site
 from mechattr.core.units import characters, text_of
 from mechattr.features.profile import Hit, Profile
 from mechattr.lenses.lens import Lens
@@ -17,6 +18,7 @@ from mechattr.viz.sheet import GREY, Piece, Sheet, tint
 if TYPE_CHECKING:
     from mechattr.bias.layers import LayerChoice
 
+_FEW_TOKENS = 1000
 _BEFORE, _AFTER = 24, 8
 """Tokens shown on each side of the peak."""
 _Valued = list[tuple[Piece, str]]
@@ -51,7 +53,7 @@ def lens(lens: Lens) -> View:
         "A column is a token of the input, and a row is a layer. Each cell has the likeliest next "
         "token when the state there is read as if it were the last.",
         f"After {quoted(tokens[-1])}, layer {lens.layers[-1]} says {quoted(tops[-1])}, with "
-        f"probability {lens.probabilities[-1, -1, 0]:.2f}. That leads from layer "
+        f"probability {lens.probabilities[-1, -1, 0]:.2f}, and that leads from layer "
         f"{lens.layers[settled]} on.",
     )
     scale = "Probability of the token shown"
@@ -127,7 +129,7 @@ def _about_answer(readings: Readings, answer: str) -> str:
         return f"{name} has a probability of {best.answers[answer]:.2f}; {unpatched}"
     leads = sum(one.answers[answer] == max(one.answers.values()) for one in listed)
     return (
-        f"{name} leads in {leads} of the {len(listed)} readings. It is likeliest from layer "
+        f"{name} leads in {leads} of the {len(listed)} readings, and is likeliest from layer "
         f"{best.layer} into {best.into_layer}, at {best.answers[answer]:.2f}; {unpatched}"
     )
 
@@ -204,15 +206,17 @@ def feature(profile: Profile) -> View:
     limit = max((abs(hit.value - middle) for hit in hits), default=0.0) or 1.0
     plain = site.plain()
     where = f"{plain.kind}{''.join(f', layer {layer}' for layer in plain.layers or ())}"
-    about = f"Its mean is {profile.mean:.3g} over"
-    if not middle:
-        about = f"It is above 0 at {profile.share_active:.2%} of"
+    about, white = f"above 0 at {profile.share_active:.2%} of them", "White is 0."
+    if middle:
+        about = f"with a mean of {middle:.3g}"
+        white = f"White is its mean, {middle:.3g}: orange is above that, and blue below."
     caption = Caption(
         f"What does {site.label} respond to?",
-        facts(profile.subject) | {"Site": where},
+        facts(profile.subject) | {"Site": where, "Tokens scanned": f"{profile.tokens:,}, {about}"},
         "Each text is coloured by the value at each token, with its peak underlined and given at "
-        "the left. A text's first token and special tokens are left out, and grey.",
-        f"{_finding(profile)} {about} the {profile.tokens:,} tokens scanned.",
+        f"the left. {white} A text's first token and special tokens are left out, and grey.",
+        f"{_kind(site)} {_finding(profile)}"
+        + (", but so few tokens may miss what it is for." if profile.tokens < _FEW_TOKENS else "."),
     )
     lists = {"Promotes": profile.promoted, "Suppresses": profile.suppressed}
     ends = {"Strongest examples": profile.strongest, "Lowest examples": profile.weakest}
@@ -233,13 +237,23 @@ def feature(profile: Profile) -> View:
     return View.of(caption, "feature.html", content, functools.partial(_draw_feature, **content))
 
 
+def _kind(site: Site) -> str:
+    where = "".join(f" in layer {layer}" for layer in site.layers or ())
+    if site.basis and site.basis.role == "direction":
+        return f"The direction {quoted(site.basis.name)}{where}"
+    index = "".join(map(str, site.features or ()))
+    if site.basis:
+        return f"Feature {index} of the dictionary {quoted(site.basis.name)}{where}"
+    return f"{'Neuron' if site.kind in NEURONS else f'Of {site.kind}, entry'} {index}{where}"
+
+
 def _finding(profile: Profile) -> str:
     if not profile.strongest:
-        return "It is active in none of these texts."
+        return "is active in none of these texts"
     peaks = list(dict.fromkeys(quoted(hit.token) for hit in profile.strongest))[:3]
     promoted = [quoted(word) for word, _ in profile.promoted[:3]]
     effect = f", and promotes {listed(promoted)}" if promoted else ""
-    return f"It peaks at {listed(peaks)}{effect}."
+    return f"peaks at {listed(peaks)}{effect}"
 
 
 def _coloured(hit: Hit, middle: float, limit: float) -> _Valued:

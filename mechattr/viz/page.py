@@ -20,8 +20,17 @@ from mechattr.viz.sheet import ALARM, GREY, NEGATIVE, POSITIVE, WIDTH, Sheet, sw
 
 # A list of its own, since one of plotly's buttons uploads the chart.
 _CONTROLS = {"displaylogo": False, "modeBarButtons": [["zoom2d", "pan2d", "resetScale2d"]]}
-
-
+_HINTS = {
+    "arcs.html": "Click or tap a part of the text for its value.",
+    "cells.html": "Click or tap a cell for all that it holds.",
+    "chart": "Point at the chart, or tap it, for its values.",
+    "circuit.html": "Click or tap an edge for its score.",
+    "citations.html": "Click or tap a claim to go to its passages.",
+    "feature.html": "Click or tap a token for its value.",
+    "graph.html": "Click or tap a line of the output to trace it.",
+    "neurons.html": "Click or tap a neuron for its inputs, its outputs and what it promotes.",
+    "text.html": "Click or tap a word for its score.",
+}
 _INSTALL = "Install it: pip install 'mechattr[images]'. Or open the page, and use its button."
 
 
@@ -36,8 +45,6 @@ class Section:
     """plotly's, above the content."""
     folded: str = ""
     """If it starts out closed, the line that stands for it. Pictures leave it out."""
-    said_above: Mapping[str, str] = field(default_factory=dict)
-    """Its other facts, for when it is saved alone."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,10 +85,10 @@ class View:
     def write_html(self, path: PathLike) -> None:
         write_text(path, self.to_html())
 
-    def write_image(self, path: PathLike, *, caption: bool = True) -> None:
-        """Save it as .svg, .png or .pdf. Without the `caption`, there is only the drawing.
+    def write_image(self, path: PathLike, *, caption: bool = False) -> None:
+        """Save the drawing as .svg, .png or .pdf. `caption` adds the title, finding and help.
 
-        A chart, a PNG or a PDF needs the extra `mechattr[images]`. A chart also needs Chrome.
+        A chart, a PNG or a PDF needs the extra `mechattr[images]`.
         """
         _write_picture(self.sections, path, caption)
 
@@ -122,6 +129,7 @@ def _page(sections: Sequence[Section]) -> str:
     return render(
         "page.html",
         sections=sections,
+        hints=_HINTS,
         plotly=plotly.offline.get_plotlyjs() if has_charts else "",
         chart=lambda one: one.to_html(full_html=False, include_plotlyjs=False, config=_CONTROLS),
     )
@@ -138,9 +146,7 @@ def without_repeats(sections: Sequence[Section]) -> Iterator[Section]:
         if not section.folded:
             known |= new
             warned |= set(warnings)
-        above = {name: text for name, text in caption.facts.items() if name not in new}
-        brief = replace(caption, facts=new, warnings=warnings)
-        yield replace(section, caption=brief, said_above=above)
+        yield replace(section, caption=replace(caption, facts=new, warnings=warnings))
 
 
 def render(template: str, **content: Any) -> str:
@@ -165,16 +171,18 @@ def _write_picture(sections: Sequence[Section], path: PathLike, caption: bool) -
     if kind not in ("svg", "png", "pdf"):
         raise MechattrError(f"Cannot tell the format of {path}. Name it .svg, .png or .pdf.")
     check_writable(path)
-    sheet = Sheet()
-    has_content = (one for one in sections if one.draw or one.figures or one.caption.finding)
-    for section in without_repeats([one for one in has_content if not one.folded]):
+    sheet = Sheet(has_notes=caption)
+    drawn = [
+        one for one in sections if one.draw or one.figures or (caption and one.caption.finding)
+    ]
+    for section in without_repeats([one for one in drawn if not one.folded]):
         sheet.y += 16 * bool(sheet.y)
         if caption:
             _draw_caption(sheet, section.caption)
         for figure in section.figures:
             width = max(WIDTH, (figure.layout.meta or {}).get("least_width", 0))
             width, height = figure.layout.width or width, figure.layout.height or 450
-            sheet.embed(_chart_as_svg(figure, width, height), width, height)
+            sheet.embed(_chart_as_svg(figure, width, height, caption), width, height)
         if section.draw:
             section.draw(sheet)
     svg = sheet.svg()
@@ -183,12 +191,12 @@ def _write_picture(sections: Sequence[Section], path: PathLike, caption: bool) -
 
 def _draw_caption(sheet: Sheet, caption: Caption) -> None:
     sheet.paragraph(caption.title, 17, bold=True)
+    sheet.paragraph(caption.finding, 13)
     facts = (f"{name}: {text}." for name, text in caption.facts.items())
     sheet.paragraph(" ".join(facts), 11, GREY)
     for warning in caption.warnings:
         sheet.paragraph(f"Warning. {warning}", 12, ALARM, bold=True)
-    sheet.paragraph(caption.finding, 13)
-    sheet.paragraph(caption.reading, 11, GREY)
+    sheet.note(caption.reading)
 
 
 def _converted(svg: str, kind: str) -> bytes:
@@ -199,16 +207,9 @@ def _converted(svg: str, kind: str) -> bytes:
     return vl_convert.svg_to_png(svg, scale=2) if kind == "png" else vl_convert.svg_to_pdf(svg)
 
 
-def _chart_as_svg(figure: Any, width: int, height: int) -> bytes:
+def _chart_as_svg(figure: Any, width: int, height: int, has_title: bool) -> bytes:
     try:
-        import kaleido
+        from mechattr.viz.plots import chart_as_svg
     except ImportError:
-        raise MechattrError(f"Charts need plotly's exporter. {_INSTALL}") from None
-    options = {"format": "svg", "width": width, "height": height}
-    try:
-        # MathJax would come from the network, and would read "$5 or $6" as a formula.
-        return kaleido.calc_fig_sync(figure.to_dict(), opts=options, kopts={"mathjax": False})
-    except kaleido.errors.ChromeNotFoundError as error:
-        raise MechattrError(
-            "plotly's exporter needs Chrome or Chromium. Install one, or run plotly_get_chrome."
-        ) from error
+        raise MechattrError(f"A picture of a chart needs matplotlib. {_INSTALL}") from None
+    return chart_as_svg(figure, width, height, has_title)

@@ -58,6 +58,10 @@ class Box(NamedTuple):
     height: float
 
 
+def in_xml(text: str) -> str:
+    return _NOT_IN_XML.sub("�", text)
+
+
 def width_of(text: str, size: float, bold: bool = False) -> float:
     """Its width in Helvetica, and a guess for other scripts."""
 
@@ -89,7 +93,8 @@ def _breakable(text: str, size: float, room: float) -> Iterator[str]:
 
 
 class Sheet:
-    def __init__(self) -> None:
+    def __init__(self, has_notes: bool = False) -> None:
+        self.has_notes = has_notes
         self.width, self.y = 0.0, 0.0
         """How far it is filled. The picture is cropped to that."""
         self.root = ElementTree.Element("svg", {"font-family": FONTS})
@@ -119,7 +124,7 @@ class Sheet:
         """One line that begins at `x`, or is `centred` there."""
         x += width_of(text[: len(text) - len(text.lstrip())], size)
         if shown := " ".join(text.split()):
-            shown = _NOT_IN_XML.sub("�", shown)
+            shown = in_xml(shown)
             look = {"font_size": size, "fill": ink} | ({"font_weight": "bold"} if bold else {})
             look |= {"text_anchor": "middle"} if centred else {}
             self.add("text", x=x, y=middle + 0.35 * size, **look).text = shown
@@ -148,6 +153,11 @@ class Sheet:
             self.y += 1.4 * size
         self.y += 4 * bool(text)
 
+    def note(self, text: str) -> None:
+        """Help, which a bare figure leaves out."""
+        if self.has_notes:
+            self.paragraph(text, 11, GREY)
+
     def flow(
         self, pieces: Iterable[Piece], left: float = 0, leading: float = 26, gap: float = 0
     ) -> list[Box]:
@@ -173,14 +183,16 @@ class Sheet:
         return boxes
 
     def scale(self, name: str, low: str, high: str, signed: bool = True) -> None:
-        """A heading, with a legend at its right."""
+        """A heading, and then a legend."""
         steps, middle = swatches(signed), self.y + 9
-        start = WIDTH - width_of(high, 11) - 5 - 10 * len(steps)
-        self.text(start - 5 - width_of(low, 11), middle, low, 11, GREY)
+        legend = width_of(low + high, 11) + 10 + 10 * len(steps)
+        left = min(WIDTH - legend, width_of(name, 13, bold=True) + 20)
+        start = left + width_of(low, 11) + 5
+        self.text(left, middle, low, 11, GREY)
         for index, fill in enumerate(steps):
             self.box(Box(start + 10 * index, middle - 5, 10, 10), fill)
-        self.text(WIDTH - width_of(high, 11), middle, high, 11, GREY)
-        for line in wrapped(name, 13, start - 80, bold=True):
+        self.text(start + 10 * len(steps) + 5, middle, high, 11, GREY)
+        for line in wrapped(name, 13, left - 10, bold=True):
             self.text(0, self.y + 9, line, 13, bold=True)
             self.y += 18
 
@@ -212,6 +224,8 @@ class Sheet:
         inner = ElementTree.fromstring(svg)
         for element in inner.iter():
             element.tag = element.tag.rpartition("}")[2]  # The root names the namespace, once.
+            element.attrib = {name.rpartition("}")[2]: text for name, text in element.items()}
+        inner.attrib |= {"width": str(width), "height": str(height)}
         self.add("g", transform=f"translate(0 {self.y:.0f})").append(inner)
         self.width, self.y = max(self.width, width), self.y + height
 

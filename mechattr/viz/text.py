@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from mechattr.core.example import Example, Span
 from mechattr.core.results import Attribution, Score, Subject
@@ -16,9 +18,11 @@ from mechattr.viz.caption import (
     Caption,
     about_pi,
     aim_of,
+    colours,
     earlier_settings,
     facts,
     headings,
+    in_whole_words,
     listed,
     model_name,
     one_line,
@@ -27,14 +31,13 @@ from mechattr.viz.caption import (
     readable,
     warning,
     warnings_of,
+    within,
 )
 from mechattr.viz.page import Section, View
 from mechattr.viz.sheet import GREY, INK, Piece, Sheet, tint
 
-_READING = (
-    "Orange text counts for the chosen target, which is underlined, and blue text against it. The "
-    "deeper the colour, the more it counts, on each method's own scale. Grey text has no score."
-)
+_MOST_SCORES = 2**17
+_READING = "Each method has its own scale. The chosen target is underlined, and grey has no score."
 _OF_A_DIFFERENCE = (
     "Orange text counts more for the chosen target, which is underlined, in {}, and blue text more "
     "in {}. The deeper the colour, the larger the difference. Grey text has no score."
@@ -51,6 +54,7 @@ class _Unit(NamedTuple):
 class _Text(NamedTuple):
     method: str
     units: list[_Unit]
+    is_signed: bool
     rows: list[dict[str, list[Any]]]
     """For each choice of target, the units' `scores` and the units that are `chosen`."""
 
@@ -71,6 +75,17 @@ def compare(
     special: bool = False,
 ) -> View:
     """Several methods on one text, each on its own scale, above a table from `ma.evaluate`."""
+    return coloured(attributions, scores, target, special)
+
+
+def coloured(
+    attributions: Sequence[Any],
+    scores: Sequence[Sequence[Score]],
+    target: int,
+    special: bool,
+    tested: Sequence[str] = (),
+) -> View:
+    """`tested` has, for each target, the clause with which its finding ends."""
     shown = [readable(attribution) for attribution in attributions]
     if not shown or any(
         not one.example.tokens.equal(shown[0].example.tokens) or one.rows.cuts != shown[0].rows.cuts
@@ -80,15 +95,21 @@ def compare(
     labels = shown[0].target_labels
     if not -len(labels) <= target < len(labels):
         raise MechattrError(f"There is no target {target}; they are 0 to {len(labels) - 1}.")
-    shared, texts = _shared_facts(shown), []
+    shared, texts, first = _shared_facts(shown), [], shown[0].rows.cuts[target % len(labels)]
+    shown = [within(one, _MOST_SCORES, ["rows", "columns"]) for one in shown]
+    rows = min((one.rows for one in shown), key=len)
+    shown = [one.pooled(one.columns, rows) for one in shown]
+    if len(rows) < len(labels):
+        shared["Pooled"], tested = f"{len(labels):,} targets into {len(rows):,}, to fit a page", ()
     for index, one in enumerate(shown):
         own = (f"{k}: {v}" for k, v in _facts(one).items() if k not in shared)
         texts.append(_text(one, " · ".join([one.method, *own]), special, index > 0 and not special))
-    choices, start = _choices(shown, texts, scores), target % len(labels)
+    choices, start = _choices(shown, scores, special, tested), int(rows.owners[first])
     subject = Subject(shown[0].origin, shown[0].example)
     verb = "switch on" if shown[0].example.readout_site else "led to"
     warnings = [warning(one.method, flag) for one in shown for flag in one.flags]
-    title, reading = f"Which parts of the text {verb} {aim_of(subject)}?", _READING
+    title = f"Which parts of the text {verb} {aim_of(subject)}?"
+    reading = f"{colours(shown, aim_of(subject) if len(rows) == 1 else 'the target')} {_READING}"
     if len(shown) == 1 and (sides := _sides(shown[0])):
         title = f"What counts more for {aim_of(subject)} in {sides[0]} than in {sides[1]}?"
         reading = _OF_A_DIFFERENCE.format(*sides)
@@ -121,9 +142,13 @@ def _shared_facts(attributions: Sequence[Attribution]) -> dict[str, str]:
 
 
 def _choices(
-    shown: Sequence[Attribution], texts: Sequence[_Text], scores: Sequence[Sequence[Score]]
+    shown: Sequence[Attribution],
+    scores: Sequence[Sequence[Score]],
+    special: bool,
+    tested: Sequence[str],
 ) -> list[dict[str, Any]]:
-    rows = shown[0].rows
+    rows, whole = shown[0].rows, list(map(in_whole_words, shown))
+    values = [_scored(one, special).nan_to_num(0) for one in whole]
     options: list[tuple[str, str, Span | None]] = [
         (one_line(label), quoted(label), run)
         for label, run in zip(rows.labels, rows.runs, strict=True)
@@ -132,7 +157,13 @@ def _choices(
     return [
         {
             "label": label,
-            "finding": _finding(name, shown, [text.rows[row]["scores"] for text in texts]),
+            "finding": "; ".join(
+                [
+                    _finding(name, whole, [one[row].tolist() for one in values]),
+                    *tested[row : row + 1],
+                ]
+            )
+            + ".",
             "table": _table(scores, name, run if len(rows) > 1 else None),
         }
         for row, (label, name, run) in enumerate(options)
@@ -161,27 +192,30 @@ def _finding(target: str, shown: Sequence[Attribution], rows: Sequence[Sequence[
         if len(shown) == 1 and ranked and ranked[-1][0] < 0:
             clause += against.format(named[-1])
         clauses.append(f"{method} {clause}")
-    return f"For {target}, {'; '.join(clauses)}."
+    return f"For {target}, {'; '.join(clauses)}"
+
+
+def _scored(attribution: Attribution, special: bool) -> Float[Tensor, "choice unit"]:
+    """Each target's scores and then their sum, with NaN where a unit has none."""
+    seen = attribution.visible & (attribution.columns.any(~attribution.example.special) | special)
+    scores = torch.cat([attribution.scores, attribution.scores.sum(dim=0, keepdim=True)])
+    return scores.where(torch.cat([seen, seen[-1:]]), torch.nan)
 
 
 def _text(attribution: Attribution, method: str, special: bool, brief: bool) -> _Text:
     example, columns = attribution.example, attribution.columns
     is_text = columns.any(~example.special)
-    scored = attribution.visible & (is_text | special)
-    scores = torch.cat([attribution.scores, attribution.scores.sum(dim=0, keepdim=True)])
-    scored = torch.cat([scored, scored[-1:]])
+    scores = _scored(attribution, special)
     owners = columns.owners[example.n_prompt :].tolist()
     if example.readout_site:
         owners = columns.owners[example.read_positions].tolist()
     rows = [
         {
-            "scores": [
-                float(f"{x:.4g}") if seen else None for x, seen in zip(row, mask, strict=True)
-            ],
+            "scores": [None if math.isnan(x) else float(f"{x:.3g}") for x in row],
             "chosen": owners[first:stop],
         }
-        for row, mask, (first, stop) in zip(
-            scores.tolist(), scored.tolist(), [*attribution.rows.runs, (0, 0)], strict=True
+        for row, (first, stop) in zip(
+            scores.tolist(), [*attribution.rows.runs, (0, 0)], strict=True
         )
     ]
     units, elided = [], _template(example) if brief else {}
@@ -190,7 +224,7 @@ def _text(attribution: Attribution, method: str, special: bool, brief: bool) -> 
         kind = "special" if not plain else "output" if run[0] >= example.n_prompt else ""
         name = label if label.strip() != text.strip() else ""
         units.append(_Unit(text if plain else elided.get(run[0], text), kind, name))
-    return _Text(method, units, rows)
+    return _Text(method, units, bool((scores < 0).any()), rows)
 
 
 def _template(example: Example) -> dict[int, str]:
@@ -242,7 +276,7 @@ def _draw(
         scores, chosen = text.rows[start]["scores"], text.rows[start]["chosen"]
         limit = max((abs(score) for score in scores if score), default=0)
         sheet.y += 4
-        sheet.scale(text.method, f"{-limit:z.3g}", f"{limit:.3g}")
+        sheet.scale(text.method, f"{-limit * text.is_signed:z.3g}", f"{limit:.3g}", text.is_signed)
         sheet.flow(
             Piece(
                 f" [{unit.name}]{unit.text}" if unit.name else unit.text,
@@ -254,7 +288,7 @@ def _draw(
         )
     if lines := choices[start]["table"]:
         sheet.table(lines)
-        sheet.paragraph(note, 11, GREY)
+        sheet.note(note)
 
 
 def verdicts(by_method: Mapping[str, Iterable[Any]], foot: str) -> View:
@@ -277,4 +311,4 @@ def _draw_verdicts(sheet: Sheet, findings: Sequence[tuple[str, list[str]]], foot
         for line in rest:
             sheet.paragraph(line)
         sheet.y += 6
-    sheet.paragraph(foot, 11, GREY)
+    sheet.note(foot)

@@ -85,6 +85,7 @@ def test_it_stays_as_it_was_and_training_is_followed(name, adapted):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "pythia", "phi3", "bert"])
+@pytest.mark.slow
 def test_an_adapter_passes_the_check_and_equals_its_merged_model(name):
     weights = with_lora(tiny.plain(name)).train()
     model = borrowed(weights, name)

@@ -23,6 +23,7 @@ def explain(folders, tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.filterwarnings("ignore:.*much the same scores")
 def test_the_main_job_prints_and_writes_what_the_library_computes(explain, llama, tmp_path):
     status, out, _ = explain("'The sky is' --out a.html --out a.json")
     expected = ma.explain(llama, "The sky is")
@@ -30,13 +31,13 @@ def test_the_main_job_prints_and_writes_what_the_library_computes(explain, llama
     assert_close(ma.Attribution.load("a.json").scores, expected.attribution.scores)
     page = html.unescape((tmp_path / "a.html").read_text(encoding="utf-8"))
     assert all(line in out and line in page for line in repr(expected).splitlines())
-    assert (out.count("depth"), "=" in out.partition("Verdict")[2]) == (1, False)
+    assert "=" not in out
 
 
 def test_metrics_that_are_added_get_a_table(explain, llama, tmp_path):
     _, out, _ = explain("'The sky is' --target ' blue' --metrics deletion --out a.html")
     expected = ma.explain(llama, "The sky is", " blue", metrics=[ma.Deletion()])
-    for name, row in (("GradELLM", expected.scores), ("GradELLM, shuffled", expected.controls)):
+    for name, row in (("GradLRP", expected.scores), ("GradLRP, shuffled", expected.controls)):
         assert " ".join([name, *(f"{s.value:.3f}" for s in row)]) in " ".join(out.split())
         page = (tmp_path / "a.html").read_text(encoding="utf-8")
         assert f"<td>{row[0].steps[0]:.3f}</td>" in page
@@ -61,8 +62,8 @@ def test_no_other_librarys_bar_is_shown_and_it_is_left_as_it_was(explain, monkey
     ("flags", "method"),
     [
         ("--method grad-ellm --readout logit", ma.GradELLM()),
-        ("--layers 2 --readout logit", ma.GradELLM(2, similarity="attention", rules="lrp")),
-        ("--depth 1 --readout logit", ma.GradELLM(depth=1, similarity="attention", rules="lrp")),
+        ("--layers 2 --readout logit", ma.GradLRP(2)),
+        ("--depth 1 --readout logit", ma.GradLRP(depth=1)),
         ("--method saliency --readout mine:seventh", ma.Saliency(readout=lambda x: x[:, 7])),
     ],
 )

@@ -34,8 +34,9 @@ def test_it_prints_the_top_sources_and_writes_the_page(mechattr, llama, tmp_path
 def test_the_filler_is_not_eos_unless_that_is_asked_for(mechattr, llama):
     example = llama.example(PROMPT, OUTPUT)
     for flags, method in [
-        ("", ma.Perturbation(baseline="space")),
-        ("--baseline eos", ma.Perturbation(baseline="eos")),
+        ("", ma.GradELLM.cage()),
+        ("--method perturbation", ma.Perturbation(baseline="space")),
+        ("--method perturbation --baseline eos", ma.Perturbation(baseline="eos")),
         ("--method perturbation.published", ma.Perturbation.published()),
     ]:
         assert mechattr(f"graph '{PROMPT}' {flags} --out a.json")[0] == 0
@@ -65,3 +66,11 @@ def test_errors_name_the_cause(mechattr, arguments, message):
     status, _, err = mechattr(arguments)
     assert status == 1
     assert message in err
+
+
+def test_rollouts_are_printed_and_drawn(mechattr, llama, tmp_path):
+    status, out, _ = mechattr(f"graph '{PROMPT}' --rollouts 2 --out a.html --metrics")
+    expected = ma.rollouts(llama, llama.example(PROMPT, OUTPUT), most=2)
+    assert status == 0
+    assert str(expected) in out
+    assert str(expected.steps[0]) in (tmp_path / "a.html").read_text(encoding="utf-8")

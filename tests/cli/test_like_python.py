@@ -30,9 +30,7 @@ def mechattr(folders, tmp_path, monkeypatch, capsys):
     return run
 
 
-@pytest.mark.parametrize(
-    ("name", "method"), [("llama", ma.GradELLM.recommended()), ("bert", ma.AttnLRP())]
-)
+@pytest.mark.parametrize(("name", "method"), [("llama", ma.GradLRP()), ("bert", ma.AttnLRP())])
 def test_explain(mechattr, name, method):
     model = tiny.model(name)
     assert mechattr(f"explain '{PROMPT}' --out a.json --metrics", name)[0] == 0

@@ -32,7 +32,10 @@ RUNS = sorted(file.parent for file in FIXTURES.rglob("run.json"))
     ],
 )
 def test_a_name_is_spelled_out_as_the_method_that_it_stood_for(name, is_encoder, meant):
-    assert earlier_defaults.settings_of(name, is_encoder) == spelled_out(meant)
+    assert earlier_defaults.settings_of(name, is_encoder) == spelled_out(meant).replace(
+        ", clip_by=None",
+        "",  # No stored name could have it.
+    )
 
 
 @pytest.mark.parametrize("name", ["mine", "my method", "", "((", "__import__('os').abort()"])

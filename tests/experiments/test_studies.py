@@ -171,7 +171,7 @@ def test_the_flashtrace_study_asks_about_the_sentences_that_it_scores(
     runs, text = run_study("flashtrace_study.py", "llama", f"--peer={sys.executable}")
     means = runs["facts"].summary().set_index(["metric", "method"])["mean"]["Coverage"]
     assert means["FlashTrace"] == 1
-    assert f"| CAGE, AttnLRP | {means['CAGE, AttnLRP'] - 1:.3f} [" in text
+    assert f"| CAGE | {means['CAGE'] - 1:.3f} [" in text
 
 
 def test_the_citation_study(run_study, module, tmp_path):
@@ -327,9 +327,16 @@ def test_the_gpu_benchmark_runs_on_a_cpu_with_its_own_tokenizer(tmp_path, monkey
     assert gpu.main() == 0
     lines = capsys.readouterr().out.splitlines()[5:]
     seconds = [float(line.split("|")[3].split()[0]) for line in lines]
-    assert len(seconds) == 8
+    assert len(seconds) == 9
     assert min(seconds) > 0
     assert "activation_patching" in (tmp_path / "heads.txt").read_text()
+    monkeypatch.setattr(
+        sys, "argv", ["gpu.py", *"--count --long 9 --prompts 5 --jobs scores".split()]
+    )
+    assert gpu.main() == 0
+    ours, theirs = capsys.readouterr().out.split("|")[-3].replace(",", "").split("/")
+    assert 32 * 10 < int(theirs) < 32 * 60
+    assert int(ours) < 1.5 * int(theirs)
 
 
 def test_a_verdict_needs_an_interval_clear_of_zero(module):

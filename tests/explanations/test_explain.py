@@ -14,7 +14,7 @@ PROMPT = "The sky is blue and the grass"
 
 def test_it_is_the_recommended_method_on_the_log_odds(llama, tmp_path):
     found = ma.explain(llama, PROMPT, max_tokens=2)
-    expected = ma.GradELLM.recommended()(llama, llama.generate(PROMPT, 2))
+    expected = ma.GradLRP()(llama, llama.generate(PROMPT, 2))
     assert_close(found.attribution.scores, expected.scores)
     values = [ma.Necessity()(llama, expected).value]
     assert [score.value for score in found.scores[:-1]] == pytest.approx(values)
@@ -23,15 +23,16 @@ def test_it_is_the_recommended_method_on_the_log_odds(llama, tmp_path):
     found.write_html(tmp_path / "a.html")
     page = html.unescape((tmp_path / "a.html").read_text(encoding="utf-8"))
     assert all(line in page for line in repr(found).splitlines())
-    assert page.count("depth 0.25") == repr(found).count("depth 0.25") == 1
-    assert "depth=" not in page + repr(found)
+    deeper = ma.explain(llama, PROMPT, max_tokens=1, method=ma.GradLRP(depth=0.5))
+    assert deeper.view().to_html().count("depth 0.5") == repr(deeper).count("depth 0.5") == 1
+    assert "depth=" not in deeper.view().to_html() + repr(deeper)
     assert "<iframe" in found._repr_html_()
 
 
 def test_no_metrics_means_one_pass_and_no_verdict(llama):
     usage = llama.usage
     before = usage.forward
-    found = ma.explain(llama, PROMPT, " is green", metrics=[])
+    found = ma.explain(llama, PROMPT, " is green", method=ma.GradELLM(), metrics=[])
     assert (usage.forward - before, found.scores, len(found.verdict)) == (1, (), 0)
     assert "not scored" in str(found.verdict)
 

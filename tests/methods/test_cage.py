@@ -1,6 +1,7 @@
 """From a model and a method to a graph."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
@@ -81,13 +82,14 @@ def test_a_subclass_with_its_own_call_is_not_bypassed(llama):
 
 def test_tokens_and_named_spans_are_nodes_too(llama):
     example = llama.example(PROMPT, OUTPUT)
-    tokens = ma.cage(llama, example, units=None)
+    cage = functools.partial(ma.cage, llama, example, ma.Perturbation())
+    tokens = cage(units=None)
     assert tokens.labels == list(example.labels[1:])
     assert tokens.base.checks["forward"] == len(example.tokens) - 1
-    named = ma.cage(llama, example, units={"sky": "The sky is blue.", "why": "Snow is cold."})
+    named = cage(units={"sky": "The sky is blue.", "why": "Snow is cold."})
     assert named.labels == ["sky", "A good movie! Name a fruit:", "why", "The grass. Yes"]
     assert named.raw[1, :3].all()
-    assert_close(named.raw[0, 0], ma.cage(llama, example).raw[0, 0], rtol=1e-4, atol=1e-4)
+    assert_close(named.raw[0, 0], cage().raw[0, 0], rtol=1e-4, atol=1e-4)
 
 
 def test_a_planted_chain_is_traced_to_its_start(llama):

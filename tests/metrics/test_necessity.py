@@ -119,6 +119,7 @@ def test_a_copy_saves_a_word_from_being_refuted_beside_another_that_matters():
     assert found == ["refuted", "stated twice", "refuted", "confirmed", "stated twice"]
 
 
+@pytest.mark.slow
 def test_a_long_prompt_is_searched_in_a_fixed_number_of_passes():
     model, _, _ = planted.case("gpt2", context=1024, strength=200)
     usage, passes = model.usage, []

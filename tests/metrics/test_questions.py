@@ -98,6 +98,7 @@ def test_each_mask_has_its_own_shuffle_at_the_same_cost():
     )
 
 
+@pytest.mark.slow
 def test_the_interval_of_a_gain_covers_its_limit(llama):
     attribution = ma.InputXGradient()(llama, llama.example(PROMPT, None, readout="log_odds"))
 

@@ -125,6 +125,7 @@ def test_a_weight_that_the_probe_never_meets_makes_another_model(run):
         run(tiny.wrap(weights, "gpt2"))
 
 
+@pytest.mark.slow
 def test_names_and_digests_are_the_same_in_another_process():
     script = """
 from mechattr.runs.identity import fingerprint

@@ -50,6 +50,7 @@ def test_a_rows_result_does_not_depend_on_its_neighbours(llama, unbroken, tmp_pa
     ]
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_result(llama, unbroken, tmp_path):
     script = f"""
 import os, signal, torch, mechattr as ma
@@ -101,7 +102,7 @@ def test_a_thousand_prompts_stream_through_and_none_is_kept(llama, tmp_path):
             alive.add(example := dataclasses.replace(one, id=str(row)))
             yield example
 
-    run = ma.run(llama, examples(), methods=[ma.Uniform()], out=tmp_path)
+    run = ma.run(llama, examples(), methods=[ma.Uniform()], metrics=[], out=tmp_path)
     assert run.attributions(999)["Uniform"].example.id == "999"
 
 

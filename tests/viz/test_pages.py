@@ -1,6 +1,8 @@
 """Every view stands alone, fits a phone, answers to the keyboard, prints, and exports."""
 
+import copy
 import functools
+import itertools
 import re
 import struct
 import sys
@@ -106,12 +108,11 @@ def test_a_view_says_what_it_shows(name):
 
 
 @pytest.mark.parametrize("name", DRAWN)
-def test_a_drawn_view_exports_with_no_browser(name, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "kaleido", None)
+def test_a_drawn_view_exports_with_no_browser(name, tmp_path):
     view, file = views()[name], tmp_path / "a.SVG"
-    view.write_image(file)
+    view.write_image(file, caption=True)
     assert "Model: <u>tiny." in text_of(file)
-    view.write_image(file, caption=False)
+    view.write_image(file)
     assert "Model:" not in text_of(file)
     root = ElementTree.parse(file).getroot()
     assert {one.tag.removeprefix(SVG) for one in root.iter()} <= {
@@ -123,8 +124,7 @@ def test_a_drawn_view_exports_with_no_browser(name, tmp_path, monkeypatch):
         assert float(text.get("y")) <= float(root.get("height"))
 
 
-def test_a_png_and_a_pdf_need_no_browser_either(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "kaleido", None)
+def test_a_png_and_a_pdf_need_no_browser_either(tmp_path):
     for name in ("a.svg", "a.png", "a.pdf"):
         views()["tokens"].write_image(tmp_path / name)
     drawn = ElementTree.parse(tmp_path / "a.svg").getroot()
@@ -152,13 +152,15 @@ def test_an_explanation_exports_with_its_verdict(llama, tmp_path):
     found = ma.explain(llama, "The sky is", " blue", metrics=[ma.SoftNS(draws=2)])
     found.write_image(tmp_path / "a.svg")
     control = f"{found.controls[0].value:.3f}"
-    assert re.search(f"shuffled {control} –.*Verdict", text_of(tmp_path / "a.svg"))
+    assert re.search(
+        f"shuffled {control} –.*(rests on|Undecided|hardly)", text_of(tmp_path / "a.svg")
+    )
 
 
 def test_what_cannot_be_exported_says_why(tmp_path, monkeypatch):
     with pytest.raises(ma.MechattrError, match="Name it .svg, .png or .pdf"):
         views()["tokens"].write_image(tmp_path / "a.jpg")
-    monkeypatch.setitem(sys.modules, "kaleido", None)
+    monkeypatch.setitem(sys.modules, "mechattr.viz.plots", None)
     with pytest.raises(ma.MechattrError, match=r"mechattr\[images\]"):
         views()["heatmap"].write_image(tmp_path / "a.svg")
     monkeypatch.setitem(sys.modules, "vl_convert", None)
@@ -167,15 +169,22 @@ def test_what_cannot_be_exported_says_why(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.browser
-@pytest.mark.parametrize(
-    ("name", "start"), [("a.svg", b"<svg"), ("a.png", b"\x89PNG"), ("a.pdf", b"%PDF")]
-)
-def test_charts_export_through_plotly(name, start, tmp_path, chromium):
-    views()["heads"].write_image(tmp_path / name)
-    assert (tmp_path / name).read_bytes().startswith(start)
-    if name == "a.svg":
-        assert re.search("Which heads.*Shapley values and.*Together", text_of(tmp_path / name))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(set(ma.viz.__all__) - {*DRAWN, "faithfulness"}))
+def test_a_chart_exports_as_vectors_with_no_browser_and_no_title(name, tmp_path):
+    view, file = views()[name], tmp_path / "a.svg"
+    if name == "attention":  # The long text's takes long.
+        view = ma.viz.attention(tiny.model("gpt2"), MARKUP, ma.Site("z", 1, [0, 1]))
+    view.write_image(file)
+    assert not list(ElementTree.parse(file).iter(f"{SVG}image"))
+    assert len(list(ElementTree.parse(file).iter(f"{SVG}path"))) > 5
+    assert view.title not in text_of(file)
+    assert "Shapley values and" not in text_of(file)
+    if name == "heads":
+        view.write_image(file, caption=True)
+        assert re.search("Which heads.*Shapley values and.*Together", text_of(file))
+        view.write_image(tmp_path / "a.pdf")
+        assert (tmp_path / "a.pdf").read_bytes().startswith(b"%PDF")
 
 
 def test_metrics_have_plain_names_and_warnings_have_the_pages_labels(gpt2):
@@ -183,7 +192,7 @@ def test_metrics_have_plain_names_and_warnings_have_the_pages_labels(gpt2):
     example = gpt2.example("A cat. A dog.", " Yes. Hi.", readout="logit")
     graph = ma.Graph(ma.Attribution(example, -example.visible.float()).by(ma.sentences))
     first, *_ = ma.viz.graph(graph).sections[0].caption.warnings
-    assert re.search("the lines g0 and g1 have no positive score.*; explain readout=", first)
+    assert re.search("the lines “Yes.” and “Hi.” have no positive score.*; explain readout=", first)
     scores = ma.PiSoftNC.small()(gpt2, ma.Uniform()(gpt2, example))
     caption = ma.viz.curves(scores).sections[0].caption
     assert "π is the share of the text" in caption.reading
@@ -260,8 +269,13 @@ def test_the_button_saves_what_is_on_the_screen(open_page, name):
     with page.expect_download() as download:
         page.locator(".save").last.press("Enter")
     words = "".join(text_of(download.value.path()).split())
-    assert "".join(page.locator(".finding").last.text_content().split()) in words
-    assert "Model:<u>tiny" in words
+    assert "".join(page.locator(".finding").last.text_content().split()) not in words
+    assert "Model:" not in words
+    assert {"tokens": "Grüße", "graph": "direct", "circuit": "logits", "curves": "Deletion"}[
+        name
+    ] in words
+    title = re.findall("[a-z]+", views()[name].title.lower())
+    assert download.value.suggested_filename.startswith("-".join(title[:4]))
     paths = list(ElementTree.parse(download.value.path()).iter(f"{SVG}path"))
     assert bool(paths) == (name != "tokens")
 
@@ -282,3 +296,131 @@ def test_a_report_names_its_data_fits_and_numbers_its_axes(open_page, llama, tmp
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert min(panel.bounding_box()["width"] for panel in page.locator(".nsewdrag").all()) > 200
     assert page.locator(".chart").last.locator(".xtick").count() == 4
+
+
+def test_a_finding_is_one_sentence_and_opens_its_page():
+    for name, view in views().items():
+        finding = view.sections[0].caption.finding
+        assert not re.search(r"\. [A-Z]", re.sub("“.*?”", "", finding)), name
+        assert re.search(r'</h1>\s*<p class="finding">', view.to_html()), name
+
+
+def test_a_page_with_no_chart_is_small(llama):
+    pages = [views()[name].to_html() for name in DRAWN]
+    pages.append(ma.explain(llama, "The sky is", " blue and green", metrics=[]).view().to_html())
+    assert max(map(len, pages)) < 500_000
+
+
+def test_findings_name_whole_words_and_unsigned_scores_claim_no_direction(gpt2):
+    example = gpt2.example("The Eiffel sky", " is")
+    assert len(example.tokens) > 5
+    scores = torch.ones(1, len(example.tokens)) * example.visible
+    for view in (ma.viz.tokens, ma.viz.heatmap):
+        unsigned = view(ma.Attribution(example, scores)).sections[0].caption
+        assert "“Eiffel”" in unsigned.finding
+        assert "size only" in unsigned.reading
+        scores[0, 1] = -1
+        assert "pushes towards" in view(ma.Attribution(example, scores)).sections[0].caption.reading
+        scores[0, 1] = 1
+
+
+def test_attention_names_the_sink_the_next_word_and_which_copy(gpt2):
+    def to_the_start(pattern):
+        pattern[..., :] = 0
+        pattern[..., 0], pattern[..., 2] = 0.75, 0.25
+
+    head = ma.Site("pattern", 0, 0, positions=-1)
+    view = ma.viz.attention(gpt2.under(head.edit(to_the_start)), "The sky is blue sky", head)
+    finding = view.sections[0].caption.finding
+    assert finding.startswith(
+        "From “sky” (2 of 2), head 0.0 attends most to the first token, where"
+    )
+    assert re.search(r"0\.75, and then to “.*” .*with 0\.25\.$", finding)
+
+
+def test_a_graph_names_the_output_line_and_one_with_no_paths_has_one_column(llama, tmp_path):
+    example = llama.example("A cat. A dog. Snow is cold.", " Yes. Hi.")
+    units = ma.Uniform()(llama, example).by(ma.sentences)
+    scores = units.visible.float()
+    scores[-1, -2] = 9
+    graph = ma.Graph(ma.Attribution(example, scores, columns=units.columns, rows=units.rows))
+    finding = ma.viz.graph(graph).sections[0].caption.finding
+    assert re.match(
+        "Of the prompt, “Hi.” rests most on .*; of the earlier output, on “Yes.”", finding
+    )
+    cited = ma.ContextCite(context="A cat. A dog.", ablations=8, alpha=1e-4)(llama, example)
+    view = ma.viz.graph(ma.Graph(cited))
+    caption = view.sections[0].caption
+    assert not any("direct credit" in warning for warning in caption.warnings)
+    assert caption.facts["Method"].startswith("ContextCite")
+    view.write_image(tmp_path / "a.svg")
+    assert re.search("^credit Prompt .* Snow is cold. – Output", text_of(tmp_path / "a.svg"))
+
+
+@functools.cache
+def long_attribution(targets):
+    model = tiny.wrap(tiny.plain("llama", max_position_embeddings=9000), "llama")
+    example = model.example("The sky is blue . " * 1600, " The grass is green ." * (targets // 5))
+    scores = torch.randn(example.visible.shape, generator=torch.Generator().manual_seed(0))
+    return ma.Attribution(example, scores * example.visible)
+
+
+def test_many_scores_are_pooled_or_refused():
+    attribution = long_attribution(50)
+    for view in (ma.viz.tokens(attribution), ma.viz.heatmap(attribution.by(ma.sentences))):
+        assert len(view.to_html()) < 8e6
+    assert "Pooled" in ma.viz.tokens(attribution).sections[0].caption.facts
+    with pytest.raises(ma.MechattrError, match="Even by sentence"):
+        ma.viz.heatmap(long_attribution(500))
+
+
+@pytest.mark.browser
+def test_8000_tokens_and_a_warning_fit_a_phone(open_page):
+    attribution = copy.copy(long_attribution(5))
+    assert attribution.example.n_prompt >= 8000
+    attribution.flags = ("the completeness gap is 40%",)
+    page = open_page(ma.viz.tokens(attribution), 390)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    assert page.locator(".warning").bounding_box()["y"] < 500
+    word = page.locator(".text span").nth(7000)
+    word.tap()
+    assert page.locator("output").text_content() == word.get_attribute("title")
+    assert 0 < page.locator("output").bounding_box()["y"] < 800
+
+
+@pytest.mark.browser
+def test_a_circuit_says_whether_it_passed_and_whether_the_pairs_are_enough(open_page, gpt2):
+    words = "one two three four five six".split()
+    pairs = [
+        gpt2.example(f"The {a} is", " blue", counterfactual=f"The {b} is", readout="logit")
+        for a, b in itertools.permutations(words, 2)
+    ]
+    pairs = [
+        pair if gpt2.score(pair) > gpt2.score(pair.swapped()) else pair.swapped() for pair in pairs
+    ]
+    for circuit, count, said in [
+        (ma.Circuit.of(gpt2), 30, r"does what the model does.* 30 pairs\.$"),
+        (ma.Circuit.of(gpt2, []), 8, "fails.* too few to be sure"),
+    ]:
+        found = ma.faithfulness(gpt2, circuit, pairs[:count])
+        page = open_page(ma.viz.faithfulness(found))
+        assert re.search(said, page.locator(".finding").text_content())
+        assert "Counterfactual" in page.locator(".facts").text_content()
+
+
+@pytest.mark.browser
+def test_a_phone_scrolls_past_a_chart_and_is_told_of_hidden_columns(open_page):
+    page = open_page(views()["curves"] + views()["lens"], 390)
+    assert page.evaluate("document.querySelector('.js-plotly-plot').layout.dragmode") is False
+    page.locator(".cells.wider").wait_for()
+
+
+@pytest.mark.browser
+def test_a_saved_graph_is_the_same_from_anywhere(open_page):
+    page, pictures = open_page(views()["graph"], 390), []
+    for offset in (0, 100_000):
+        page.evaluate(f"scrollTo(0, {offset})")
+        with page.expect_download() as download:
+            page.evaluate("document.querySelector('.save').click()")
+        pictures.append(re.sub(r"\.\d+", "", download.value.path().read_text(encoding="utf-8")))
+    assert pictures[0] == pictures[1]

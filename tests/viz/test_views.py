@@ -85,7 +85,7 @@ def test_a_comparison_shows_an_unscored_template_once(llama):
     attribution = ma.Random()(llama, llama.example([{"role": "user", "content": "Hi"}], "Yes"))
     for special, times in [(False, 1), (True, 2)]:
         page = ma.viz.compare([attribution, attribution.by(ma.words)], special=special).to_html()
-        texts = "".join(re.findall(r'<div class="text".*?</div>', page, re.DOTALL))
+        texts = "".join(re.findall(r'<div class="text[ "].*?</div>', page, re.DOTALL))
         assert (re.sub("<.*?>", "", texts).count("assistant"), texts.count(">Hi<")) == (times, 2)
 
 

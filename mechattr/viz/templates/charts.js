@@ -1,3 +1,8 @@
+// A swipe scrolls the page, until the reader chooses to zoom.
+if (navigator.maxTouchPoints) {
+  document.querySelectorAll(".js-plotly-plot").forEach((c) => Plotly.relayout(c, { dragmode: false }));
+}
+
 // In a narrow window, a chart's panels go one under another.
 for (const chart of document.querySelectorAll(".js-plotly-plot")) {
   const count = chart.layout.meta?.panels ?? 1;

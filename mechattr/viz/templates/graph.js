@@ -1,6 +1,6 @@
 // Shows what the chosen line of a graph rests on: bars beside the text, and arcs in the margin.
 for (const view of document.querySelectorAll(".graph")) {
-  const { direct, total, lost, prune, start, findings } = JSON.parse(view.dataset.graph);
+  const { direct, total, lost, prune, start, findings, figures } = JSON.parse(view.dataset.graph);
   const lines = [...view.querySelectorAll(".node:not(.head)")];
   const svg = view.querySelector("svg");
   const first = lines.length - direct.length;
@@ -14,14 +14,13 @@ for (const view of document.querySelectorAll(".graph")) {
       line.querySelectorAll(".bar").forEach((bar, column) => {
         const x = [direct, total][column][row][node];
         const width = (100 * Math.abs(x)) / limit;
-        bar.lastChild.textContent = node >= first + row ? "" : lost ? x.toFixed(3) : x.toPrecision(3);
+        bar.lastChild.textContent = node >= first + row ? "" : figures[column][row][node];
         bar.firstChild.style.cssText = `width: ${width}%; background: ${colour(x, 0.6)}`;
       });
     });
     view.closest("section").querySelector(".finding").textContent = findings[row];
-    const name = lines[first + row].querySelector(".name").textContent;
-    const loss = lost?.[row] > 5e-4 ? `; ${lost[row].toFixed(3)} never reaches the prompt` : "";
-    view.querySelector(".summary").textContent = `What ${name} rests on${loss}`;
+    const loss = lost?.[row] > 5e-4 ? `${lost[row].toFixed(3)} never reaches the prompt` : "";
+    view.querySelector(".summary").textContent = loss;
   };
 
   const drawArcs = () => {

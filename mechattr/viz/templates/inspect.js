@@ -65,3 +65,8 @@ for (const area of document.querySelectorAll("[data-inspect]")) {
     });
   });
 }
+
+for (const area of document.querySelectorAll(".scroll")) {
+  const mark = () => area.classList.toggle("wider", area.scrollWidth > area.clientWidth + 2);
+  new ResizeObserver(() => requestAnimationFrame(mark)).observe(area);
+}

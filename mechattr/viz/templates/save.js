@@ -1,10 +1,12 @@
-// Saves a section as it is on the screen, with the chosen target, in plain SVG shapes and text.
+// Saves a section's drawing as it is on the screen, without its caption, in SVG shapes and text.
+const LEFT_OUT = "section > :first-child, .finding, .warning, .facts, .note, .aside, .controls, script";
 const pictureOf = async (section) => {
   const namespace = "http://www.w3.org/2000/svg";
   const root = document.createElementNS(namespace, "svg");
   section.querySelectorAll(".scroll").forEach((area) => (area.scrollLeft = 0));
+  section.querySelectorAll(".inspected").forEach((one) => one.classList.remove("inspected"));
   const frame = section.getBoundingClientRect();
-  let right = frame.width;
+  const bounds = { left: Infinity, top: Infinity, right: 0, bottom: 0 };
 
   const add = (tag, attributes) => {
     const element = root.appendChild(document.createElementNS(namespace, tag));
@@ -12,8 +14,14 @@ const pictureOf = async (section) => {
     return element;
   };
   const place = ({ left, top, width, height }) => {
-    right = Math.max(right, left + width - frame.left);
     return { x: left - frame.left, y: top - frame.top, width, height };
+  };
+  const include = (box) => {
+    bounds.left = Math.min(bounds.left, box.x);
+    bounds.top = Math.min(bounds.top, box.y);
+    bounds.right = Math.max(bounds.right, box.x + box.width);
+    bounds.bottom = Math.max(bounds.bottom, box.y + box.height);
+    return box;
   };
   const paint = (name, css) => {
     const [r, g, b, alpha = 1] = css.match(/[\d.]+/g);
@@ -31,12 +39,10 @@ const pictureOf = async (section) => {
         return [...text.matchAll(/./gu)].forEach((one) => write(start + one.index, one[0]));
       }
       if (!boxes.length) return;
-      const { x, y, width, height } = place(boxes[0]);
+      const { x, y, height } = include(place(boxes[0]));
       add("text", {
         x,
         y: y + 0.8 * height,
-        textLength: width,
-        lengthAdjust: "spacingAndGlyphs",
         "font-size": style.fontSize,
         "font-weight": style.fontWeight,
         "font-style": style.fontStyle,
@@ -49,7 +55,7 @@ const pictureOf = async (section) => {
 
   const nest = (svg, source) => {
     const copy = root.appendChild(svg);
-    const box = place(source.getBoundingClientRect());
+    const box = include(place(source.getBoundingClientRect()));
     Object.entries(box).forEach(([name, value]) => copy.setAttribute(name, value));
     copy.setAttribute("overflow", "visible");
   };
@@ -62,23 +68,25 @@ const pictureOf = async (section) => {
       path.removeAttribute("style");
       Object.entries(look).forEach(([name, value]) => path.setAttribute(name, value));
     });
+    copy.querySelectorAll(".pruned").forEach((shape) => shape.remove());
     nest(copy, svg);
   };
   const chart = async (element) => {
     const { width, height } = element._fullLayout;
-    const text = await Plotly.toImage(element, { format: "svg", width, height, imageDataOnly: true });
+    const bare = { data: element.data, layout: { ...element.layout, title: { text: "" } } };
+    const text = await Plotly.toImage(bare, { format: "svg", width, height, imageDataOnly: true });
     nest(new DOMParser().parseFromString(text, "image/svg+xml").documentElement, element);
   };
 
   const walk = async (node) => {
     if (node.nodeType === Node.TEXT_NODE) return words(node);
-    if (!node.matches || node.matches(".controls, script")) return;
+    if (!node.matches || node.matches(LEFT_OUT)) return;
     if (node.matches(".js-plotly-plot")) return chart(node);
     if (node.matches("svg")) return drawing(node);
     const style = getComputedStyle(node);
     for (const box of [...node.getClientRects()].map(place)) {
       const ground = paint("fill", style.backgroundColor);
-      if (ground["fill-opacity"] > 0) add("rect", { ...box, ...ground });
+      if (ground["fill-opacity"] > 0) add("rect", { ...include(box), ...ground });
       if (parseFloat(style.borderBottomWidth)) {
         const line = { ...box, y: box.y + box.height - 1, height: 1 };
         add("rect", { ...line, ...paint("fill", style.borderBottomColor) });
@@ -87,25 +95,25 @@ const pictureOf = async (section) => {
     for (const child of node.childNodes) await walk(child);
   };
 
-  const ground = add("rect", { x: -12, y: -12, fill: "white" });
+  const ground = add("rect", { fill: "white" });
   await walk(section);
-  const size = { width: Math.ceil(right) + 24, height: Math.ceil(frame.height) + 24 };
-  for (const [name, value] of Object.entries(size)) {
-    [root, ground].forEach((element) => element.setAttribute(name, value));
-  }
-  root.setAttribute("viewBox", `-12 -12 ${size.width} ${size.height}`);
-  root.setAttribute("font-family", "Helvetica, Arial, sans-serif");
+  const [x, y] = [Math.floor(bounds.left) - 6, Math.floor(bounds.top) - 6];
+  const [width, height] = [Math.ceil(bounds.right) + 6 - x, Math.ceil(bounds.bottom) + 6 - y];
+  Object.entries({ x, y, width, height }).forEach((entry) => ground.setAttribute(...entry));
+  const look = { viewBox: `${x} ${y} ${width} ${height}`, "font-family": getComputedStyle(section).fontFamily };
+  Object.entries({ width, height, ...look }).forEach((entry) => root.setAttribute(...entry));
   return new XMLSerializer().serializeToString(root);
 };
 
 for (const button of document.querySelectorAll(".save")) {
   button.addEventListener("click", async () => {
     const section = button.closest("section");
-    const facts = section.querySelectorAll(".facts [hidden]");
-    facts.forEach((fact) => (fact.hidden = false));
+    section.classList.add("saving"); // Headings that stick to the window go back to their place.
     const picture = new Blob([await pictureOf(section)], { type: "image/svg+xml" });
-    facts.forEach((fact) => (fact.hidden = true));
-    const link = Object.assign(document.createElement("a"), { download: "mechattr.svg" });
+    section.classList.remove("saving");
+    const words = section.firstElementChild.textContent.toLowerCase().match(/[\p{L}\p{N}]+/gu);
+    const download = `${words.slice(0, 14).join("-").slice(0, 100)}.svg`;
+    const link = Object.assign(document.createElement("a"), { download });
     link.href = URL.createObjectURL(picture);
     link.click();
   });

@@ -24,7 +24,7 @@ for (const view of document.querySelectorAll(".explanation")) {
         span.classList.toggle("chosen", chosen.includes(i));
         span.title = `${span.textContent.trim()}: ${score === null ? "not scored" : short(score)}`;
       });
-      method.querySelector(".low").textContent = short(-limit);
+      method.querySelector(".low").textContent = method.querySelector(".unsigned") ? 0 : short(-limit);
       method.querySelector(".high").textContent = short(limit);
     }
   };
