@@ -1,4 +1,4 @@
-"""Every table of ratios in docs/speed.md. Run it on a machine that is otherwise idle."""
+"""The rows of docs/speed.md. Run it on a machine that is otherwise idle."""
 
 import argparse
 import subprocess
@@ -14,10 +14,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--inseq", metavar="PYTHON", help="an interpreter that has Inseq")
     options = parser.parse_args()
-    run("speed.py", *(["--inseq", options.inseq] if options.inseq else []))
-    run("many.py", "--models", "openai-community/gpt2", "--rows", "50")
+    gpt2, smol = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    run("speed.py", "--models", gpt2, *(["--inseq", options.inseq] if options.inseq else []))
+    run("speed.py", "--models", smol, "--one-target")
+    run("many.py", "--models", gpt2, "--rows", "100")
+    run("gpu.py", "--no-tests", "--model", gpt2, "--long", "200", "--jobs", "pass", "generate")
     run("command.py")
-    run("long_context.py")
 
 
 if __name__ == "__main__":

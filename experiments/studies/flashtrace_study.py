@@ -141,6 +141,9 @@ def report(options: argparse.Namespace) -> Iterator[str]:
         }
     )
     found = study.kept(options, "irrelevant", options.rows, lambda: irrelevant(options, model))
+    if found.empty:
+        yield "No word problem is short enough to take an irrelevant sentence."
+        return
     yield f"An irrelevant sentence is ranked last, in {found['row'].nunique()} problems"
     shares = [[name, study.figure(own["last"])] for name, own in found.groupby("filler")]
     yield study.table(["Method", "Share [95%]"], shares)

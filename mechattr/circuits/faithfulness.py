@@ -89,12 +89,12 @@ class Faithfulness(Drawn):
         """One plain sentence, which says when the pairs are too few."""
         if self.value < _FAILS:
             outcome = "fails"
-        elif self.value <= self.random.high:
-            outcome = "does no better than random ones"
         elif abs(self.value - 1) <= _NEAR:
             outcome = "does what the model does"
         else:
             outcome = "overshoots the model" if self.value > 1 else "does only part of the task"
+        if _FAILS <= self.value <= self.random.high + 1e-4:
+            outcome += ", but no better than random ones"
         pairs, own = len(self.scores), Estimate(self.value, self.low, self.high)
         is_thin = pairs < _FEW_PAIRS or self.high - self.low > 2 * _NEAR
         doubt = ", which are too few to be sure" if is_thin else ""

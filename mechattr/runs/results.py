@@ -261,7 +261,8 @@ def _facts(header: RunHeader, examples: Mapping[int, Sequence[Attribution]]) -> 
         # Earlier releases stored a file's whole path.
         name = Path(data.source).name if tables.format_of(Path(data.source)) else data.source
         named.append(f"{name} ({data.rows:,} rows)" if data.rows else name)
-    task = {key: value for key, value in header.task.items() if value is not None}
+    unsaid = ("readout", "readout_is_default")
+    task = {k: v for k, v in header.task.items() if v is not None and k not in unsaid}
     first = next((found[0] for found in examples.values()), None)
     own = facts(Subject(first.origin, first.example)) if first else {}
     target = task.pop("target", None)

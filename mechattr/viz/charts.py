@@ -38,6 +38,7 @@ from mechattr.viz.caption import (
     quoted,
     readable,
     require,
+    short_names,
     warning,
     warnings_of,
     within,
@@ -359,11 +360,13 @@ def curves_view(scores: Score | Iterable[Score | Sequence[Score]], has_facts: bo
 
 def _leader(panel: str, titles: Sequence[str], scores: Sequence[Score]) -> str:
     own = [score for title, score in zip(titles, scores, strict=True) if title == panel]
+    methods = [score.method for score in own]
+    names = dict(zip(methods, short_names(methods), strict=True))
     if len(own) == 1 or own[0].higher_is_better is None:
-        return f"{panel} of {own[0].method} is {own[0].value:.3f}"
+        return f"{panel} of {names[own[0].method]} is {own[0].value:.3f}"
     best, second, *_ = sorted(own, key=float, reverse=own[0].higher_is_better)
     return (
-        f"{panel} is best by area for {best.method} ({best.value:.3f}, against "
+        f"{panel} is best by area for {names[best.method]} ({best.value:.3f}, against "
         f"{second.value:.3f} for the next)"
     )
 

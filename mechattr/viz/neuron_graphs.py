@@ -16,7 +16,7 @@ from mechattr.viz.page import View
 from mechattr.viz.sheet import GREY, WIDTH, Box, Sheet, tint, width_of
 
 _STRONGEST, _MOST_EDGES, _LISTED, _EVERY_TOKEN = 60, 1000, 8, 30
-_STEP, _ACROSS, _MARGIN = 13, 16, 52
+_STEP, _ACROSS, _MARGIN = 13, 15, 52
 Point = tuple[float, float]
 
 
@@ -156,7 +156,7 @@ def _places(graph: NeuronGraph, nodes: pd.DataFrame, sheet: Sheet) -> Mapping[in
     """It also draws the rows' and the columns' names."""
     counts = nodes.groupby(["layer", "position"]).size()
     tokens = {at: one_line(graph.example.labels[at], 16) for at in sorted(set(nodes.position))}
-    widest = counts.groupby("position").max().clip(upper=_ACROSS) * _STEP
+    widest = counts.groupby("position").max().clip(upper=_ACROSS) * _STEP + _STEP
     widths = [10 + max(widest[at], width_of(token, 12)) for at, token in tokens.items()]
     widths = [width + max(0, WIDTH - 100 - sum(widths)) / len(widths) for width in widths]
     *lefts, right = itertools.accumulate(widths, initial=float(_MARGIN))
@@ -170,7 +170,8 @@ def _places(graph: NeuronGraph, nodes: pd.DataFrame, sheet: Sheet) -> Mapping[in
         for at, cell in row.groupby("position"):
             for rank, number in enumerate(cell.index):
                 down, across = divmod(rank, _ACROSS)
-                x = middles[at] + _STEP * (across - (min(len(cell), _ACROSS) - 1) / 2)
+                # The strongest are in the middle, so that those which pruning leaves stay together.
+                x = middles[at] + _STEP * ((across + 1) // 2) * (-1) ** across
                 places[number] = x, sheet.y + 8 + _STEP * (down + 0.5)
         sheet.y += height
     for at, token in tokens.items():

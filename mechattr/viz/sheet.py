@@ -144,7 +144,7 @@ class Sheet:
             else:
                 self.box(Box(x, self.y + 3, 22, 12), colour, stroke="#444444", rx=3)
             self.text(x + 28, self.y + 9, name, 11)
-            x += 44 + width_of(name, 11)
+            x += 44 + 1.15 * width_of(name, 11)  # A font without Helvetica's widths is wider.
         self.y += 18
 
     def paragraph(self, text: str, size: float = 12, ink: str = INK, bold: bool = False) -> None:

@@ -29,6 +29,7 @@ from mechattr.viz.caption import (
     plain_name,
     quoted,
     readable,
+    short_names,
     warning,
     warnings_of,
     within,
@@ -157,7 +158,7 @@ def _choices(
     return [
         {
             "label": label,
-            "finding": "; ".join(
+            "finding": ", ".join(
                 [
                     _finding(name, whole, [one[row].tolist() for one in values]),
                     *tested[row : row + 1],
@@ -173,14 +174,14 @@ def _choices(
 def _finding(target: str, shown: Sequence[Attribution], rows: Sequence[Sequence[Any]]) -> str:
     """One method's three highest and its lowest, or each of several methods' highest."""
     clauses, models = [], [model_name(one.origin or {}) for one in shown]
-    for attribution, row, model in zip(shown, rows, models, strict=True):
+    methods = short_names([one.method for one in shown])
+    for attribution, row, model, method in zip(shown, rows, models, methods, strict=True):
         ranked = sorted(
             ((score, label) for score, label in zip(row, attribution.labels, strict=True) if score),
             key=lambda pair: -pair[0],
         )
         named = [f"{quoted(label)} ({score:.3g})" for score, label in ranked]
         top = named[: min(sum(score > 0 for score, _ in ranked), 3 if len(shown) == 1 else 1)]
-        method = attribution.method.partition("(")[0] if len(shown) == 1 else attribution.method
         clause = f"gives the most to {listed(top)}" if top else "gives nothing a positive score"
         against = ", and counts {} the most against it"
         if sides := _sides(attribution):

@@ -8,6 +8,7 @@ import json
 import runpy
 import subprocess
 import sys
+import types
 import warnings
 
 import pandas as pd
@@ -28,6 +29,7 @@ ROW = {
     "question": "The cat is in Paris. Is it cold?",
     "answer": True,
     "rationale_spans": [[2, 6]],
+    "solution": "It is cold. Yes.",
     "sentences": CLAIMS[:2],
 }
 
@@ -172,6 +174,33 @@ def test_the_flashtrace_study_asks_about_the_sentences_that_it_scores(
     means = runs["facts"].summary().set_index(["metric", "method"])["mean"]["Coverage"]
     assert means["FlashTrace"] == 1
     assert f"| CAGE | {means['CAGE'] - 1:.3f} [" in text
+
+
+def test_the_neuron_study_has_both_controls(module, tmp_path, monkeypatch):
+    row = {"paradigm": "distractor_agreement_relational_noun", "target": "blue", "foil": "green"}
+    rows = [row | {"prompt": f"A {noun} in Paris"} for noun in ("xq", "zq", "qx", "qz")]
+    study = module("neuron_study")
+    assert list(map(study.other_number, ["ladies", "boy", "waitress"])) == [
+        "lady",
+        "boys",
+        "waitresses",
+    ]
+    monkeypatch.setattr(study, "other_number", str.upper)  # As long, in a tiny vocabulary.
+    options = options_for(tmp_path, {"blimp": rows}, preset=(10,), rows=None)
+    options.model = saved("llama", tmp_path / "model")
+    with warnings.catch_warnings(action="ignore"):
+        _, table = study.findings(options)
+    assert table.splitlines()[-1].count("1.00 [1.00, 1.00]") == 3
+
+
+def test_the_rollout_study_knows_a_solved_chain(module):
+    study, prompt = module("rollout_study"), "plan a b a c b a c find a ."
+    output = study.solution(prompt, [1, 0, 0, 1, 1, 1, 0])
+    assert output.endswith("so a = 5 .")
+    for text, is_right in ((output, True), (output.replace("so a = 5", "so a = 4"), False)):
+        assert study.is_solved(types.SimpleNamespace(prompt=prompt, output=text)) == is_right
+    with pytest.raises(ma.MechattrError, match="Train it more"):
+        next(study.records(2, 2))
 
 
 def test_the_citation_study(run_study, module, tmp_path):
@@ -362,6 +391,9 @@ def test_public_sources_give_the_fields_that_the_studies_read(module, monkeypatc
         "question": "q",
         "answer": "2 #### 2",
         "wiki_bio_text": "w",
+        "sentence_good": "The cats are here.",
+        "sentence_bad": "The cats is here.",
+        "UID": "u",
         "review": "one line .\nso very dull .",
         "evidences": ["very dull"],
         "context": {"title": ["t"], "sentences": [["A.", " B."]]},
@@ -386,6 +418,7 @@ def test_public_sources_give_the_fields_that_the_studies_read(module, monkeypatc
     monkeypatch.setattr(public, "RELATIONS", {name: {"r": "factual"} for name in public.RELATIONS})
     fact = {"relation": "r", "subject": "s", "answer": "o", "template": "{} is", "prompt": "s is"}
     found = {name: public.rows(name, None) for name in public.SOURCES}
+    found["blimp"].pop()  # It has two paradigms.
     assert {name: [row | {"id": 0} for row in rows] for name, rows in found.items()} == {
         name: [{"id": 0, **row}]
         for name, row in {
@@ -394,6 +427,7 @@ def test_public_sources_give_the_fields_that_the_studies_read(module, monkeypatc
             "boolq": {"passage": "p", "question": "q", "answer": "2 #### 2"},
             "tellmewhy": {"context": "n", "question": "q"},
             "wikibio": {"text": "w"},
+            "blimp": {"paradigm": "u", "prompt": "The cats", "target": "are", "foil": "is"},
             "eraser_movie_sentences": {"text": "so very dull .", "rationale_spans": [[3, 12]]},
             "feverous_claims": {"text": "c"},
             "ioi": {

@@ -58,7 +58,7 @@ def test_the_evidence_of_a_chat_runs_again_in_transformers():
 
 def test_the_recommended_method_on_a_plain_example_is_what_explain_gives():
     model = pair(GPT2)[1]
-    direct = ma.GradELLM.recommended()(model, model.example(PROMPT, " Paris"))
+    direct = ma.GradLRP()(model, model.example(PROMPT, " Paris"))
     assert torch.equal(direct.scores, ma.explain(model, PROMPT, " Paris").attribution.scores)
 
 
@@ -110,7 +110,10 @@ def test_the_graph_command_does_not_favour_an_irrelevant_last_sentence(tmp_path)
 
     assert credit("").argsort().tolist() == [2, 1, 0]
     assert credit("--model distilbert/distilgpt2").argmax() == 0
-    assert credit("--model distilbert/distilgpt2 --baseline eos").argmax() == 2
+    assert credit("--model distilbert/distilgpt2 --method perturbation").argmax() == 0
+    assert (
+        credit("--model distilbert/distilgpt2 --method perturbation --baseline eos").argmax() == 2
+    )
 
 
 def test_an_answer_and_its_foil_are_each_read_after_their_own_tokens():

@@ -38,7 +38,7 @@ FINDINGS = {
         r"layers=\[7\], heads=\[4\]",
         r"subject: attention 0\.0.*\nnext words: attention 0\.[3-6]",
         r"Faithfulness\((0\.[7-9]|1\.[0-2]).* with 1 direction.*random circuits 0\.0",
-        r"1318 moves [23]\d%.*\n.*1318 moves [5-9]\d%",
+        r"1318 .*moves [23]\d%.*\n.*1318 .*moves [5-9]\d%",
     ],
     "models.md": [r"tensor\(8\.5[89]"],
     "fine-tuning.md": [r"Layer 2 carries it", r"tensor\(\[-8\.7.* (tensor\(.*\)).*\n\1"],
