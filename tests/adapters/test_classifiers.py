@@ -137,6 +137,7 @@ def test_a_value_has_no_probability_and_is_what_metrics_follow():
 
 
 @pytest.mark.parametrize("kind", ["reward", "decoder"])
+@pytest.mark.slow
 def test_a_decoder_with_a_head_is_read_at_its_last_token(kind, tmp_path):
     (weights, model), family = pair(kind), KINDS[kind][0]
     chat = [

@@ -57,6 +57,7 @@ def test_a_game_shows_the_heads_that_stand_in_for_each_other():
     assert set(pair.names) == {"1.1", "1.2"}
 
 
+@pytest.mark.slow
 def test_faithfulness_and_its_curve_by_brute_force():
     _, model = slow.of("pythia")
     examples = slow.examples(model)

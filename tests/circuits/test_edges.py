@@ -184,6 +184,7 @@ def test_an_edit_that_cuts_edges_is_refused(kind, gpt2):
             call(model, examples)
 
 
+@pytest.mark.slow
 def test_batches_and_hooks_change_nothing(gpt2):
     examples, circuit = slow.examples(gpt2), some(ma.Circuit.of(gpt2), 0.5)
     hooked = gpt2.under(("blocks.1.hook_resid_post", lambda x, hook: x))

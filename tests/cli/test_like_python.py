@@ -85,6 +85,7 @@ def test_patchscope(mechattr, llama):
     assert [one.layer != one.into_layer for one in sweep].count(True) == printed.count(" → ") == 4
 
 
+@pytest.mark.slow
 def test_no_file_holds_a_local_path(mechattr, folders, tmp_path):
     for command in (
         "explain 'a cat' --out a.html --out a.json",

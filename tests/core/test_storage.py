@@ -106,6 +106,7 @@ def test_a_function_is_stored_by_name_and_cannot_be_rescored(llama, tmp_path):
     assert deletion(llama, loaded).value == deletion(llama, saved).value
 
 
+@pytest.mark.slow
 def test_loading_needs_no_model_library():
     code = f"import mechattr, sys; mechattr.Attribution.load({str(FIXTURE)!r})"
     code += "; print('transformers' in sys.modules)"

@@ -231,6 +231,7 @@ class Largest(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 def test_memory_follows_the_active_features(llama):
     wide = Planted.random(count=65_536)
     wide.b_enc.fill_(-1)

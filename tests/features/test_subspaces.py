@@ -42,6 +42,7 @@ def test_gradients_reach_the_vectors(kind, shape):
     assert float((slope * step).sum()) == pytest.approx(float(rise) / 2e-3, rel=1e-2)
 
 
+@pytest.mark.slow
 def test_learning_finds_a_planted_direction():
     """The answer reads one direction of the last token, and the pairs differ in all others too."""
     weights, words = tiny.plain("llama"), "one two three four five six cat dog hot cold up down"

@@ -149,6 +149,7 @@ def test_extending_equals_drawing_more_and_runs_only_what_is_new(n, first, more)
     assert extended.values.equal(drawn.values)
 
 
+@pytest.mark.slow
 def test_saved_samples_refit_without_the_game(tmp_path):
     game = polynomial([f"é{i}" for i in range(13)], PLANTED)
     spectrum = ma.ProxySPEX(budget=200)(game)

@@ -86,6 +86,7 @@ def test_half_of_a_character_fails_its_row_alone(llama, tmp_path):
     assert run.attributions(3)
 
 
+@pytest.mark.slow
 def test_a_damaged_header_and_a_stray_file_are_named(llama, tmp_path):
     def both_refuse(message):
         with pytest.raises(ma.MechattrError, match=message):

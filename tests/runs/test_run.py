@@ -91,6 +91,7 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(llama, unbroken, tmp_path, 
     assert stored(tmp_path) == nearly(stored(unbroken))
 
 
+@pytest.mark.slow
 def test_a_thousand_prompts_stream_through_and_none_is_kept(llama, tmp_path):
     alive = weakref.WeakSet()
 

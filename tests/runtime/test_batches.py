@@ -105,6 +105,7 @@ def test_a_subclass_that_changes_the_call_is_called(llama):
         lambda model, examples: model.sweep(examples, [ma.patch(ma.Site("z", 2))] * 3),
     ],
 )
+@pytest.mark.slow
 def test_memory_follows_the_budget_and_not_the_number_of_examples(llama, work):
     model, peaks = ma.Model(llama.hooked, memory=400_000), []
     assert model.shortcuts.available
@@ -126,6 +127,7 @@ RUN = {
 
 
 @pytest.mark.parametrize("name", ["llama", "bert"])
+@pytest.mark.slow
 def test_a_run_in_batches_stores_what_it_stores_row_by_row(name, tmp_path):
     model = tiny.model(name)
     rows = [*ROWS[:5], "hot " * 100, *ROWS[5:]]
@@ -142,6 +144,7 @@ def test_a_run_in_batches_stores_what_it_stores_row_by_row(name, tmp_path):
     assert counts[0] < counts[1]
 
 
+@pytest.mark.slow
 def test_a_users_randomness_in_a_run_does_not_depend_on_the_batch(llama, tmp_path):
     def noise(model, example):
         return torch.randn(len(example.tokens), tiny.WIDTH)

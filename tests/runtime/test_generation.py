@@ -57,6 +57,7 @@ def test_an_edit_means_the_same_in_generation_and_under_teacher_forcing(decoder,
 
 
 @pytest.mark.parametrize("name", ["llama", "t5", "bart"])
+@pytest.mark.slow
 def test_greedy_answers_follow_the_generation_config(name):
     weights = tiny.plain(name)
     weights.generation_config.forced_eos_token_id = None  # A limit cuts; it does not force EOS.

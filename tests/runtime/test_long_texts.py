@@ -141,6 +141,7 @@ LINEAR = {
 @pytest.mark.filterwarnings("ignore::mechattr.support.errors.MechattrWarning")
 @pytest.mark.parametrize("work", LINEAR)
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
+@pytest.mark.slow
 def test_by_default_a_long_text_makes_nothing_square(name, work):
     with Largest() as seen:
         LINEAR[work](*long_text(name))

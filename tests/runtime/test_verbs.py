@@ -68,6 +68,7 @@ def edits(draw):
 @pytest.mark.parametrize("name", ["gpt2", "llama", "gemma2", "bert"])
 @settings(max_examples=12)
 @given(own=st.lists(edits(), max_size=1), swept=st.lists(edits(), min_size=1, max_size=6))
+@pytest.mark.slow
 def test_a_sweep_equals_whole_passes_one_at_a_time(name, own, swept):
     model = tiny.model(name)
     examples = examples_of(model)
