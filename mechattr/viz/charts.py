@@ -242,12 +242,12 @@ def attention(model: Model, example: Example | str, heads: Sites) -> View:
         figure.update_xaxes(labelled_axis("", units.labels), tickangle=-60, **place)
         row_labels = [units.labels[row] for row in rows]
         figure.update_yaxes(labelled_axis("", row_labels), autorange="reversed", **place)
-    scale = [(0, "white"), (1, f"rgb{POSITIVE}")]
+    scale, bar = [(0, "white"), (1, f"rgb{POSITIVE}")], {"title": "attention", "thickness": 14}
     figure.update_layout(
         template="plotly_white",
         margin={"t": 40, "l": 50, "r": 10},
         meta={"least_width": across * (170 + 11 * min(len(units), 60))},
-        coloraxis={"cmin": 0, "cmax": 1, "colorscale": scale, "colorbar": {"thickness": 14}},
+        coloraxis={"cmin": 0, "cmax": 1, "colorscale": scale, "colorbar": bar},
         plot_bgcolor="#e4e4e4",
         font={"size": 11},
         height=70 + height * down,

@@ -49,6 +49,8 @@ def chart_as_svg(chart: Any, width: int, height: int, has_title: bool) -> bytes:
         _annotate(list(panels.values()), layout)
         if scale := next(filter(None, cells), None):
             bar: Any = figure.colorbar(scale, ax=list(panels.values()), aspect=25, pad=0.02)
+            owner = layout.coloraxis if chart.data[0].coloraxis else chart.data[0]
+            bar.set_label(_text(owner.colorbar.title.text))
             bar.solids.set(rasterized=False, edgecolor="face")
         _legend(figure, layout)
         if has_title and layout.title.text:
