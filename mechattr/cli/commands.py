@@ -131,7 +131,9 @@ def graph(argv: Sequence[str]) -> None:
         for metric in metrics.values()
     ]
     if scorers:
-        credits = [total, graph.attribution("row"), total.shuffled(options.seed or 0)]
+        direct = graph.attribution("row")
+        total.method, direct.method = "CAGE", "CAGE, row baseline"
+        credits = [total, direct, total.shuffled(options.seed or 0)]
         terminal.table(ma.evaluate(model, credits, scorers))
     for path in options.out:
         arguments.say_written(path)

@@ -228,7 +228,7 @@ def cage(
         method = Perturbation()  # Grad-ELLM would see no earlier output, or no slope.
     graph = Graph(attribute_by(units, method, model, example), mode)
     for doubt in graph.doubts():
-        warn(f"The graph of {graph.method}: {doubt}.")
+        warn(f"The graph of {graph.method.partition('(')[0]}: {doubt}.")
     return graph
 
 
