@@ -20,7 +20,6 @@ from mechattr.core.example import Example, Span
 from mechattr.core.units import Grouping, group, sentences, text_of
 from mechattr.methods.cage import check_graph
 from mechattr.runtime.checks import check
-from mechattr.runtime.choosing import Sampling
 from mechattr.runtime.model import Model
 from mechattr.support import defaults
 from mechattr.support.batches import progress
@@ -125,7 +124,7 @@ def rollouts(
         raise MechattrError(
             f"The output itself has {len(example.targets)} tokens. Raise max_tokens."
         )
-    writer = _Writer(model, example, length, Sampling(float(temperature)), seed)
+    writer = _Writer(model, example, length, float(temperature), seed)
     cuts = [runs[0][0], *(stop for _, stop in runs)]
     hits: dict[int, list[bool]] = {cut: [] for cut in cuts}
     sizes = sorted({most, *(_FIRST_ROUND << n for n in range((most // _FIRST_ROUND).bit_length()))})
@@ -175,7 +174,7 @@ class _Writer:
     model: Model
     example: Example
     length: int
-    sampling: Sampling
+    temperature: float
     seed: int
     unfinished: int = 0
 
@@ -183,7 +182,7 @@ class _Writer:
         """Whole outputs, which are the example's up to `cut`. That part is run only once."""
         example, written = self.example, self.example.tokens[self.example.n_prompt : cut].tolist()
         seeds = [(self.seed, number) for number in numbers]
-        found = self.model.branches(example, written, self.length, self.sampling, seeds)
+        found = self.model.branches(example, written, self.length, self.temperature, seeds)
         processor = self.model.processor
         self.unfinished += sum(ids[-1] not in processor.stop_ids for ids in found)
         return [

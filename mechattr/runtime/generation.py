@@ -169,11 +169,11 @@ def branches(
     example: Example,
     begun: Sequence[int],
     max_tokens: int,
-    sampling: Sampling,
+    temperature: float,
     seeds: Sequence[Seed],
 ) -> list[list[int]]:
     """An output for each seed, which has `begun` first. They share the pass on that."""
-    prompt, found = example.without_target(), []
+    prompt, sampling, found = example.without_target(), Sampling(temperature), []
     size = streams_per_batch(model, prompt, max_tokens, prompt.n_prompt)
     for attempt in slices(len(seeds), size, "rollouts"):
         with attempt as rows:

@@ -9,7 +9,6 @@ import torch
 
 import mechattr as ma
 from mechattr.core.edits import Reach
-from mechattr.runtime.choosing import Sampling
 from mechattr.support.intervals import paired_shares
 from tests import tiny
 
@@ -56,13 +55,13 @@ def test_branches_have_the_models_own_chances_and_need_no_shortcut():
     weights, model = tiny.pair("llama")
     example = model.example("The sky is", " blue and")
     begun, seeds = list(example.targets), [(0, number) for number in range(600)]
-    found = model.branches(example, begun, 3, Sampling(1.0), seeds)
+    found = model.branches(example, begun, 3, 1.0, seeds)
     assert all(ids[:2] == begun for ids in found)
     chances = weights(example.tokens[None]).logits[0, -1].softmax(-1).detach()
     counts = torch.tensor([ids[2] for ids in found]).bincount(minlength=len(chances))
     assert ((counts - 600 * chances).abs() < 4 * (600 * chances).sqrt() + 2).all()
     fast, slow = (
-        view.branches(example, begun, 6, Sampling(1.0), seeds[:5])
+        view.branches(example, begun, 6, 1.0, seeds[:5])
         for view in (model, model.reaching(Reach.BATCH))
     )
     assert fast == slow

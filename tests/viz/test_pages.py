@@ -15,6 +15,8 @@ import torch
 import mechattr as ma
 from mechattr.bias.layers import LayerChoice
 from mechattr.core.results import Subject
+from mechattr.explanations.verdict import _interval
+from mechattr.metrics.base import Gain
 from mechattr.viz.caption import plain_name
 from mechattr.viz.sheet import tint
 from tests import tiny
@@ -424,3 +426,20 @@ def test_a_saved_graph_is_the_same_from_anywhere(open_page):
             page.evaluate("document.querySelector('.save').click()")
         pictures.append(re.sub(r"\.\d+", "", download.value.path().read_text(encoding="utf-8")))
     assert pictures[0] == pictures[1]
+
+
+@pytest.mark.filterwarnings("ignore::mechattr.support.errors.MechattrWarning")
+def test_a_report_on_few_rows_cautions_and_explains_its_columns(bert, tmp_path):
+    texts = [f"a {word} film" for word in "one two three four five six hot cold".split()]
+    run = ma.run(
+        bert, texts, methods=[ma.AttnLRP(), ma.Random()], metrics=[ma.Deletion()], out=tmp_path
+    )
+    caption = run.report().sections[0].caption
+    assert caption.finding.endswith("on 8 rows, which are too few to be sure.")
+    assert all(f"“{column}”" in caption.reading for column in ("retained", "undefined"))
+    assert "temperature" not in caption.facts["Settings"]
+
+
+def test_a_gain_that_never_varies_has_no_interval():
+    assert _interval(Gain(0.3, 0.3, 0.3)) == "+0.300 in every draw"
+    assert _interval(Gain(0.3, 0.1, 0.5)) == "+0.300 [+0.100, +0.500]"
