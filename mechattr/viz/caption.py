@@ -205,11 +205,11 @@ def readable(attribution: Any) -> Attribution:
     return attribution.pooled(columns, rows)
 
 
-def within(attribution: Attribution, cells: int, coarser: Sequence[str]) -> Attribution:
-    """Pooled until it has at most so many cells, along the axes named in `coarser`, in turn."""
+def within(attribution: Attribution, cells: int) -> Attribution:
+    """Pooled until it has at most so many cells, along the rows and the columns in turn."""
     example, shown = attribution.example, attribution
     for units in (words, sentences):
-        for axis in coarser:
+        for axis in ("rows", "columns"):
             if shown.scores.numel() <= cells:
                 return shown
             columns, rows = shown.columns, shown.rows
@@ -228,12 +228,6 @@ def within(attribution: Attribution, cells: int, coarser: Sequence[str]) -> Attr
 
 def _joined(own: Units, wanted: Units) -> Units:
     return wanted if set(wanted.cuts) <= set(own.cuts) else own
-
-
-def in_whole_words(attribution: Attribution) -> Attribution:
-    """So that a finding names no piece of a word."""
-    whole = _joined(attribution.columns, group(attribution.example, words))
-    return attribution.pooled(whole, attribution.rows)
 
 
 def word_at(example: Example, position: int) -> str:

@@ -19,6 +19,7 @@ from mechattr.core.grid import Grid, label
 from mechattr.core.results import Attribution, Score, Subject
 from mechattr.core.site import Site, Sites, as_sites
 from mechattr.core.units import characters, group, words
+from mechattr.metrics.base import by_word
 from mechattr.runtime.checks import require_model
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError, unknown
@@ -32,7 +33,6 @@ from mechattr.viz.caption import (
     earlier_settings,
     facts,
     headings,
-    in_whole_words,
     one_line,
     plain_name,
     quoted,
@@ -62,7 +62,7 @@ _MOST_TICKS = 60
 def heatmap(attribution: Attribution, *, special: bool = False) -> View:
     """Targets by tokens. What a target cannot see is grey; `special` adds BOS and the like."""
     given = readable(attribution)
-    shown = within(given, _MOST_IN_A_HEAT_MAP, ["rows", "columns"])
+    shown = within(given, _MOST_IN_A_HEAT_MAP)
     subject, pooled = Subject(shown.origin, shown.example), {}
     if shown is not given:
         pooled = {"Pooled": "into {:,} by {:,} parts, to fit a page".format(*shown.scores.shape)}
@@ -71,7 +71,7 @@ def heatmap(attribution: Attribution, *, special: bool = False) -> View:
         facts(subject) | {"Method": shown.method} | earlier_settings(shown) | pooled,
         "A row is a target, and a column is a part of the text. "
         f"{colours([shown], 'the target')} Grey is text that comes after the target.",
-        f"{_extremes(*_cells(in_whole_words(shown), special))}.",
+        f"{_extremes(*_cells(by_word(shown), special))}.",
         [warning(shown.method, flag) for flag in shown.flags],
     )
     return View.of(caption, figures=(heatmap_figure(shown.method, *_cells(shown, special)),))

@@ -13,6 +13,7 @@ from torch import Tensor
 from mechattr.core.example import Example, Span
 from mechattr.core.results import Attribution, Score, Subject
 from mechattr.core.units import group, text_of, words
+from mechattr.metrics.base import by_word
 from mechattr.support.errors import MechattrError
 from mechattr.viz.caption import (
     Caption,
@@ -22,7 +23,6 @@ from mechattr.viz.caption import (
     earlier_settings,
     facts,
     headings,
-    in_whole_words,
     listed,
     model_name,
     one_line,
@@ -97,7 +97,7 @@ def coloured(
     if not -len(labels) <= target < len(labels):
         raise MechattrError(f"There is no target {target}; they are 0 to {len(labels) - 1}.")
     shared, texts, first = _shared_facts(shown), [], shown[0].rows.cuts[target % len(labels)]
-    shown = [within(one, _MOST_SCORES, ["rows", "columns"]) for one in shown]
+    shown = [within(one, _MOST_SCORES) for one in shown]
     rows = min((one.rows for one in shown), key=len)
     shown = [one.pooled(one.columns, rows) for one in shown]
     if len(rows) < len(labels):
@@ -148,7 +148,7 @@ def _choices(
     special: bool,
     tested: Sequence[str],
 ) -> list[dict[str, Any]]:
-    rows, whole = shown[0].rows, list(map(in_whole_words, shown))
+    rows, whole = shown[0].rows, list(map(by_word, shown))
     values = [_scored(one, special).nan_to_num(0) for one in whole]
     options: list[tuple[str, str, Span | None]] = [
         (one_line(label), quoted(label), run)
