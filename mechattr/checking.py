@@ -340,6 +340,9 @@ class Comparison:
         if reason := self.model.why_not(capability):
             raise MechattrError(f"It is not taken, as {reason}. Results are the same, but slower.")
         match capability:
+            case Capability.UNWRAPPED:
+                wrapped = self.model.without(capability).logits(self.example)
+                self.same_logits(self.model.logits(self.example), wrapped, "A pass")
             case Capability.FUSED:
                 self._with(long_from=1).logits()
                 self._with(long_from=1).gradients()

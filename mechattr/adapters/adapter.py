@@ -26,8 +26,8 @@ from torch.utils.hooks import RemovableHandle
 from transformer_lens.hook_points import HookPoint
 from transformers.activations import NewGELUActivation
 
+from mechattr.adapters import linear
 from mechattr.adapters.borrowing import Loan, is_users_hook
-from mechattr.adapters.linear import large_layers
 from mechattr.core.address import Layout
 from mechattr.core.edges import EdgeGraph, Wiring
 from mechattr.core.edits import Capability
@@ -44,6 +44,7 @@ Cache = Any
 
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _HOOK_TABLES = operator.itemgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+_IS_TRAINING = operator.itemgetter("training")
 # Not on the adapter: several may wrap one model, and a lock cannot be copied with it.
 _LOCKS: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
@@ -123,6 +124,13 @@ class Undo:
             self.later(own.pop, name, None)
         own[name] = value
 
+    def stand_in(self, forwards: Mapping[nn.Module, Callable[..., Any]]) -> None:
+        """Each becomes its module's `forward`, unless that has been replaced already."""
+        modules = [module for module in forwards if "forward" not in vars(module)]
+        self.later(_forget_forwards, modules)
+        for module in modules:
+            vars(module)["forward"] = forwards[module]
+
     def evaluate(self, modules: Iterable[nn.Module]) -> None:
         for module in modules:
             if module.training:
@@ -142,6 +150,7 @@ class Adapter:
     is_causal = True
     has_encoder = False
     """Whether it is an encoder-decoder."""
+    has_wrappers = False
     mlp_input = "ln2.hook_normalized"
     """The point in a block after which only the MLP runs."""
 
@@ -185,8 +194,8 @@ class Adapter:
         self._attributes = [vars(module) for module in self.modules]
         self._bare_until: int | None = None
         gelus = (m for m in self.modules if type(m).__name__ in ("NewGELUActivation", "BloomGelu"))
-        self._faster = large_layers(self.modules)
-        self._faster |= {module: functools.partial(_fused_gelu, module) for module in gelus}
+        self._gelus = {module: functools.partial(_fused_gelu, module) for module in gelus}
+        self._layers = linear.large_layers(self.modules)
 
     def forward(
         self,
@@ -216,6 +225,12 @@ class Adapter:
     def fuse(self, layers: Collection[int], undo: Undo) -> None:
         """For one pass. The scores and patterns of these layers then reach no hook."""
         raise NotImplementedError
+
+    def use_sdpa(self, undo: Undo) -> None:
+        """For one pass, in the modules of `transformers` that can. It holds no pattern."""
+
+    def unwrap(self, hooks: Sequence[Hook], keeps_norms: bool, undo: Undo) -> None:
+        """For one pass, the modules that none of the `hooks` needs run without their wrappers."""
 
     def checkpoint(self, again: Callable[[], AbstractContextManager[Any]], undo: Undo) -> None:
         """For one pass, each block keeps only its input. Going back, it runs inside `again()`."""
@@ -384,10 +399,11 @@ class Adapter:
             return result if shape is None or result is None else shape.revert(result)
 
         self.catch_up()
-        undo.evaluate(self.modules)
-        for module, forward in self._faster.items():
-            if "forward" not in vars(module):
-                undo.replace(module, "forward", forward)
+        undo.evaluate(itertools.compress(self.modules, map(_IS_TRAINING, self._attributes)))
+        undo.stand_in(self._gelus)
+        if linear.gains(self.embedding):
+            undo.stand_in(self._layers)
+        was_bare = self._bare_until == RemovableHandle.next_id
         for layer in range(first_layer):
             undo.replace(self.hooked.blocks[layer], "forward", _hand_on)
         early = sorted((hook for hook in hooks if hook.first), key=lambda hook: hook.last)[::-1]
@@ -395,6 +411,8 @@ class Adapter:
         for hook in (*early, *later):
             undo.hook(self.layout.point(hook.name), functools.partial(call, hook), hook.first)
         self._get_ready(hooks, undo)
+        if was_bare:  # And will be again, unless another hook is added meanwhile.
+            undo.later(setattr, self, "_bare_until", RemovableHandle.next_id)
         return silent
 
 
@@ -443,6 +461,11 @@ def _fused_gelu(module: nn.Module, x: Tensor) -> Tensor:
     if torch.overrides.has_torch_function((x,)) and type(module) is NewGELUActivation:
         return type(module).forward(module, x)
     return nn.functional.gelu(x, approximate="tanh")
+
+
+def _forget_forwards(modules: Sequence[nn.Module]) -> None:
+    for module in modules:
+        vars(module).pop("forward", None)
 
 
 def _remove(hooks: dict[int, Any], fn: Callable[..., Any]) -> None:

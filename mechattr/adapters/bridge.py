@@ -3,6 +3,7 @@
 Where a bridge has no hook point that can edit, we add one inside the module's own code.
 """
 
+import collections
 import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -16,8 +17,9 @@ from transformers import DynamicCache
 from mechattr.adapters import fused
 from mechattr.adapters.adapter import Adapter, Cache, Hook, Hooked, Undo, rows_of
 from mechattr.adapters.borrowing import affine_of
+from mechattr.adapters.wrappers import BlockWrappers
 from mechattr.core.edges import Block, Norm, Wiring
-from mechattr.core.site import NEURONS, hook_name, kind_of
+from mechattr.core.site import KINDS, NEURONS, hook_name, kind_of, layer_of, mlp_input
 from mechattr.support.errors import MechattrError
 
 Around = Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]
@@ -26,6 +28,7 @@ _IMPLEMENTATION = "_attn_implementation_internal"
 
 
 class BridgeAdapter(Adapter):
+    has_wrappers = True
     mlp_input = "mlp.hook_in"
 
     def __init__(self, hooked: Hooked) -> None:
@@ -85,6 +88,28 @@ class BridgeAdapter(Adapter):
             if _part(block, "attn") is not None:
                 own = functools.partial(attention, layer, block.attn.forward)
                 undo.replace(block.attn, "forward", own)
+
+    def use_sdpa(self, undo: Undo) -> None:
+        base = self.hooked.original_model.base_model
+        if base._supports_sdpa and not getattr(base.config, "attn_logit_softcapping", None):
+            undo.replace(base.config, _IMPLEMENTATION, fused.SDPA)
+
+    def unwrap(self, hooks: Sequence[Hook], keeps_norms: bool, undo: Undo) -> None:
+        if self.hooked.compatibility_mode or self.hooked._weights_processed:
+            return  # The wrappers then compute something else than the modules inside.
+        hooked = collections.defaultdict(set)
+        for hook in hooks:
+            hooked[layer_of(hook.name)].add(self.layout.point(hook.name))
+        for layer, block in enumerate(self._wrappers):
+            block.step_aside(hooked[layer], keeps_norms, undo)
+
+    @functools.cached_property
+    def _wrappers(self) -> list[BlockWrappers]:
+        found = []
+        for layer, block in enumerate(self.hooked.blocks):
+            names = [mlp_input(layer), *(hook_name(kind, layer) for kind in KINDS)]
+            found.append(BlockWrappers(block, [self.points[n] for n in names if n in self.points]))
+        return found
 
     def wiring(self) -> Wiring:
         def norm(owner: nn.Module, *names: str) -> Norm:
@@ -185,12 +210,17 @@ class _GrowingCache(DynamicCache):
             return super().update(keys, values, index, *rest, **more)
         layer = self.layers[index]
         if index not in self._room or self._room[index][0].shape[2] == length:
-            spare = (0, 0, 0, 2 + length // 8)
-            self._room[index] = [nn.functional.pad(x, spare) for x in (layer.keys, layer.values)]
+            self._room[index] = [_with_room(x, 2 + length // 4) for x in (layer.keys, layer.values)]
         for room, new in zip(self._room[index], (keys, values), strict=True):
             room[:, :, length : length + 1] = new
         layer.keys, layer.values = (room[:, :, : length + 1] for room in self._room[index])
         return layer.keys, layer.values
+
+
+def _with_room(x: Float[Tensor, "row head pos d"], spare: int) -> Float[Tensor, "row head _pos d"]:
+    room = x.new_empty(*x.shape[:2], x.shape[2] + spare, x.shape[3])
+    room[:, :, : x.shape[2]] = x
+    return room
 
 
 class _OnePassCache(DynamicCache):

@@ -16,12 +16,15 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 from torch.utils.checkpoint import checkpoint
-from transformers import masking_utils
+from transformers import AttentionInterface, masking_utils
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from mechattr.support.numbers import widen
 
 IMPLEMENTATION = "mechattr"
 """While a config names this attention, `transformers` gives each layer a `Mask`."""
+SDPA = "mechattr_kernel"
+"""torch's fused kernel for short texts, under the mask that a bridge's wrappers take too."""
 QUERIES_AT_ONCE = 256
 _CHANGE_NO_WEIGHT = ("softmax", "to", "type", "float", "contiguous", "dropout")
 
@@ -47,6 +50,8 @@ class Mask:
 
 
 masking_utils.AttentionMaskInterface.register(IMPLEMENTATION, Mask)
+masking_utils.AttentionMaskInterface.register(SDPA, masking_utils.eager_mask)
+AttentionInterface.register(SDPA, sdpa_attention_forward)
 
 
 @dataclass(frozen=True)

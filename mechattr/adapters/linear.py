@@ -11,7 +11,6 @@ from transformers.pytorch_utils import Conv1D
 
 LEAST_WEIGHTS = 2**16
 """In a smaller layer, choosing takes longer than multiplying."""
-_ROWS_WORTH_A_COPY = 24
 
 
 def large_layers(modules: Iterable[nn.Module]) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
@@ -37,22 +36,35 @@ def prefers_onednn() -> bool:
     return is_suited and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
+def gains(like: Tensor) -> bool:
+    """Whether the layers gain anything in the coming pass, on a model with weights like these."""
+    return _takes_onednn(like) or (like.is_cpu and torch.is_grad_enabled())
+
+
+def _takes_onednn(x: Tensor) -> bool:
+    is_suited = x.is_cpu and x.dtype == torch.float32
+    return is_suited and prefers_onednn() and bool(torch.backends.mkldnn.enabled)
+
+
 def product(
     x: Float[Tensor, "*rows n_in"],
     weight: Float[Tensor, "n_out n_in"],
     bias: Float[Tensor, "n_out"] | None = None,
 ) -> Float[Tensor, "*rows n_out"]:
-    """`linear`, for tensors on a CPU that need no gradient."""
-    # oneDNN is very slow on a slice of a fused weight, so that is copied if the rows repay it.
-    is_dense = weight.is_contiguous() or weight.T.is_contiguous()
-    has_rows = x.shape[:-1].numel() >= (1 if is_dense else _ROWS_WORTH_A_COPY)
-    is_single = x.dtype == weight.dtype == torch.float32
-    if not (has_rows and is_single and prefers_onednn() and torch.backends.mkldnn.enabled):
+    """`linear`, for tensors that need no gradient."""
+    # oneDNN is very slow on a slice of a fused weight.
+    is_dense = weight.is_contiguous() or weight.stride() == (1, len(weight))
+    if not (is_dense and x.numel() and x.dtype == weight.dtype and _takes_onednn(x)):
         return nn.functional.linear(x, weight, bias)
-    if not is_dense:
-        weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
     bias = None if bias is None else bias.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(x.contiguous(), weight, bias, "none", [], "")
+
+
+def lay_out_by_rows(model: nn.Module) -> None:
+    """GPT-2 stores its fused weight by columns, so a bridge's views of it would not be dense."""
+    for name, layer in model.named_modules():
+        if name.endswith(".c_attn") and type(layer) is Conv1D and _takes_onednn(layer.weight):
+            layer.weight.data = layer.weight.data.T.contiguous().T
 
 
 def _forward(module: Any, x: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ from mechattr.adapters.converting import (
     plain_logits,
     trial_ids,
 )
+from mechattr.adapters.linear import lay_out_by_rows
 from mechattr.support.batches import is_out_of_memory
 from mechattr.support.errors import MechattrError, unknown
 
@@ -63,6 +64,8 @@ def load_hooked(name: Any, tokenizer: Any, options: Options) -> Hooked:
     name = os.fspath(name)
     weights, tokenizer = load_plain(name, options, copy.deepcopy(tokenizer))
     is_adapter = hasattr(weights, "peft_config")
+    if not HAS_HOOKED_TRANSFORMER:
+        lay_out_by_rows(weights)
     with torch.random.fork_rng(devices=[]):
         if is_adapter and not HAS_HOOKED_TRANSFORMER:
             hooked = borrow(weights, tokenizer)

@@ -176,6 +176,8 @@ def digest_of(tensors: Sequence[Tensor] | None) -> str | None:
 
 
 class Capability(enum.Enum):
+    UNWRAPPED = "plain modules"
+    """Where no hook needs a bridge's wrapper, the module of `transformers` runs alone."""
     PADDING = "padding"
     """Texts of unequal length share a batch, and each ends at the last position that is read."""
     UNEMBEDDING = "unembedding"

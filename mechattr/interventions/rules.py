@@ -401,6 +401,7 @@ def rescaled_traces(
 ) -> tuple[Trace, Trace]:
     """The pass under the edits that feed the baseline, and the real one with the multipliers."""
     model = model.without(Capability.CHECKPOINTS)  # The two passes' operations must pair up.
+    model = model.without(Capability.UNWRAPPED)  # And there is a rule for each that a bridge uses.
     rescale = Rescale()
     rules = Rules(context=rescale, covers_readout=True)
     with model.adapter.lock, Undo() as undo, undo:

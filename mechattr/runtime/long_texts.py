@@ -30,11 +30,11 @@ def is_long(model: ModelState, batch: Batch) -> bool:
 def fused_layers(model: ModelState, batch: Batch, hooks: Sequence[Hook]) -> list[int]:
     if not (is_long(model, batch) and model.allows(Capability.FUSED)):
         return []
-    eager = _layers_of_patterns(model, [hook.name for hook in hooks if not hook.if_eager])
+    eager = layers_of_patterns(model, [hook.name for hook in hooks if not hook.if_eager])
     return [layer for layer in range(model.layout.n_layers) if layer not in eager]
 
 
-def _layers_of_patterns(model: ModelState, names: Collection[str]) -> set[int]:
+def layers_of_patterns(model: ModelState, names: Collection[str]) -> set[int]:
     """By the hook points themselves, as a raw hook may use another name for one."""
     layout = model.layout
     points = {layout.point(name) for name in names}
@@ -72,7 +72,7 @@ def require_room_to_run(model: ModelState, batch: Batch, n_eager: int) -> None:
 
 
 def require_room_to_keep(model: ModelState, batch: Batch, names: Collection[str]) -> None:
-    if is_long(model, batch) and (kept := len(_layers_of_patterns(model, names))):
+    if is_long(model, batch) and (kept := len(layers_of_patterns(model, names))):
         _require_room(model, batch, _COPIES_IN_A_LAYER + kept)
 
 

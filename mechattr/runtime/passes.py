@@ -75,11 +75,17 @@ def _forward(
     is_checkpointed = has_graph and long_texts.is_checkpointed(model, batch, len(fused))
     keeps_every_layer = has_graph and not is_checkpointed
     long_texts.require_room_to_run(model, batch, n_eager if keeps_every_layer else min(n_eager, 1))
+    unwraps = model.allows(Capability.UNWRAPPED)
+    takes_sdpa = unwraps and not has_graph and _may_round_otherwise(model, batch, hooks)
 
     def attach(undo: Undo) -> set[str]:
         silent = adapter.attach(hooks, batch.first_layer, undo)
         if fused:
             adapter.fuse(fused, undo)
+        elif takes_sdpa:
+            adapter.use_sdpa(undo)
+        if unwraps:  # Gradient rules know a norm as the wrapper writes it out.
+            adapter.unwrap(hooks, rules is not None, undo)
         return silent
 
     @contextlib.contextmanager
@@ -100,6 +106,14 @@ def _forward(
             logits = adapter.forward(tokens, batch.lengths, batch.n_prompts, batch.cache)
     _require_all_ran(silent)
     return logits
+
+
+def _may_round_otherwise(model: ModelState, batch: Batch, hooks: Sequence[Hook]) -> bool:
+    """In half precision only while decoding: passes that are subtracted must round alike."""
+    is_decoding = batch.ids is not None and batch.offset > 0
+    if model.dtype.itemsize < 4 and not is_decoding:
+        return False
+    return not long_texts.layers_of_patterns(model, [hook.name for hook in hooks])
 
 
 def outputs(

@@ -17,6 +17,8 @@ from mechattr.core.site import NEURONS, AllBut, Site
 from mechattr.support.errors import MechattrError
 from mechattr.text.prompts import Processor
 
+_LEAVE_ACTIVATIONS_WHOLE = (Capability.UNWRAPPED, Capability.FUSED, Capability.CHECKPOINTS)
+
 
 class ModelState:
     long_from = 256
@@ -180,8 +182,7 @@ class ModelState:
         if self.adapter.has_user_hooks():
             return "hooks were added to model.hooked, and they may look at anything"
         looks_across = max(self._least_reach, self.intervention.reach) > Reach.POSITION
-        # These two leave every activation whole.
-        if looks_across and shortcut not in (Capability.FUSED, Capability.CHECKPOINTS):
+        if looks_across and shortcut not in _LEAVE_ACTIVATIONS_WHOLE:
             return "an edit may look across positions; if it does not, give it pointwise=True"
         if shortcut in (Capability.LAYERS, Capability.CHECKPOINTS) and self.has_circuit:
             return "a circuit's edges come from the blocks below"

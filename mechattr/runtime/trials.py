@@ -10,7 +10,7 @@ from torch import Tensor
 from mechattr.adapters.adapter import Adapter, Hook, Probe, Undo, why_not
 from mechattr.core.edits import Capability
 from mechattr.core.example import Example
-from mechattr.core.site import EMBED, Site, hook_name
+from mechattr.core.site import EMBED, NEURONS, Site, hook_name
 from mechattr.runtime import passes
 from mechattr.runtime.gradients import NO_RULES, Taps
 from mechattr.runtime.head_gradients import head_gradients
@@ -23,15 +23,17 @@ _LENGTH = 6
 
 
 class _Trial(ModelState):
-    """Takes one shortcut or none, without asking."""
+    """Takes one shortcut or none, without asking. Plain modules are tried before the others."""
 
     long_from = 0
 
     def __init__(self, adapter: Adapter, shortcut: Capability | None) -> None:
-        super().__init__(adapter, {}, memory=1)
+        super().__init__(adapter, TRIALS, memory=1)
         self.shortcut = shortcut
 
     def why_not(self, shortcut: Capability) -> str | None:
+        if shortcut is Capability.UNWRAPPED and shortcut is not self.shortcut:
+            return self.lacks(shortcut)
         return None if shortcut is self.shortcut else "it is not on trial"
 
 
@@ -54,6 +56,20 @@ def _last(example: Example, adapter: Adapter) -> Part:
     """All its tokens, read at the last, or in an encoder at the first."""
     length = len(example.tokens)
     return Part(example, length, [length - 1 if adapter.is_causal or adapter.has_encoder else 0])
+
+
+def _wrappers(plain: ModelState, fast: ModelState, example: Example) -> tuple[Tensor, Tensor]:
+    """Every other block has the hooks that the modules of `transformers` then call."""
+    batch, layout = Batch([_last(example, plain.adapter)]), plain.layout
+    kinds = ("q", "k", "v", "z", *NEURONS)
+    names = [hook_name(kind, layer) for kind in kinds for layer in range(1, layout.n_layers, 2)]
+    hooks = [Hook(name, _tilted) for name in names if name in layout.points]
+    return _logits(plain.without(Capability.UNWRAPPED), batch, *hooks), _logits(fast, batch, *hooks)
+
+
+def _tilted(x: Tensor) -> Tensor:
+    """Each position is scaled by another amount."""
+    return (x.movedim(1, -1) * torch.linspace(0.8, 1, x.shape[1]).to(x)).movedim(-1, 1)
 
 
 def _padding(plain: ModelState, fast: ModelState, example: Example) -> tuple[Tensor, Tensor]:
@@ -111,6 +127,10 @@ def _gradient(plain: ModelState, fast: ModelState, example: Example) -> tuple[Te
         return pull_back(logits, [taps.found[EMBED]], logits.detach())[0]
 
     return gradient(plain), gradient(fast)
+
+
+def _unwrapped(adapter: Adapter) -> str | None:
+    return _compared(_wrappers, Capability.UNWRAPPED, adapter) if adapter.has_wrappers else None
 
 
 def _fused(adapter: Adapter) -> str | None:
@@ -193,6 +213,7 @@ TRIALS: dict[Capability, Probe] = {
     capability: functools.partial(_compared, trial, capability)
     for capability, trial in _COMPARED.items()
 }
+TRIALS[Capability.UNWRAPPED] = _unwrapped
 TRIALS[Capability.FUSED] = _fused
 TRIALS[Capability.NEURONS] = _neurons
 TRIALS[Capability.EDGES] = _edges

@@ -84,7 +84,7 @@ def test_methods_give_the_same_scores(family, monkeypatch):
     fast = ma.Model(hooked, batch_size=1)
     monkeypatch.setattr(linear, "LEAST_WEIGHTS", 2**30)
     plain, example = ma.Model(hooked), tiny.example(fast)
-    assert len(fast.adapter._faster) > len(plain.adapter._faster)
+    assert len(fast.adapter._layers) > len(plain.adapter._layers)
     for method in (ma.Saliency(), ma.AttnLRP(), ma.GIM(), ma.DeepLIFT(), ma.Occlusion()):
         close(method(fast, example).scores, method(plain, example).scores)
 

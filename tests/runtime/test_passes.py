@@ -45,7 +45,7 @@ def test_the_last_mlp_runs_only_where_it_is_read_unless_a_hook_needs_it(family):
         assert_close(view.score(example), expected.sum(), atol=1e-4, rtol=0)
         ((_, width),) = widths_at(model, "blocks.2.mlp.hook_post", lambda v=view: v.score(example))
         assert width == (len(example.targets) if trimmed else model.stop(example))
-    assert not any("forward" in vars(module) for module in model.adapter._faster)
+    assert not any("forward" in vars(module) for module in model.adapter.modules)
 
 
 def test_batches_shrink_to_the_memory_budget(llama):

@@ -22,7 +22,8 @@ def test_every_family_has_every_shortcut_that_can_apply(family):
 def test_a_view_says_what_costs_it_its_shortcuts(llama):
     assert set(llama.under(ma.ablate("z")).shortcuts.missing) == UNFUSED
     unknown = llama.under(ma.Site("z").edit(lambda z: z))
-    assert set(unknown.shortcuts.available) == {"fused attention", "checkpoints"} - UNFUSED
+    leave_it_whole = {"plain modules", "fused attention", "checkpoints"}
+    assert set(unknown.shortcuts.available) == leave_it_whole - UNFUSED
     assert "prefix: no, as an edit may look across positions" in repr(unknown.shortcuts)
     with llama.hooked.hooks(fwd_hooks=[("blocks.0.hook_resid_pre", lambda x, hook: x)]):
         assert "hooks were added" in llama.shortcuts.missing["padding"]
