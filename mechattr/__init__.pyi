@@ -54,10 +54,10 @@ from .interventions.edits import steer as steer
 from .lenses.decoding import BALOR as BALOR
 from .lenses.decoding import Decoding as Decoding
 from .lenses.lens import logit_lens as logit_lens
-from .lenses.patchscope import linear_probe as linear_probe
 from .lenses.patchscope import next_token_agreement as next_token_agreement
 from .lenses.patchscope import patchscope as patchscope
 from .lenses.patchscope import patchscope_sweep as patchscope_sweep
+from .lenses.probes import linear_probe as linear_probe
 from .lenses.reader import Scope as Scope
 from .lenses.states import AffineMap as AffineMap
 from .methods.at2 import AT2 as AT2

@@ -92,22 +92,46 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        if torch._C._functorch.is_batchedtensor(gradient) and not torch.is_grad_enabled():
+            return _ForManyTargets.apply(gradient, ctx.weight), None, None
         if torch.is_grad_enabled() or _is_wrapped(gradient):
             return gradient @ ctx.weight, None, None
-        rows = gradient.reshape(-1, gradient.shape[-1])
-        is_live = rows[:, 0] != 0
-        doubtful = (~is_live).nonzero()[:, 0]
+        return _back(gradient, ctx.weight), None, None
+
+
+class _ForManyTargets(torch.autograd.Function):
+    """Under `vmap`, the targets are more rows."""
+
+    @staticmethod
+    def forward(gradient: Tensor, weight: Tensor) -> Tensor:
+        return _back(gradient, weight)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        """It keeps nothing."""
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, gradient: Tensor, weight: Tensor) -> tuple[Tensor, int]:
+        return _ForManyTargets.apply(gradient.movedim(axes[0], 0), weight), 0
+
+
+def _back(
+    gradient: Float[Tensor, "*rows n_out"], weight: Float[Tensor, "n_out n_in"]
+) -> Float[Tensor, "*rows n_in"]:
+    rows = gradient.reshape(-1, gradient.shape[-1])
+    is_live = rows[:, 0] != 0
+    if len(doubtful := (~is_live).nonzero()[:, 0]):
         is_live[doubtful] = rows.index_select(0, doubtful).abs_().amax(dim=1) != 0
-        live = is_live.nonzero()[:, 0]
-        if len(live) == len(rows):
-            return product(gradient, ctx.weight.T), None, None
-        if len(live) and live[-1] == len(live) - 1:  # They come first, so nothing is gathered.
-            found = product(rows[: len(live)], ctx.weight.T)
-            found = nn.functional.pad(found, (0, 0, 0, len(rows) - len(live)))
-        else:
-            found = rows.new_zeros(len(rows), ctx.weight.shape[1])
-            found.index_copy_(0, live, product(rows.index_select(0, live), ctx.weight.T))
-        return found.view(*gradient.shape[:-1], -1), None, None
+    live = is_live.nonzero()[:, 0]
+    if len(live) == len(rows):
+        return product(gradient, weight.T)
+    if len(live) and live[-1] == len(live) - 1:  # They come first, so nothing is gathered.
+        found = product(rows[: len(live)], weight.T)
+        found = nn.functional.pad(found, (0, 0, 0, len(rows) - len(live)))
+    else:
+        found = rows.new_zeros(len(rows), weight.shape[1])
+        found.index_copy_(0, live, product(rows.index_select(0, live), weight.T))
+    return found.view(*gradient.shape[:-1], -1)
 
 
 def _is_wrapped(x: Tensor) -> bool:

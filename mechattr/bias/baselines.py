@@ -13,7 +13,7 @@ from mechattr.core.edits import Intervention
 from mechattr.core.example import Example
 from mechattr.core.site import Site
 from mechattr.core.sweeps import together, totals
-from mechattr.lenses.patchscope import logistic
+from mechattr.lenses.probes import logistic
 from mechattr.lenses.reader import PLACEHOLDER
 from mechattr.lenses.states import decoder, layers_of
 from mechattr.runtime.model import Model

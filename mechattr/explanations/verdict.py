@@ -12,7 +12,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float
@@ -21,7 +21,7 @@ from torch import Tensor
 from mechattr.core.example import Example, Span
 from mechattr.core.readouts import RIVALS, rivals_of
 from mechattr.core.results import Attribution, Score
-from mechattr.core.sweeps import readouts, target_logits
+from mechattr.core.sweeps import Pending, readouts, ready, target_logits, together
 from mechattr.core.units import characters, text_of
 from mechattr.games.tokens import blank_token
 from mechattr.metrics.base import Gain, gain, mean
@@ -121,11 +121,10 @@ def judge(
     """`scores` and `controls` are paired, and have no say in the outcome."""
     witness, findings = EvidenceFinder(blanking), []
     pairs = dict(zip(metric_names(scores), zip(scores, controls, strict=True), strict=True))
-    for row, trial in enumerate(trials):
+    shown = blanking.model.run(together(map(witness.of_trial, trials, range(len(trials)))))
+    for row, (trial, (evidence, missed)) in enumerate(zip(trials, shown, strict=True)):
         run = blanking.rows.runs[row]
         target, rivals = _target(attribution.example, run), witness.rivals(row)
-        evidence = witness.evidence(trial.claim.words, row)
-        missed = witness.evidence(trial.other.words, row) if trial.reason == "refuted" else None
         case = Case(blanking, row, target, trial, evidence, missed, rivals)
         found = {name: gain(own, shuffled, range(*run)) for name, (own, shuffled) in pairs.items()}
         gains = {name: one for name, one in found.items() if one}
@@ -182,7 +181,14 @@ class EvidenceFinder:
             return self.model.run(target_logits(self.example))
         return self.blanking.game.clean
 
-    def evidence(self, blanked: Words, row: int) -> Evidence:
+    def of_trial(self, trial: Trial, row: int) -> Pending[list[Any]]:
+        """For the claim, and for the words that it missed if it is refuted."""
+        missed: Pending[Any] = ready(None)
+        if trial.reason == "refuted":
+            missed = self.evidence(trial.other.words, row)
+        return together([self.evidence(trial.claim.words, row), missed])
+
+    def evidence(self, blanked: Words, row: int) -> Pending[Evidence]:
         example, (first, stop) = self.example, self.blanking.rows.runs[row]
         words = tuple(self.blanking.text(word).strip() for word in sorted(blanked))
         is_blank = torch.zeros_like(example.special)
@@ -204,12 +210,15 @@ class EvidenceFinder:
 
         if self.clean is None or not reads_answer(example):
             before, after = (self.blanking.value(one, row) for one in ((), blanked))
-            return Evidence(words, prompt, before, after)
-        logits = self.model.run(target_logits(changed))
+            return ready(Evidence(words, prompt, before, after))
         before, foil_before = self._probabilities(example, self.clean, slice(first, stop))
-        after, foil_after = self._probabilities(changed, logits, targets)
-        answer = self._name(int(logits[targets.start].argmax()))
-        return Evidence(words, prompt, before, after, answer, foil_before, foil_after)
+
+        def finish(logits: Float[Tensor, "target vocab"]) -> Evidence:
+            after, foil_after = self._probabilities(changed, logits, targets)
+            answer = self._name(int(logits[targets.start].argmax()))
+            return Evidence(words, prompt, before, after, answer, foil_before, foil_after)
+
+        return target_logits(changed).then(finish)
 
     def rivals(self, row: int) -> tuple[str, ...]:
         """The likeliest first, without the target's own variants in case and spacing."""

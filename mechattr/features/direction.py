@@ -18,7 +18,7 @@ from torch import Tensor
 from mechattr.core.example import Example
 from mechattr.core.site import Site
 from mechattr.features.subspace import Subspace, as_vectors, in_one_layer, one_vector_each
-from mechattr.lenses.patchscope import logistic
+from mechattr.lenses.probes import logistic
 from mechattr.runtime.checks import require_model, require_own
 from mechattr.runtime.model import Model
 from mechattr.support.batches import in_order

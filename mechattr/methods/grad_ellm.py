@@ -1,14 +1,16 @@
 """Grad-ELLM (arXiv 2601.03089): the gradient at the head outputs, weighted by key similarity."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import einops
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from mechattr.core.edits import Capability
 from mechattr.core.example import Example, sequences_of
@@ -21,18 +23,18 @@ from mechattr.interventions.rules import lacks_neurons, lrp_rules
 from mechattr.methods.base import BatchedMethod
 from mechattr.methods.perturbation import Players
 from mechattr.runtime.checks import check
-from mechattr.runtime.model import Heads, Model
+from mechattr.runtime.model import Heads, Layers, Model, Rules
 from mechattr.support.batches import Attempt
 from mechattr.support.errors import MechattrError
-from mechattr.support.numbers import finite, to_host
+from mechattr.support.numbers import finite
 from mechattr.support.settings import Count, Share, describe, spelled_out
 
 
 class Flow(NamedTuple):
     """One layer's λ_i · w·v_i, and whether some λ is undefined."""
 
-    heads: Float[Tensor, "target head pos"]
-    is_constant: Bool[Tensor, ""]
+    heads: Float[Tensor, "example target head pos"]
+    is_constant: Bool[Tensor, "example"]
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class GradELLM(BatchedMethod):
     @classmethod
     def cage(cls) -> "GradELLM":
         """The recommended setting on sentences, which is the default base of `ma.cage`."""
-        return GradELLM(depth=0.25, similarity="attention", rules="lrp", clip_by=sentences)
+        return replace(GradELLM.recommended(), clip_by=sentences)
 
     @classmethod
     def published(cls) -> "GradELLM":
@@ -95,21 +97,23 @@ class GradELLM(BatchedMethod):
         asked = [example.reading(self.readout) for example in batch]
         if len({_layers_below(model, example) for example in asked}) > 1:
             return [self.explain_batch(model, [example])[0] for example in asked]
+        return self._attributions(model, asked, self._heads(model, asked))
 
-        totals: list[Tensor] = [torch.zeros(())] * len(asked)
-        constant, units = {}, [group(e, self.clip_by) if self.clip_by else None for e in asked]
-        for layer, flows in self._layers(model, asked):
-            for row, flow in enumerate(flows):
-                own = flow.heads.sum(dim=1)
-                totals[row] = totals[row].to(own) + own.where(_passes(own, units[row]), 0)
-            constant[layer] = torch.stack([flow.is_constant for flow in flows])
+    def _attributions(
+        self, model: Model, examples: list[Example], layers: Layers
+    ) -> list[Attribution]:
+        units = [group(e, self.clip_by) for e in examples] if self.clip_by else []
+        total, constant, owners = torch.zeros(()), {}, _owners(units)
+        for layer, flow in self._flows(model, examples, layers):
+            own = flow.heads.sum(dim=2)
+            total = total.to(own) + own.where(_passes(own, owners), 0)
+            constant[layer] = flow.is_constant.to(model.device)
 
-        is_flat = {layer: flags.tolist() for layer, flags in constant.items()}
-        results = []
-        for row, (example, total) in enumerate(zip(asked, to_host(totals), strict=True)):
-            flags = self._flags(model, [layer for layer in is_flat if is_flat[layer][row]])
-            found = Attribution(example, on_all_positions(example, total), flags=flags)
-            results.append(found.pooled(units[row] or found.columns, found.rows))
+        total, is_flat, results = total.cpu(), torch.stack([*constant.values()]).T.tolist(), []
+        for row, example in enumerate(examples):
+            flags = self._flags(model, list(itertools.compress(constant, is_flat[row])))
+            found = Attribution(example, _own(model, example, total[row]), flags=flags)
+            results.append(found.pooled(units[row], found.rows) if units else found)
         return results
 
     def _flags(self, model: Model, flat: list[int]) -> list[str]:
@@ -138,11 +142,10 @@ class GradELLM(BatchedMethod):
     def _grid(self, model: Model, example: Example, by_head: bool) -> Grid:
         check(model, example)
         example, scores = example.reading(self.readout), {}
-        units = group(example, self.clip_by) if self.clip_by else None
-        for layer, (flow,) in self._layers(model, [example]):
-            kept = flow.heads.where(_passes(flow.heads.sum(dim=1), units)[:, None], 0)
-            kept = kept if by_head else kept.sum(dim=1)
-            scores[layer] = on_all_positions(example, kept)
+        owners = _owners([group(example, self.clip_by)] if self.clip_by else [])
+        for layer, flow in self._flows(model, [example], self._heads(model, [example])):
+            (kept,) = flow.heads.where(_passes(flow.heads.sum(dim=2), owners)[:, :, None], 0)
+            scores[layer] = _own(model, example, kept if by_head else kept.sum(dim=1))
         axes = {"target": range(len(example.targets)), "layer": list(scores)}
         if by_head:
             axes["head"] = range(model.hooked.cfg.n_heads)
@@ -153,22 +156,34 @@ class GradELLM(BatchedMethod):
             stacked, axes, Site(model.layout.attending("z")), example, describe(self), **made_by
         )
 
-    def _layers(self, model: Model, examples: list[Example]) -> Iterator[tuple[int, list[Flow]]]:
-        """For one batch. A whole foil is another sequence, whose flow is subtracted."""
-        sequences, owners = sequences_of(examples)
-        rules = None
+    def _heads(self, model: Model, examples: list[Example]) -> Layers:
+        return model.head_gradients(sequences_of(examples)[0], *self._asked(model, examples[0]))
+
+    def _asked(self, model: Model, example: Example) -> tuple[dict[int, str], bool, Rules]:
+        """The points of the gradient, whether patterns are needed, and the backward rules."""
+        rules = Rules()
         if self.rules == "lrp":
             rules = lrp_rules(model, conservative=False, mlps=not lacks_neurons(model))
-        points = self._points(model, _layers_below(model, examples[0]))
-        by_attention = self.similarity == "attention"
-        for layer, heads in model.head_gradients(sequences, points, by_attention, rules):
-            flows = [self._flow(*pair) for pair in zip(sequences, heads, strict=True)]
-            for row, rival in zip(owners[len(examples) :], flows[len(examples) :], strict=True):
+        points = self._points(model, _layers_below(model, example))
+        return points, self.similarity == "attention", rules
+
+    def _flows(
+        self, model: Model, examples: list[Example], layers: Layers
+    ) -> Iterator[tuple[int, Flow]]:
+        """For one batch. A whole foil is another sequence, whose flow is subtracted."""
+        sequences, owners = sequences_of(examples)
+        count, visible = len(examples), _visible(model, sequences).to(model.device)
+        for layer, heads in layers:
+            flows, is_constant = self._flow(heads, visible.to(heads.q.device))
+            for rival, row in enumerate(owners[count:], count):
                 # A foil shares the prompt with its example, and nothing after it.
-                prompt = slice(examples[row].n_prompt)
-                own, theirs = (x.heads[:, :, prompt].movedim(0, -1) for x in (flows[row], rival))
+                own, theirs = (
+                    flows[at, : len(sequences[at].targets), :, : examples[row].n_prompt]
+                    for at in (row, rival)
+                )
+                own, theirs = own.movedim(0, -1), theirs.movedim(0, -1)
                 own.copy_(examples[row].less_foil(own, theirs))
-            yield layer, flows[: len(examples)]
+            yield layer, Flow(flows[:count], is_constant[:count])
 
     def _points(self, model: Model, n_layers: int) -> dict[int, str]:
         """Where each layer's gradient is taken."""
@@ -194,35 +209,56 @@ class GradELLM(BatchedMethod):
             return {layer: after_w_o(layer, attending("attn")) for layer in layers}
         return {layer: hook_name(attending("z"), layer) for layer in layers}
 
-    def _flow(self, example: Example, heads: Heads) -> Flow:
-        k, v = heads.k, heads.v
-        if (shared := heads.q.shape[1] // k.shape[1]) > 1:
+    def _flow(self, heads: Heads, visible: Bool[Tensor, "example target pos"]) -> Flow:
+        q, k, v = heads.q, heads.k, heads.v
+        if (shared := q.shape[2] // k.shape[2]) > 1:
             query_heads = "(kv n)" if self.kv_map == "model" else "(n kv)"
-            k, v = (einops.repeat(x, f"pos kv d -> pos {query_heads} d", n=shared) for x in (k, v))
-        is_constant = torch.tensor(False)
+            k, v = (einops.repeat(x, f"e p kv d -> e p {query_heads} d", n=shared) for x in (k, v))
+        is_constant = visible.new_zeros(len(q))
         if heads.pattern is not None:
             # The user's edit may have made a weight negative.
             weight = (
                 heads.pattern.abs().sqrt().copysign(heads.pattern) if self.loosen else heads.pattern
             )
         else:
-            visible = example.visible[:, : len(k)].to(k.device)
-            if example.has_encoder:
-                visible[:, example.n_prompt :] = False
             similarity = _scaled_cosine if self.loosen else _softmax_of_dots
-            weight, is_constant = similarity(heads.q.flatten(1), k.flatten(1), visible)
-            weight = weight[:, None]
-        w = heads.gradient.reshape(heads.q.shape)
-        flow = einops.einsum(w, v, "target head d, pos head d -> target head pos")
+            weight, is_constant = similarity(q.flatten(2), k.flatten(2), visible)
+            weight = weight[:, :, None]
+        w = heads.gradient.reshape(q.shape)
+        flow = einops.einsum(w, v, "e target head d, e pos head d -> e target head pos")
         return Flow(weight * flow, is_constant)
 
 
-def _passes(flow: Float[Tensor, "target pos"], units: Units | None) -> Bool[Tensor, "target pos"]:
+def _visible(model: Model, sequences: Sequence[Example]) -> Bool[Tensor, "example target pos"]:
+    """The keys that each target's query sees. Padding sees none."""
+    stops = [model.stop(sequence) for sequence in sequences]
+    most = max(len(sequence.targets) for sequence in sequences)
+    visible = torch.zeros(len(sequences), most, max(stops), dtype=torch.bool)
+    for own, sequence, stop in zip(visible, sequences, stops, strict=True):
+        keys = sequence.n_prompt if sequence.has_encoder else stop
+        own[: len(sequence.targets), :keys] = sequence.visible[:, :keys]
+    return visible
+
+
+def _own(model: Model, example: Example, padded: Tensor) -> Float[Tensor, "target ... pos"]:
+    return on_all_positions(example, padded[: len(example.targets), ..., : model.stop(example)])
+
+
+def _owners(units: Sequence[Units]) -> Int[Tensor, "example pos"] | None:
+    """Padding is a unit of its own, the first."""
+    return pad_sequence([one.owners + 1 for one in units], batch_first=True) if units else None
+
+
+def _passes(
+    flow: Float[Tensor, "example target pos"], owners: Int[Tensor, "example _pos"] | None
+) -> Bool[Tensor, "example target pos"]:
     """Where the ReLU lets it through. NaN does, so that it is found."""
-    if units is None:
+    if owners is None:
         return ~(flow <= 0)
-    owners = units.owners[: flow.shape[1]].to(flow.device)
-    return ~(flow.new_zeros(len(flow), len(units)).index_add(1, owners, flow) <= 0)[:, owners]
+    width = flow.shape[2]  # A foil may be longer than every example.
+    index = torch.nn.functional.pad(owners, (0, width - owners.shape[1])).to(flow.device)
+    index, sums = index[:, None].expand_as(flow), flow.new_zeros(*flow.shape[:2], width + 1)
+    return ~(sums.scatter_add(2, index, flow) <= 0).gather(2, index)
 
 
 def _layers_below(model: Model, example: Example) -> int:
@@ -247,21 +283,22 @@ def _layers_below(model: Model, example: Example) -> int:
 
 
 def _scaled_cosine(
-    q: Float[Tensor, "target width"],
-    k: Float[Tensor, "pos width"],
-    visible: Bool[Tensor, "target pos"],
-) -> tuple[Float[Tensor, "target pos"], Bool[Tensor, ""]]:
-    cosine = torch.nn.functional.normalize(q) @ torch.nn.functional.normalize(k).T
-    low = cosine.where(visible, math.inf).amin(dim=1, keepdim=True)
-    spread = cosine.where(visible, -math.inf).amax(dim=1, keepdim=True) - low
-    constant = spread < 1e-6  # Equal but for rounding, which the scaling would blow up.
-    return ((cosine - low) / spread).where(visible & ~constant, 0), constant.any()
+    q: Float[Tensor, "example target width"],
+    k: Float[Tensor, "example pos width"],
+    visible: Bool[Tensor, "example target pos"],
+) -> tuple[Float[Tensor, "example target pos"], Bool[Tensor, "example"]]:
+    q, k = (torch.nn.functional.normalize(x, dim=2) for x in (q, k))
+    cosine = q @ k.mT
+    low = cosine.where(visible, math.inf).amin(dim=2, keepdim=True)
+    spread = cosine.where(visible, -math.inf).amax(dim=2, keepdim=True) - low
+    constant = visible & (spread < 1e-6)  # Equal but for rounding, which scaling would blow up.
+    return ((cosine - low) / spread).where(visible & ~constant, 0), constant.flatten(1).any(dim=1)
 
 
 def _softmax_of_dots(
-    q: Float[Tensor, "target width"],
-    k: Float[Tensor, "pos width"],
-    visible: Bool[Tensor, "target pos"],
-) -> tuple[Float[Tensor, "target pos"], Bool[Tensor, ""]]:
-    dots = q @ k.T / math.sqrt(q.shape[1])
-    return dots.where(visible, -math.inf).softmax(dim=1), torch.tensor(False)
+    q: Float[Tensor, "example target width"],
+    k: Float[Tensor, "example pos width"],
+    visible: Bool[Tensor, "example target pos"],
+) -> tuple[Float[Tensor, "example target pos"], Bool[Tensor, "example"]]:
+    dots = q @ k.mT / math.sqrt(q.shape[2])
+    return dots.where(visible, -math.inf).softmax(dim=2), visible.new_zeros(len(q))

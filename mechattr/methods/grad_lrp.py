@@ -8,8 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechattr.core.example import Example
-from mechattr.core.results import Attribution
-from mechattr.core.site import EMBED
+from mechattr.core.results import Attribution, on_all_positions
 from mechattr.interventions.rules import lacks_neurons, lrp_rules
 from mechattr.methods.grad_ellm import GradELLM
 from mechattr.methods.gradient import GradientMethod, Terms
@@ -27,7 +26,7 @@ class _Relevance(GradientMethod):
 
     def terms(self, model: Model, examples: Sequence[Example], names: Sequence[str]) -> Terms:
         rules = lrp_rules(model, conservative=False, mlps=not lacks_neurons(model))
-        return Terms.times_input(model.trace(examples, [EMBED], rules=rules))
+        return Terms.times_input(model.trace(examples, names, rules=rules))
 
 
 @dataclass(frozen=True)
@@ -53,8 +52,12 @@ class GradLRP(GradELLM):
         return _Relevance().in_batches(model, examples)
 
     def explain_batch(self, model: Model, batch: Sequence[Example]) -> list[Attribution]:
-        read = super().explain_batch(model, batch)
-        carried = _Relevance(readout=self.readout).explain_batch(model, batch)
+        asked = [example.reading(self.readout) for example in batch]
+        if self._shares_passes(model, asked):
+            read, carried = self._together(model, asked)
+        else:
+            read = super().explain_batch(model, asked)
+            carried = _Relevance().explain_batch(model, asked)
         return [
             Attribution(
                 late.example,
@@ -65,6 +68,23 @@ class GradLRP(GradELLM):
             )
             for late, early in zip(read, carried, strict=True)
         ]
+
+    def _shares_passes(self, model: Model, examples: list[Example]) -> bool:
+        """On a long text Grad-ELLM's own pass is cheaper, as it holds no whole pattern."""
+        is_plain = not any(e.whole_foil or e.readout_site for e in examples)
+        is_long = model.is_long(max(len(example.tokens) for example in examples))
+        return self.rules == "lrp" and is_plain and not is_long
+
+    def _together(
+        self, model: Model, examples: list[Example]
+    ) -> tuple[list[Attribution], list[Attribution]]:
+        """Relevance goes back through the heads, and so gives Grad-ELLM its gradient too."""
+        layers, sizes = model.head_and_input_gradients(examples, *self._asked(model, examples[0]))
+        carried = [
+            Attribution(e, on_all_positions(e, own[: len(e.targets), : len(e.tokens)]) * e.visible)
+            for e, own in zip(examples, sizes.cpu(), strict=True)
+        ]
+        return self._attributions(model, examples, layers), carried
 
 
 def _shares(attribution: Attribution) -> Float[Tensor, "target unit"]:

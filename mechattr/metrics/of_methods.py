@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import pydantic
-import scipy.stats
+import scipy  # It loads `stats` on first use.
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -31,7 +31,9 @@ from mechattr.core.readouts import readout_name, reads_tokens
 from mechattr.core.results import Attribution, Score
 from mechattr.core.sweeps import target_logits
 from mechattr.games.tokens import Removal
-from mechattr.methods.base import Method, attribute_one
+from mechattr.methods.base import Method, attribute, attribute_one
+from mechattr.methods.grad_ellm import GradELLM
+from mechattr.methods.gradient import GradientMethod
 from mechattr.metrics.base import by_word, mean, ranks, require_method
 from mechattr.runtime.model import Model
 from mechattr.support.errors import MechattrError
@@ -82,9 +84,7 @@ class Specificity(Settings):
         steps: dict[int, float] = {}
         by_construction = bool(getattr(getattr(method, "base", method), "norm", False))
         if reads_tokens(example.readout):
-            others = [
-                attribute_one(method, model, other) for other in self._unrelated(model, example)
-            ]
+            others = _explained(model, method, self._unrelated(model, example))
             by_construction |= all(other.scores.equal(attribution.scores) for other in others)
             steps = _correlations(attribution, others)
             if len(steps) < len(example.targets):
@@ -124,6 +124,13 @@ class Specificity(Settings):
             )
             others.append(other)
         return others
+
+
+def _explained(model: Model, method: Method, examples: list[Example]) -> list[Attribution]:
+    """A method that may ignore the target gets one at a time, so that its scores round alike."""
+    if isinstance(method, GradientMethod | GradELLM):
+        return attribute(model, method, examples)
+    return [attribute_one(method, model, example) for example in examples]
 
 
 def _unrelated_ids(model: Model, example: Example) -> Tensor:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-import scipy.stats
+import scipy  # It loads `stats` on first use.
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor

@@ -1,6 +1,7 @@
 """Gradients of examples' readouts at hook points, with none for the weights."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -129,7 +130,7 @@ class Trace:
         def gradients(some: slice) -> dict[str, Tensor]:
             weights = (shares[some] * seed).to(outputs)
             if len(weights) > 1:
-                found = pull_back(outputs, inputs, weights, batched=True)
+                found = torch.vmap(functools.partial(pull_back, outputs, inputs))(weights)
             else:
                 found = [gradient[None] for gradient in pull_back(outputs, inputs, weights[0])]
             pairs = zip(self.taps, found, strict=True)

@@ -7,8 +7,8 @@ own. The prompt before the first position read needs no gradient at all, and is 
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from jaxtyping import Float
@@ -17,9 +17,9 @@ from torch import Tensor
 from mechattr.adapters.adapter import Hook, Undo
 from mechattr.core.edits import Capability
 from mechattr.core.example import Example
-from mechattr.core.site import hook_name
+from mechattr.core.site import EMBED, hook_name
 from mechattr.runtime import passes
-from mechattr.runtime.gradients import NO_RULES, Rules, Taps, trace
+from mechattr.runtime.gradients import Rules, Taps, trace
 from mechattr.runtime.hooks import Batch, Part
 from mechattr.runtime.passes import at_reads
 from mechattr.runtime.state import ModelState
@@ -27,13 +27,19 @@ from mechattr.support.numbers import differentiable, finite, pull_back, widen
 
 
 class Heads(NamedTuple):
-    """What one layer's heads hold at the positions read, with the gradient at their output."""
+    """What one layer's heads hold at the positions read, with the gradient at their output.
 
-    q: Float[Tensor, "target head d_head"]
-    k: Float[Tensor, "pos kv_head d_head"]
-    v: Float[Tensor, "pos kv_head d_head"]
-    gradient: Float[Tensor, "target ..."]
-    pattern: Float[Tensor, "target head pos"] | None
+    Past an example's own targets and positions, it is padding.
+    """
+
+    q: Float[Tensor, "example target head d_head"]
+    k: Float[Tensor, "example pos kv_head d_head"]
+    v: Float[Tensor, "example pos kv_head d_head"]
+    gradient: Float[Tensor, "example target ..."]
+    pattern: Float[Tensor, "example target head pos"] | None
+
+
+Layers = Iterator[tuple[int, Heads]]
 
 
 def head_gradients(
@@ -41,66 +47,83 @@ def head_gradients(
     examples: Sequence[Example],
     points: Mapping[int, str],
     patterns: bool,
-    rules: Rules | None,
-) -> Iterator[tuple[int, list[Heads]]]:
-    """Each layer, with the heads of every example of one batch. None may have a whole foil.
+    rules: Rules,
+) -> Layers:
+    """Each layer, with the heads of one batch. No example may have a whole foil.
 
     `points` names, for each layer, the hook point at which to take the gradient.
     """
-    rules = rules or NO_RULES
-    reads_sites = any(example.readout_site for example in examples)
-    in_one_pass = model.allows(Capability.ONE_BACKWARD) and not reads_sites
-    parts = [Part(e, model.stop(e), e.read_positions.tolist()) for e in examples]
-    has_prefix = in_one_pass and model.allows(Capability.PREFIX)
-    offset = min(example.n_prompt for example in examples) - 1 if has_prefix else 0
-    reads = Batch(parts, offset).reads()
-    assert reads is not None
-    seen: dict[tuple[str, int], list[Tensor]] = defaultdict(list)
-
-    def watch(kind: str, layer: int) -> Hook:
-        def keep(x: Tensor) -> None:
-            x = x.detach().transpose(1, 2) if kind == "pattern" else x.detach()
-            seen[kind, layer].append(x if kind in ("k", "v") else at_reads(x, reads))
-
-        return Hook(hook_name(model.layout.attending(kind), layer), keep, watches=True)
-
-    keys_and_values = [watch(kind, layer) for kind in ("k", "v") for layer in points]
-    kinds = ("q", "pattern") if patterns else ("q",)
-    watchers = [*keys_and_values, *(watch(kind, layer) for kind in kinds for layer in points)]
-    watched = rules._replace(hooks=[*rules.hooks, *watchers])
-    if in_one_pass:
-        prefix = passes.prefix(model, examples, offset, keys_and_values)
-        found = _one_pass(model, Batch(parts, offset, prefix), points, watched)
-        gradients = [at_reads(gradient, reads) for gradient in found]
-    else:
-        gradients = _pass_per_target(model, examples, reads, points, watched)
-    for layer, w in zip(points, gradients, strict=True):
-        q, k, v = (widen(torch.cat(seen.pop((kind, layer)), dim=1)) for kind in ("q", "k", "v"))
-        pattern = widen(seen.pop(("pattern", layer))[0]) if patterns else None
-        w, heads = w.to(q.device), []
-        for row, part in enumerate(parts):
-            targets, keys = slice(len(part.example.targets)), slice(part.stop)
-            own = None if pattern is None else pattern[row, targets, :, keys]
-            heads.append(Heads(q[row, targets], k[row, keys], v[row, keys], w[row, targets], own))
-        yield layer, heads
+    if any(e.readout_site for e in examples) or not model.allows(Capability.ONE_BACKWARD):
+        return head_and_input_gradients(model, examples, points, patterns, rules)[0]
+    offset = min(e.n_prompt for e in examples) - 1 if model.allows(Capability.PREFIX) else 0
+    watch = _Watch(model, examples, points, patterns, offset)
+    prefix = passes.prefix(model, examples, offset, watch.hooks("k", "v"))
+    found = _one_pass(model, Batch(watch.parts, offset, prefix), points, watch.added_to(rules))
+    return watch.layers([at_reads(gradient, watch.reads) for gradient in found])
 
 
-def _pass_per_target(
+def head_and_input_gradients(
     model: ModelState,
     examples: Sequence[Example],
-    reads: Tensor,
     points: Mapping[int, str],
+    patterns: bool,
     rules: Rules,
-) -> list[Tensor]:
-    """Each layer's [example, target, ...]."""
+) -> tuple[Layers, Float[Tensor, "example target pos"]]:
+    """The same from a backward pass for each target, with the norm of its input times gradient."""
+    watch = _Watch(model, examples, points, patterns, 0)
+    run = trace(model, examples, [EMBED, *points.values()], rules=watch.added_to(rules))
+    embedded = widen(run.activations[EMBED])
 
-    def at_own_position(gradients: dict[str, Tensor], targets: slice) -> Tensor:
-        read = reads[:, targets].T
-        index = torch.arange(len(read))[:, None], torch.arange(len(examples)), read
-        return torch.stack([gradient[index].cpu() for gradient in gradients.values()], dim=1)
+    def side_by_side(gradients: dict[str, Tensor], targets: slice) -> Tensor:
+        read = watch.reads[:, targets].T
+        own = torch.arange(len(read))[:, None], torch.arange(len(examples)), read
+        heads = (gradients[name][own].flatten(2).to(embedded) for name in points.values())
+        return torch.cat([(gradients[EMBED] * embedded).norm(dim=-1), *heads], dim=2)
 
-    run = trace(model, examples, list(points.values()), rules=rules)
-    return list(run.of_each(at_own_position).movedim(0, 2))
+    found, width = run.of_each(side_by_side).transpose(0, 1), embedded.shape[1]
+    return watch.layers(found[..., width:].chunk(len(points), dim=2)), found[..., :width]
+
+
+class _Watch:
+    """Keeps every key and value, and the queries and patterns of the positions read."""
+
+    def __init__(
+        self,
+        model: ModelState,
+        examples: Sequence[Example],
+        layers: Collection[int],
+        patterns: bool,
+        offset: int,
+    ) -> None:
+        self.layout, self.watched, self.patterns = model.layout, layers, patterns
+        self.parts = [Part(e, model.stop(e), e.read_positions.tolist()) for e in examples]
+        self.reads = cast(Tensor, Batch(self.parts, offset).reads())
+        self.seen: dict[tuple[str, int], list[Tensor]] = defaultdict(list)
+        self.n_passes = 2 if offset else 1
+
+    def hooks(self, *kinds: str) -> list[Hook]:
+        return [self._hook(kind, layer) for kind in kinds for layer in self.watched]
+
+    def added_to(self, rules: Rules) -> Rules:
+        kinds = ("q", "k", "v", "pattern") if self.patterns else ("q", "k", "v")
+        return rules._replace(hooks=[*rules.hooks, *self.hooks(*kinds)])
+
+    def layers(self, gradients: Sequence[Tensor]) -> Layers:
+        for layer, w in zip(self.watched, gradients, strict=True):
+            q, k, v = (self._taken(kind, layer) for kind in ("q", "k", "v"))
+            pattern = self._taken("pattern", layer) if self.patterns else None
+            yield layer, Heads(q, k, v, w.to(q.device), pattern)
+
+    def _hook(self, kind: str, layer: int) -> Hook:
+        def keep(x: Tensor) -> None:
+            x = x.detach().transpose(1, 2) if kind == "pattern" else x.detach()
+            if len(seen := self.seen[kind, layer]) < self.n_passes:  # A checkpoint runs again.
+                seen.append(x if kind in ("k", "v") else at_reads(x, self.reads))
+
+        return Hook(hook_name(self.layout.attending(kind), layer), keep, watches=True)
+
+    def _taken(self, kind: str, layer: int) -> Tensor:
+        return widen(torch.cat(self.seen.pop((kind, layer)), dim=1))
 
 
 def _one_pass(

@@ -28,10 +28,12 @@ from mechattr.runtime.choosing import GREEDY
 from mechattr.runtime.choosing import Chooser as Chooser
 from mechattr.runtime.choosing import Sampling as Sampling
 from mechattr.runtime.generation import Stream
+from mechattr.runtime.gradients import Rules as Rules
 from mechattr.runtime.gradients import Trace as Trace
 from mechattr.runtime.gradients import gradients_at, trace
 from mechattr.runtime.head_gradients import Heads as Heads
-from mechattr.runtime.head_gradients import head_gradients
+from mechattr.runtime.head_gradients import Layers as Layers
+from mechattr.runtime.head_gradients import head_and_input_gradients, head_gradients
 from mechattr.runtime.state import ModelState
 from mechattr.runtime.sweeps import results
 from mechattr.runtime.trials import TRIALS, Shortcuts, shortcuts_of
@@ -372,6 +374,10 @@ class Model(ModelState):
         """Bytes of activations that one batch may hold."""
         return budget.memory(self)
 
+    def is_long(self, length: int) -> bool:
+        """Whether a whole attention pattern of so many tokens is too large to keep at will."""
+        return length >= self.long_from
+
     def tokens_to_batch(self) -> int:
         """Enough work to sort into full batches."""
         return sweeps.tokens_in_window(self)
@@ -408,6 +414,7 @@ class Model(ModelState):
     trace = trace
     branches = generation.branches
     head_gradients = head_gradients
+    head_and_input_gradients = head_and_input_gradients
     watch_attention = activations.watch_attention
 
     def embed_ids(self, ids: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape d_model"]:

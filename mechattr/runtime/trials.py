@@ -113,7 +113,7 @@ def _one_backward(plain: ModelState, fast: ModelState, example: Example) -> tupl
 
     def gradients(model: ModelState) -> Tensor:
         found = head_gradients(model, [example], points, False, NO_RULES)
-        return torch.stack([heads.gradient.flatten(1).cpu() for _, (heads,) in found])
+        return torch.stack([heads.gradient[0].flatten(1).cpu() for _, heads in found])
 
     return gradients(plain), gradients(fast)
 

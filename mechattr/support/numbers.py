@@ -86,18 +86,13 @@ def differentiable() -> Iterator[None]:
         yield
 
 
-def pull_back(
-    outputs: Tensor, inputs: Sequence[Tensor], weights: Tensor, batched: bool = False
-) -> list[Tensor]:
+def pull_back(outputs: Tensor, inputs: Sequence[Tensor], weights: Tensor) -> list[Tensor]:
     """The vector-Jacobian product, which is zero where edits have cut every path."""
     found: Sequence[Tensor | None] = [None] * len(inputs)
     if outputs.requires_grad:
-        found = torch.autograd.grad(
-            outputs, inputs, weights, retain_graph=True, allow_unused=True, is_grads_batched=batched
-        )
-    lead = weights.shape[:1] if batched else ()
+        found = torch.autograd.grad(outputs, inputs, weights, retain_graph=True, allow_unused=True)
     return [
-        widen(x.new_zeros(*lead, *x.shape) if gradient is None else gradient)
+        widen(torch.zeros_like(x) if gradient is None else gradient)
         for x, gradient in zip(inputs, found, strict=True)
     ]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import plotly.offline
+import plotly
 
 from mechattr.core.results import in_notebook
 from mechattr.support.errors import MechattrError

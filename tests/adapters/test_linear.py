@@ -56,6 +56,14 @@ def test_values_and_gradients_are_torchs_whichever_rows_are_zero(kind, seed, sha
     close(*(torch.autograd.grad(y, x, weights)[0] for y in (forward(x), expected)))
 
 
+def test_many_targets_go_back_at_once_as_they_do_in_turn():
+    (module, forward), x = layer("bias"), torch.linspace(-1, 1, 15).view(3, 5).requires_grad_()
+    weights, y = torch.linspace(-1, 1, 4 * 18).view(4, 3, 6).tril(), forward(x)
+    weights[1, 2] = 0
+    (found,) = torch.vmap(lambda own: torch.autograd.grad(y, x, own))(weights)
+    close(found, weights @ module.weight)
+
+
 def test_nan_is_no_zero():
     x, weights = torch.ones(3, 5, requires_grad=True), torch.zeros(3, 6)
     weights[1, 4] = torch.nan

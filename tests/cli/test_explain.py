@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import mechattr as ma
 from mechattr.cli.main import main
+from tests import tiny
 
 
 @pytest.fixture
@@ -172,6 +173,18 @@ def test_help_and_early_errors_do_not_import_torch(arguments):
         f"atexit.register(lambda: print('torch' in sys.modules)); main({arguments!r})"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("False\n")
+
+
+@pytest.mark.slow
+def test_explaining_imports_no_library_that_only_other_commands_need(folders, tmp_path):
+    arguments = ["explain", "The sky is", "--model", str(folders / "llama"), "--out", "a.html"]
+    code = (
+        f"import sys; from mechattr.cli.main import main; main({arguments!r});"
+        "print({'sklearn', 'scipy.stats', 'lightgbm', 'matplotlib'} & sys.modules.keys())"
+    )
+    out = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path)
+    assert "Verdict" in out
+    assert not tiny.IS_BRIDGE or out.endswith("set()\n")
 
 
 def test_help_lists_a_methods_settings(explain, capsys):

@@ -147,8 +147,8 @@ def test_an_edit_that_mixes_positions_takes_the_plain_path():
 def test_the_gradient_at_z_matches_finite_differences(decoder):
     model = tiny.model(decoder, torch.float64)
     example = model.example("One two", " three")
-    [(_, [heads])] = head_gradients(model, [example], {1: "blocks.1.attn.hook_z"}, False, Rules())
-    w = heads.gradient
+    [(_, heads)] = head_gradients(model, [example], {1: "blocks.1.attn.hook_z"}, False, Rules())
+    (w,) = heads.gradient
     step = 1e-3 * torch.linspace(-1, 1, w[0].numel()).view_as(w[0])
     up, down = (
         model.under(ma.steer(ma.Site("z", layers=1, positions=-1), s)).score(example)
@@ -159,8 +159,8 @@ def test_the_gradient_at_z_matches_finite_differences(decoder):
 
 def test_with_the_true_pattern_the_terms_add_up_to_w_dot_z_unless_tiled(llama):
     example = llama.example("The sky is blue and", " the")
-    [(_, [heads])] = head_gradients(llama, [example], {2: "blocks.2.attn.hook_z"}, False, Rules())
-    v, w = heads.v, heads.gradient
+    [(_, heads)] = head_gradients(llama, [example], {2: "blocks.2.attn.hook_z"}, False, Rules())
+    v, w = heads.v[0], heads.gradient[0]
     cache, t = llama.record(example.tokens[:-1], "pattern", "z"), example.n_prompt - 1
 
     def total(pairing):

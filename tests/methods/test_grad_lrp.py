@@ -25,6 +25,15 @@ def test_grad_lrp_mixes_its_parts_as_shares_of_the_text(family):
     assert found.method == "GradLRP"
 
 
+@pytest.mark.parametrize("memory", [None, 1], ids=["whole", "checkpointed"])
+def test_a_short_text_takes_one_forward_pass_and_a_long_one_gives_the_same(decoder, memory):
+    short, long = (ma.Model(tiny.model(decoder).hooked, memory=memory) for _ in range(2))
+    long.long_from = 1
+    one, other = (ma.GradLRP()(model, tiny.example(short)) for model in (short, long))
+    assert_close(one.scores, other.scores, atol=1e-4, rtol=1e-4)
+    assert (one.checks["forward"], other.checks["forward"]) == (1, 2)
+
+
 def test_on_sentences_the_relu_is_of_each_sentences_sum(llama):
     example = llama.example("The sky is blue. A cat. A dull film.", " Yes. It is good.")
     method = ma.GradELLM(layers=1, clip_by=ma.sentences)

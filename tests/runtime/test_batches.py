@@ -26,6 +26,8 @@ BATCHED = [
     ma.GIM(baseline="zero"),
     ma.GradELLM(),
     ma.GradELLM.recommended(),
+    ma.GradELLM(loosen=False, clip_by=ma.words),
+    ma.GradLRP(),
     ma.Attention(),
     ma.Rollout(),
 ]
