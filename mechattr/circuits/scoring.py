@@ -73,7 +73,7 @@ class EdgeMethod(Settings):
         """Each edge's sum over the examples, in each part of their text."""
         patched = [to_patch(model, example, self.restore) for example in examples]
         total, points, parts = torch.zeros(()), self._points(), _Parts.of(patched)
-        # The gaps, the path's streams and one layer's readers take as much room as the graph.
+        # The gaps, the path's streams and the readers take as much room as the graph.
         for attempt in model.batches(examples, "backward", copies=2):
             with attempt as rows:
                 slopes = edge_slopes(model, wiring, [patched[row] for row in rows], points, parts)
@@ -242,15 +242,27 @@ def edge_slopes(
         for point in points[first : first + _POINTS_AT_ONCE]:
             edits = [_shifted((point - 1) * gap) for gap in gaps[0].total()[: len(examples)]]
             _add_pass(model, examples, edits, clean, readers)
-        for one in readers:
-            gradients, stage = one.gradients(), one.stage
-            wanted = graph.is_edge[:, stage.destinations.start]
-            by_part = [gradients.flatten(1, 2)[:, own].flatten(1) for own in cells]
-            for sources, written in in_pieces(gaps, wanted, sum(graph.head_counts), gradients):
-                for part, own in enumerate(cells):
-                    slopes = written.flatten(1, 2)[:, own].flatten(1) @ by_part[part].T
-                    total[part, sources, stage.columns] += slopes.to(total)
+        total += _products(gaps, readers, cells).to(total)
     return finite(total / len(points)).cpu()
+
+
+def _products(
+    gaps: Sequence[Output], readers: Sequence["_Readers"], cells: Sequence[Any]
+) -> Float[Tensor, "part source destination"]:
+    """The graphs are gone by now, so there is room for every source at the stream's width."""
+    graph, like = readers[0].wiring.graph, gaps[0].x
+    total = like.new_zeros(len(cells), *graph.is_edge.shape)
+    every, size = torch.ones(len(graph.sources), dtype=torch.bool), sum(graph.head_counts)
+    parts = ([gap.holding(gap.x.flatten(0, 1)[own][None]) for gap in gaps] for own in cells)
+    written = [list(in_pieces(part, every, size, like)) for part in parts]
+    for one in readers:
+        gradients, stage = one.gradients().flatten(1, 2).to(like), one.stage
+        for slopes, pieces, own in zip(total, written, cells, strict=True):
+            columns = gradients[:, own].flatten(1).T
+            for (first, *_), piece in pieces:
+                if len(rows := piece[: max(0, stage.n_sources - first)]):
+                    slopes[first : first + len(rows), stage.columns] = rows.flatten(1) @ columns
+    return total
 
 
 def _gaps(model: Model, wiring: Wiring, sequences: Sequence[Example]) -> list[Output]:
@@ -291,7 +303,8 @@ def _add_pass(
     found = iter(run.of_sequences())
     for one in readers:
         own = list(itertools.islice(found, len(one.stage.inputs)))
-        one.add(widen(run.watched[one.stage.stream]), own)
+        inputs = [widen(run.taps[name].detach()) for name in one.stage.inputs]
+        one.add(widen(run.watched[one.stage.stream]), inputs, own)
 
 
 @dataclass
@@ -308,32 +321,43 @@ class _Readers:
     units: list[Tensor] = field(default_factory=list)
     radial: list[Tensor] = field(default_factory=list)
     """For each pass, s mean(n a) as [row, pos, destination]."""
+    biases: list[Tensor] = field(default_factory=list)
+    """What each input is where n is 0. The rest of it is gain * n W, as mean(n a) needs."""
 
-    def add(self, stream: Float[Tensor, "row pos d_model"], gradients: list[Tensor]) -> None:
-        norm = self.wiring.norm(self.stage)
-        if self.stage.kind != "logits":  # Whose gradient is taken before the norm already.
+    def add(
+        self, stream: Float[Tensor, "row pos d_model"], inputs: list[Tensor], slopes: list[Tensor]
+    ) -> None:
+        """One pass's activations at the stage's inputs, and the gradients there."""
+        norm, scale = self.wiring.norm(self.stage), stream.new_ones(())
+        # The gradient at the logits is taken before the norm already.
+        if self.stage.kind != "logits" and norm.eps is not None:
             unit, scale = norm.unit(stream)
+            if not self.biases:
+                first = self.wiring.read(self.stage, norm(stream[:1, None, :1]))
+                self.biases = [x[:1, :1] - own for x, own in zip(inputs, first, strict=True)]
+            products = [
+                torch.linalg.vecdot(g, x - bias).view(*unit.shape[:2], -1)
+                for g, x, bias in zip(slopes, inputs, self.biases, strict=True)
+            ]
+            self.radial.append(torch.cat(products, dim=2) * (scale / unit.shape[-1]))
+            self.units.append(unit)
             scale = scale[..., None] if self.stage.kind == "attention" else scale
-            gradients = [gradient * scale for gradient in gradients]
-            if norm.eps is not None:
-                read = self.wiring.read(self.stage, norm(stream)[:, None])
-                products = [(g * x).sum(dim=-1) for g, x in zip(gradients, read, strict=True)]
-                radial = torch.cat([x.view(*unit.shape[:2], -1) for x in products], dim=2)
-                self.radial.append(radial / unit.shape[-1])
-                self.units.append(unit)
-        if self.scaled:
-            gradients = [new + old for new, old in zip(gradients, self.scaled, strict=True)]
-        self.scaled = gradients
+        self.scaled = self.scaled or [torch.zeros_like(slope) for slope in slopes]
+        for total, slope in zip(self.scaled, slopes, strict=True):
+            total.addcmul_(slope, scale)
 
     def gradients(self) -> Float[Tensor, "destination row pos d_model"]:
-        norm, found = self.wiring.norm(self.stage), self.scaled[0][None]
         if self.stage.kind == "logits":
-            return found
+            return self.scaled[0][None]
+        norm, cells = self.wiring.norm(self.stage), self.scaled[0].shape[:2]
+        gain = norm.gain.to(self.scaled[0])
         if self.stage.kind == "attention":
-            pairs = zip(self.scaled, self.wiring.blocks[self.stage.layer].w_qkv, strict=True)
-            found = torch.cat([torch.einsum("rphk,hdk->hrpd", g, w.to(g)) for g, w in pairs])
-        found = norm.centred(found * norm.gain.to(found))
-        if self.units:
-            radial, units = torch.stack(self.radial), torch.stack(self.units)
-            found -= torch.einsum("srpv,srpd->vrpd", radial, units)
-        return found
+            # The gain and the centring are cheaper on the weights than on their product.
+            weights = torch.cat([w.mT for w in self.wiring.blocks[self.stage.layer].w_qkv])
+            by_head = torch.cat(self.scaled, dim=2).flatten(0, 1).transpose(0, 1)
+            found = by_head @ norm.centred(weights * gain)
+        else:
+            found = norm.centred(self.scaled[0] * gain).flatten(0, 1)[None]
+        for radial, unit in zip(self.radial, self.units, strict=True):
+            found.addcmul_(radial.flatten(0, 1).T[..., None], unit.flatten(0, 1), value=-1)
+        return found.unflatten(1, cells)

@@ -5,6 +5,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -23,6 +24,8 @@ INPUT, LOGITS = "input", "logits"
 
 
 _EPS_NAMES = ("eps", "variance_epsilon")
+_CENTRES = weakref.WeakKeyDictionary[nn.Module, bool]()
+"""Whether each norm takes the mean off. Finding that out makes a GPU wait."""
 
 
 BETWEEN_ENDS = ("result", "attn_out", "resid_pre", "resid_mid", "resid_post")
@@ -264,7 +267,9 @@ class Norm:
         signs[::2] = -1
         with torch.no_grad():
             up, down, lifted = widen(module.forward(torch.stack([signs, -signs, signs + 4])))
-        centres = bool((lifted - up).norm() < 0.1 * (up - down).norm())
+        if module not in _CENTRES:
+            _CENTRES[module] = bool((lifted - up).norm() < 0.1 * (up - down).norm())
+        centres = _CENTRES[module]
         unit, _ = cls(ones, ones, centres, eps).unit(widen(signs))
         return cls((up - down) / (2 * unit), (up + down) / 2, centres, eps)
 
