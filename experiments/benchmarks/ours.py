@@ -10,10 +10,13 @@ import cases
 import torch
 
 import mechattr as ma
+from mechattr.adapters import linear
 
 
 def load(case: Any) -> Any:
     warnings.simplefilter("ignore", ma.MechattrWarning)
+    if case.same_kernel:
+        linear.prefers_onednn = lambda: False  # type: ignore[assignment]
     return ma.load(case.model, device=case.device, dtype=case.dtype)
 
 
@@ -64,6 +67,10 @@ def cage(model: Any, case: Any) -> torch.Tensor:
     spans = {str(a): (one.offsets[a][0], one.offsets[b - 1][1]) for a, b in runs}
     direct = ma.cage(model, one, ma.Perturbation(baseline="eos"), units=spans, mode="raw").direct
     return torch.cat([row[: case.cuts.index(case.n_prompt) + i] for i, row in enumerate(direct)])
+
+
+def default_graph(model: Any, case: Any) -> torch.Tensor:
+    return ma.cage(model, example(model, case).reading("log_odds")).sources()
 
 
 def patchscopes(model: Any, case: Any) -> list[int]:

@@ -14,6 +14,7 @@ from table import HEADER, heading, line, median
 from worker import Worker
 
 NAMES = {"published": "as published", "libraries": "Captum", "with_inseq": "Inseq"}
+NAMES |= {"with_flashtrace": "FlashTrace"}
 BOTH = ("with_inseq", "libraries")
 
 
@@ -38,6 +39,7 @@ ROWS = [
     Row("pi_soft", "π-Soft-NC and NS", ("published",), "one step"),
     Row("pi_soft_fixed", "The same, fixed routing", ("published",), "one step"),
     Row("cage", "CAGE", ("published",), "once"),
+    Row("default_graph", "CAGE's default", ("with_flashtrace",), "once"),
     Row("patchscopes", "Patchscopes sweep", ("published",), "once"),
     Row("plain_pass", "A pass with no edits", ("published",), "once"),
     Row("proxyspex", "ProxySPEX fitting", ("libraries",), "once"),
@@ -55,6 +57,7 @@ class Bench:
         self.small = cases.case(options, model, 24, 2) | settings | {"batch": 1, "budget": 40}
         self.small |= {"steps": 2, "draws": 1, "new_tokens": 2}
         pythons = {"ours": sys.executable, "published": sys.executable, "with_inseq": options.inseq}
+        pythons |= {"with_flashtrace": options.flashtrace}
         self.workers = {
             side: stack.enter_context(contextlib.closing(Worker(python)))
             for side, python in pythons.items()
@@ -111,6 +114,8 @@ class Bench:
     def compare(self, row: Row, ours: Any, theirs: Any) -> tuple[bool, str]:
         if row.job == "proxyspex":
             return ours >= theirs, f"R² {ours[0]:.3f} / {theirs[0]:.3f}"
+        if row.job == "default_graph":  # They are different methods.
+            return True, "–"
         if row.job == "patchscopes":
             same = np.cumprod([a == b for a, b in zip(ours, theirs, strict=False)]).sum()
             return ours == theirs, f"{same} of {len(theirs)} tokens equal"
@@ -129,6 +134,7 @@ def main() -> None:
         metavar="PYTHON",
         help="an interpreter that has Inseq; without it Inseq is left out",
     )
+    add("--flashtrace", metavar="PYTHON", help="likewise; it takes no GPT-2")
     add("--rows", nargs="+", choices=[row.job for row in ROWS], help="default: all")
     add("--one-target", action="store_true", help="leave out the long answer")
     sizes = {"prompt": 128, "targets": 32, "repeats": 3, "steps": 4, "draws": 1, "budget": 1280}

@@ -446,7 +446,7 @@ def rows_of(x: Tensor, rows: Sequence[int]) -> Tensor:
     """A view, where they are all the same row."""
     if len(set(rows)) == 1:
         return x[rows[0]].expand(len(rows), *x.shape[1:])
-    return x[list(rows)]
+    return x.index_select(0, torch.tensor(rows, device=x.device))
 
 
 def _hand_on(x: Tensor, *_: object, **__: object) -> Tensor:

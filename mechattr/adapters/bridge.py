@@ -55,7 +55,8 @@ class BridgeAdapter(Adapter):
         for index, layer in enumerate(prefix.layers):
             keys, values = layer.keys[:, :, :stop], layer.values[:, :, :stop]
             if grows:
-                keys, values = keys[list(rows)], values[list(rows)]
+                picks = torch.tensor(rows, device=keys.device)
+                keys, values = keys.index_select(0, picks), values.index_select(0, picks)
             # Updating with the views themselves would copy them for every row.
             DynamicCache.update(cache, keys[:, :, :0], values[:, :, :0], index)
             cache.layers[index].keys, cache.layers[index].values = keys, values

@@ -17,7 +17,7 @@ from torch import Tensor
 from mechattr.adapters.adapter import Hook, Undo
 from mechattr.core.edits import Capability
 from mechattr.core.example import Example
-from mechattr.core.site import EMBED, hook_name
+from mechattr.core.site import EMBED, hook_name, layer_of
 from mechattr.runtime import passes
 from mechattr.runtime.gradients import Rules, Taps, trace
 from mechattr.runtime.hooks import Batch, Part
@@ -133,7 +133,8 @@ def _one_pass(
     model = model.without(Capability.CHECKPOINTS)  # The cuts go back through their own block.
     taps = Taps()
     cuts = [hook for layer in points for hook in _stay_in_position(layer, batch.offset)]
-    hooks = [*rules.hooks, *cuts, *map(taps.hook, points.values())]
+    reached = [hook for hook in rules.hooks if (layer_of(hook.name) or 0) >= min(points)]
+    hooks = [*reached, *cuts, *map(taps.hook, points.values())]
     with differentiable(), model.adapter.lock, Undo() as undo, undo:
         model.adapter.freeze(undo)
         logits = batch.split(passes.run(model, batch, hooks, rules=rules.context))
