@@ -29,7 +29,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--models", nargs="+", default=models, help="default: %(default)s")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     add("--dtype", default="float32")
-    add("--same-kernel", action="store_true", help="multiply as the peers do, not with oneDNN")
     add("--threads", type=int, default=torch.get_num_threads())
 
 
@@ -44,7 +43,7 @@ def case(options: argparse.Namespace, model: str, prompt: int, targets: int) -> 
 
     tokens = ids(PROMPT, prompt) + ids(OUTPUT, targets)
     ends = (at + 1 for at, id_ in enumerate(tokens) if tokenizer.decode(id_) == ".")
-    fixed = {name: getattr(options, name) for name in ("device", "dtype", "threads", "same_kernel")}
+    fixed = {name: getattr(options, name) for name in ("device", "dtype", "threads")}
     cuts = sorted({0, prompt, len(tokens), *ends})
     return fixed | {"model": model, "tokens": tokens, "n_prompt": prompt, "cuts": cuts}
 

@@ -19,7 +19,7 @@ MOMENTS = {"The explanation is printed": "→", "The verdict is printed": "Verdi
 
 
 def times(script: str, arguments: list[str], threads: int) -> dict[str, float]:
-    """The seconds until the first line that holds each moment's mark."""
+    """The seconds until the first line that holds each moment's mark, and the peak "MB"."""
     environment = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONIOENCODING": "utf-8"}
     command, found, start = [sys.executable, "-u", "-c", script], {}, time.perf_counter()
     with subprocess.Popen(
@@ -29,9 +29,10 @@ def times(script: str, arguments: list[str], threads: int) -> dict[str, float]:
             for moment, mark in MOMENTS.items():
                 if mark and mark in line and moment not in found:
                     found[moment] = time.perf_counter() - start
-    if process.returncode:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
         sys.exit(f"{arguments} failed.")
-    return found | {"It ends": time.perf_counter() - start}
+    return found | {"It ends": time.perf_counter() - start, "MB": usage.ru_maxrss * 1024 / 1e6}
 
 
 def main() -> None:
@@ -39,21 +40,22 @@ def main() -> None:
     cases.add_flags(parser)
     parser.add_argument("--repeats", type=int, default=3, metavar="N")
     options = parser.parse_args()
-    print("\n| Model | `mechattr explain` | After | Times the script's [least; most] |")
-    print("|---|---|---|---|")
+    print("\n| Model | `mechattr explain` | After | Times the script's | MB (ours / script) |")
+    print("|---|---|---|---|---|")
     for model in options.models:
         flags = ["--model", model, "--device", options.device, "--dtype", options.dtype]
         rounds = [
             (
-                times(LOAD, [model], options.threads)["It ends"],
+                times(LOAD, [model], options.threads),
                 times(EXPLAIN, ["explain", PROMPT, *flags], options.threads),
             )
             for _ in range(options.repeats)
         ]
         for moment in MOMENTS:
             seconds = statistics.median(ours[moment] for _, ours in rounds)
-            ratios = [ours[moment] / loading for loading, ours in rounds]
-            print(f"| {model} | {moment} | {seconds:.3g} s | {spread(ratios)} |", flush=True)
+            ratios = spread([ours[moment] / loading["It ends"] for loading, ours in rounds])
+            memory = " / ".join(f"{one['MB']:.0f}" for one in reversed(rounds[-1]))
+            print(f"| {model} | {moment} | {seconds:.3g} s | {ratios} | {memory} |", flush=True)
 
 
 if __name__ == "__main__":

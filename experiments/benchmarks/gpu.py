@@ -176,6 +176,7 @@ def count(options: argparse.Namespace) -> None:
     warnings.simplefilter("ignore", ma.MechattrWarning)
     weights = random_llama.narrow().requires_grad_(False)
     model = ma.load(weights, tokenizer=stand_in_tokenizer(), batch_size=1024, memory=2**33)
+    on_device = [*model.weights, *weights.parameters(), *weights.buffers()]
     print("| Work | Launches (ours / peer) | Waits (ours / peer) |\n|---|---|---|")
     for job in jobs(model, Plain(weights), options):
         if job.name not in (options.jobs or [job.name]):
@@ -183,10 +184,7 @@ def count(options: argparse.Namespace) -> None:
         job.ours()  # The first call also tries the shortcuts.
         launches, waits = [], []
         for work in (job.ours, job.peer):
-            with (
-                Launches() as launched,
-                Transfers([*model.weights, *weights.parameters()]) as moved,
-            ):
+            with Launches(on_device) as launched, Transfers(on_device) as moved:
                 work()
             launches.append(f"{launched.count:,}")
             waits.append(f"{moved.count:,}")

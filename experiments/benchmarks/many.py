@@ -11,7 +11,7 @@ import cases
 import numpy as np
 import table
 from operations import Operations
-from worker import Worker
+from worker import SAME_KERNEL, Worker
 
 PEERS = {
     "padded": "transformers",
@@ -49,6 +49,7 @@ MANY = [
     ),
     Row("eap_ig", "EAP-IG with 5 steps, {four_times} pairs", "padded"),
     Row("short_passes", "One short pass, 20 times", "padded"),
+    Row("generating", "Generating 64 tokens", "padded"),
 ]
 
 
@@ -65,13 +66,16 @@ def line(row: Row, workers: dict[str, Worker], case: dict[str, Any], repeats: in
 
     warm = case | {"prompts": 2, "rows": 2, "pairs": 1, "steps": 2, "new_tokens": 2, "budget": 40}
     both(warm | {"tokens": case["tokens"][:26], "n_prompt": 24, "cuts": [0, 12, 24, 26]})
-    ours, theirs = map(list, zip(*(both(case) for _ in range(repeats)), strict=True))
+    rounds = (
+        (*both(case), workers["ours"]("ours", row.job, case | SAME_KERNEL)) for _ in range(repeats)
+    )
+    ours, theirs, same_kernel = map(list, zip(*rounds, strict=True))
     difference = "–"
     if row.job not in ("many_grad_ellm", "eap_ig"):  # Their peers only set the pace.
         gap = np.linalg.norm(np.subtract(ours[0]["result"], theirs[0]["result"]))
         difference = f"{gap / np.linalg.norm(theirs[0]['result']):.0e}"
     counted = Operations(case["model"]).of_many(row.job, case)
-    cells = table.line(ours, theirs, counted, case["rates"])
+    cells = table.line(ours, same_kernel, theirs, counted, case["rates"])
     title = row.title.format(**case, four_times=4 * case["pairs"])
     return [title, PEERS[row.peer], *cells, difference]
 

@@ -10,13 +10,10 @@ import cases
 import torch
 
 import mechattr as ma
-from mechattr.adapters import linear
 
 
 def load(case: Any) -> Any:
     warnings.simplefilter("ignore", ma.MechattrWarning)
-    if case.same_kernel:
-        linear.prefers_onednn = lambda: False  # type: ignore[assignment]
     return ma.load(case.model, device=case.device, dtype=case.dtype)
 
 
@@ -154,6 +151,10 @@ heads_early = functools.partial(_heads, True)
 
 def short_passes(model: Any, case: Any) -> torch.Tensor:
     return torch.stack([model.score(example) for example in _short_examples(model, case, 20)])
+
+
+def generating(model: Any, case: Any) -> tuple[int, ...]:
+    return model.generate(case.tokens[:15], 2 * case.new_tokens).targets
 
 
 def eap_ig(model: Any, case: Any) -> torch.Tensor:

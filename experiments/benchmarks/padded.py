@@ -34,6 +34,12 @@ def short_passes(model: Any, case: Any) -> Tensor:
     return torch.stack(found)
 
 
+def generating(model: Any, case: Any) -> Tensor:
+    ids = torch.tensor([case.tokens[:15]], device=model.device)
+    settings = {"max_new_tokens": 2 * case.new_tokens, "do_sample": False, "pad_token_id": 0}
+    return model.generate(ids, attention_mask=torch.ones_like(ids), **settings)[0, 15:]
+
+
 def eap_ig(model: Any, case: Any) -> Tensor:
     """Five forward and backward passes on the same prompts, with no gradients for the weights."""
     case.pairs *= 4

@@ -11,7 +11,7 @@ import cases
 import numpy as np
 from operations import Operations
 from table import HEADER, heading, line, median
-from worker import Worker
+from worker import SAME_KERNEL, Worker
 
 NAMES = {"published": "as published", "libraries": "Captum", "with_inseq": "Inseq"}
 NAMES |= {"with_flashtrace": "FlashTrace"}
@@ -92,11 +92,12 @@ class Bench:
         own = {"once": ["whole"], "one step": ["one"]}.get(row.kind, list(both))
         own = own[-1:] if self.options.one_target else own
         theirs = ["one"] if row.kind == "per step" else own
-        runs: dict[Any, list[Any]] = {("ours", size): [] for size in own}
+        runs: dict[Any, list[Any]] = {(side, size): [] for side in ("ours", "same") for size in own}
         runs |= {(peer, size): [] for peer in peers for size in theirs}
         for _ in range(self.options.repeats):
             for (side, size), replies in runs.items():
-                replies.append(self.must(side, row.job, both[size]))
+                case = both[size] | (SAME_KERNEL if side == "same" else {})
+                replies.append(self.must("ours" if side == "same" else side, row.job, case))
         for size in own:
             timed = size if size in theirs else "one"
             peer = min(peers, key=lambda side: median(runs[side, timed], "seconds"))
@@ -104,10 +105,13 @@ class Bench:
             times = self.operations.layers - 1 if row.job == "patchscopes" else times
             ours, others = runs["ours", size], runs[peer, timed]
             agrees, difference = self.compare(row, ours[0]["result"], others[0]["result"])
+            counted = self.operations.of(row.job, both[size])
             yield [
-                "… one target" if size == "one" and row.kind != "one step" else row.title,
+                f"{row.title}, one target"
+                if size == "one" and row.kind != "one step"
+                else row.title,
                 "shapiq" if row.job == "proxyspex" else NAMES[peer],
-                *line(ours, others, self.operations.of(row.job, both[size]), self.rates, times),
+                *line(ours, runs["same", size], others, counted, self.rates, times),
                 difference + ", **differs**" * (not agrees),
             ]
 

@@ -4,8 +4,8 @@ import statistics
 from typing import Any
 
 HEADER = [
-    *("Work", "Peer", "Ours", "Ratio [least; most]", "Bound", "Of peak", "MB (ours / peer)"),
-    "Difference",
+    *("Work", "Peer", "Ours", "Ratio [least; most]", "Same kernel", "Bound", "Of peak"),
+    *("MB (ours / peer)", "Difference"),
 ]
 Replies = list[dict[str, Any]]
 
@@ -28,6 +28,7 @@ def heading(case: dict[str, Any], rates: list[float]) -> str:
 
 def line(
     ours: Replies,
+    same_kernel: Replies,
     theirs: Replies,
     operations: tuple[float | None, float] | None,
     rates: list[float],
@@ -35,9 +36,14 @@ def line(
 ) -> list[str]:
     """The measured cells. The peer would have to run so many `times` to do the whole job."""
     seconds, (peers, fewest) = median(ours, "seconds"), operations or (None, None)
+
+    def ratios(own: Replies) -> list[float]:
+        return [times * b["seconds"] / a["seconds"] for a, b in zip(own, theirs, strict=True)]
+
     return [
         f"{seconds:.3g} s",
-        spread([times * b["seconds"] / a["seconds"] for a, b in zip(ours, theirs, strict=True)]),
+        spread(ratios(ours)),
+        f"{statistics.median(ratios(same_kernel)):.3g}x",
         f"{peers / fewest:.3g}x" if peers and fewest else "–",
         f"{fewest / seconds / max(rates):.0%}" if fewest else "–",
         f"{median(ours, 'memory'):.0f} / {median(theirs, 'memory'):.0f}",

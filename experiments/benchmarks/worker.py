@@ -19,6 +19,9 @@ from typing import Any
 
 import torch
 
+SAME_KERNEL = {"onednn": False}
+"""Added to a case, it has our side multiply as the peers do. See docs/speed.md."""
+
 
 class Worker:
     def __init__(self, python: str) -> None:
@@ -60,6 +63,7 @@ def serve() -> None:
         side, job, fields = json.loads(line)
         case = SimpleNamespace(**fields)
         torch.set_num_threads(case.threads)
+        torch.backends.mkldnn.enabled = fields.get("onednn", True)  # type: ignore[assignment]
         try:
             module = importlib.import_module(side)
             loaded = loaded or module.load(case)

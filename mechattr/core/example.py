@@ -5,7 +5,7 @@ import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, ClassVar, TypeGuard
+from typing import Any, ClassVar, NamedTuple, TypeGuard
 
 import regex
 import torch
@@ -271,13 +271,8 @@ class Example:
         if self.needs_clean_run:
             fixed = logits.reshape(-1, *logits.shape[-2:])[0] if clean is None else clean[targets]
             return readouts.over_rivals(logits, self.target_sets[targets], fixed)
-        readout = self.plain_readout
-        own = readouts.of_tokens(logits, self.target_sets[targets], readout, self.head)
-        if max(self.foils[targets]) == NO_FOIL:
-            return own
-        rival = readouts.of_tokens(logits, self.foil_sets[targets], readout, self.head)
-        paired = torch.tensor(self.foils[targets], device=own.device) != NO_FOIL
-        return torch.where(paired, own - rival, own)
+        sets = self.target_sets[targets], self.foil_sets[targets]
+        return _against_foils(logits, *sets, self.plain_readout, self.head)
 
     def log_probs(
         self, logits: Float[Tensor, "*batch target vocab"], targets: slice = slice(None)
@@ -516,6 +511,54 @@ def sequences_of(examples: Sequence[Example]) -> tuple[list[Example], list[int]]
     sequences = [example.without_foil() if example.whole_foil else example for example in examples]
     sequences += [examples[index].rival() for index in with_foils]
     return sequences, [*range(len(examples)), *with_foils]
+
+
+class Unread(NamedTuple):
+    """The arguments of one call of `Example.read`."""
+
+    example: Example
+    logits: Float[Tensor, "variant target vocab"]
+    targets: slice = slice(None)
+    clean: Tensor | None = None
+
+
+def read_together(unread: Sequence[Unread]) -> list[Tensor]:
+    """What `Example.read` gives for each. Many that ask alike take a few operations in all."""
+    asked = {_asked_of_tokens(one.example) for one in unread}
+    is_large = readouts.is_large([one.logits for one in unread])
+    if len(unread) < 2 or is_large or len(asked) > 1 or (question := asked.pop()) is None:
+        return [example.read(*arguments) for example, *arguments in unread]
+    sets, foil_sets = [], []
+    for example, logits, targets, _ in unread:
+        sets += example.target_sets[targets] * len(logits)
+        foil_sets += example.foil_sets[targets] * len(logits)
+    cells = widen(torch.cat([one.logits.flatten(0, 1) for one in unread]))
+    shapes = [one.logits.shape[:2] for one in unread]
+    values = _against_foils(cells, sets, foil_sets, *question).split([s.numel() for s in shapes])
+    return [own.view(shape) for own, shape in zip(values, shapes, strict=True)]
+
+
+def _asked_of_tokens(example: Example) -> tuple[Readout, Head] | None:
+    """None unless it reads single tokens, and needs no other pass for that."""
+    has_more = example.needs_clean_run or example.whole_foil
+    if has_more or example.target_set or example.foil_set or not isinstance(example.readout, str):
+        return None
+    return example.plain_readout, example.head
+
+
+def _against_foils(
+    logits: Float[Tensor, "*batch target vocab"],
+    sets: Sequence[tuple[int, ...]],
+    foil_sets: Sequence[tuple[int, ...]],
+    readout: Readout,
+    head: Head,
+) -> Float[Tensor, "*batch target"]:
+    own = readouts.of_tokens(logits, sets, readout, head)
+    paired = [foils != (NO_FOIL,) for foils in foil_sets]
+    if not any(paired):
+        return own
+    rival = readouts.of_tokens(logits, foil_sets, readout, head)
+    return torch.where(torch.tensor(paired, device=own.device), own - rival, own)
 
 
 def less_foils(examples: Sequence[Example], values: Sequence[Tensor]) -> list[Tensor]:

@@ -101,6 +101,10 @@ def as_rivals(logits: Float[Tensor, "*batch"], head: Head) -> Float[Tensor, "*ba
     return torch.stack([logits, torch.zeros_like(logits)], dim=-1)
 
 
+def is_large(logits: Sequence[Tensor]) -> bool:
+    return sum(x.numel() for x in logits if x.is_cpu) > _LOGITS_AT_ONCE
+
+
 def of_tokens(
     logits: Float[Tensor, "*batch target vocab"],
     sets: Sequence[Sequence[int]],
@@ -113,8 +117,7 @@ def of_tokens(
         if readout in ("logit", "log_odds", "rivals"):
             return own
         return of_tokens(as_rivals(own, head), [[0]] * len(sets), readout)
-    is_large = logits.is_cpu and logits.ndim > 2 and logits.numel() > _LOGITS_AT_ONCE
-    if is_large and readout != "logit":
+    if logits.ndim > 2 and is_large([logits]) and readout != "logit":
         return torch.stack([of_tokens(one, sets, readout) for one in logits])
     values = logits if readout in ("logit", "log_odds") else logits.log_softmax(-1)
     if all(len(ids) == 1 for ids in sets):
@@ -155,10 +158,10 @@ def over_rivals(
 def membership(
     sets: Sequence[Sequence[int]], logits: Float[Tensor, "*batch target vocab"]
 ) -> Bool[Tensor, "target vocab"]:
-    is_member = torch.zeros(logits.shape[-2:], dtype=torch.bool)
-    for row, ids in enumerate(sets):
-        is_member[row, list(ids)] = True
-    return is_member.to(logits.device)
+    is_member = logits.new_zeros(logits.shape[-2:], dtype=torch.bool)
+    rows = [row for row, ids in enumerate(sets) for _ in ids]
+    is_member[rows, [id_ for ids in sets for id_ in ids]] = True
+    return is_member
 
 
 def negative_kl(

@@ -111,8 +111,10 @@ class Attribution(Drawn):
     @property
     def visible(self) -> Bool[Tensor, "row column"]:
         """Whether a row's last target can see a column's first token."""
-        last_targets = [cut - 1 for cut in self.rows.cuts[1:]]
-        return self.example.visible[last_targets][:, list(self.columns.cuts[:-1])]
+        visible = self.example.visible
+        if visible.shape == (len(self.rows), len(self.columns)):  # Nothing is pooled.
+            return visible
+        return visible[[cut - 1 for cut in self.rows.cuts[1:]]][:, list(self.columns.cuts[:-1])]
 
     def frame(self) -> pd.DataFrame:
         """A line for each target and each unit of the input that it can see."""

@@ -58,11 +58,13 @@ class GradLRP(GradELLM):
         else:
             read = super().explain_batch(model, asked)
             carried = _Relevance().explain_batch(model, asked)
+        if self.clip_by:
+            pairs = zip(read, carried, strict=True)
+            carried = [early.pooled(late.columns, late.rows) for late, early in pairs]
         return [
             Attribution(
                 late.example,
-                (1 - self.relevance) * _shares(late)
-                + self.relevance * _shares(early.pooled(late.columns, late.rows)),
+                (1 - self.relevance) * _shares(late) + self.relevance * _shares(early),
                 columns=late.columns,
                 flags=late.flags,
             )

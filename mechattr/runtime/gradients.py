@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mechattr.adapters.adapter import Hook, Undo
 from mechattr.core.edits import NO_EDITS, Capability, Intervention
-from mechattr.core.example import Example, less_foils, sequences_of
+from mechattr.core.example import Example, Unread, less_foils, read_together, sequences_of
 from mechattr.core.site import UNEMBED_INPUT, Site
 from mechattr.runtime import activations, budget, long_texts, passes
 from mechattr.runtime.hooks import Batch, Part
@@ -198,19 +198,24 @@ def trace(
         model.adapter.freeze(undo)
         outputs = passes.outputs(model, batch, hooks, rules=rules.context, keep_graph=keep_graph)
         with rules.context if rules.covers_readout and rules.context else contextlib.nullcontext():
-            read = [
-                own if sequence.readout_site else sequence.read(own, clean=clean[owner])
-                for sequence, own, owner in zip(sequences, outputs, owners, strict=True)
-            ]
-        most = max(len(example.targets) for example in examples)
-        padded = [
-            torch.nn.functional.pad(x, (0, most - x.shape[1])) for x in less_foils(examples, read)
-        ]
-        values = finite(torch.cat(padded))
+            unread = {
+                index: Unread(sequence, outputs[index], clean=clean[owners[index]])
+                for index, sequence in enumerate(sequences)
+                if not sequence.readout_site
+            }
+            read = dict(enumerate(outputs))
+            read.update(zip(unread, read_together([*unread.values()]), strict=True))
+        values = finite(_padded(less_foils(examples, [*read.values()])))
     rows = torch.tensor(owners)[:, None] * len(variants) + torch.arange(len(variants))
     last = final[0] if final and final[0].requires_grad else None
     found = {name: taps.found[name] for name in names}
     return Trace(model, examples, batch, rows.flatten(), values, found, watched, last)
+
+
+def _padded(values: Sequence[Tensor]) -> Float[Tensor, "row target"]:
+    most = max(x.shape[1] for x in values)
+    pad = torch.nn.functional.pad
+    return torch.cat([x if x.shape[1] == most else pad(x, (0, most - x.shape[1])) for x in values])
 
 
 def gradients_at(model: ModelState, batch: Sequence[Example], site: Site) -> list[Tensor]:

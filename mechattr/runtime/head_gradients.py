@@ -16,7 +16,7 @@ from torch import Tensor
 
 from mechattr.adapters.adapter import Hook, Undo
 from mechattr.core.edits import Capability
-from mechattr.core.example import Example
+from mechattr.core.example import Example, Unread, read_together
 from mechattr.core.site import EMBED, hook_name, layer_of
 from mechattr.runtime import passes
 from mechattr.runtime.gradients import Rules, Taps, trace
@@ -138,8 +138,8 @@ def _one_pass(
     with differentiable(), model.adapter.lock, Undo() as undo, undo:
         model.adapter.freeze(undo)
         logits = batch.split(passes.run(model, batch, hooks, rules=rules.context))
-        pairs = zip(batch.parts, logits, strict=True)
-        values = finite(torch.cat([part.example.read(own)[0] for part, own in pairs]))
+        unread = [Unread(part.example, own) for part, own in zip(batch.parts, logits, strict=True)]
+        values = finite(torch.cat(read_together(unread), dim=1))
         tapped = [taps.found[name] for name in points.values()]
         gradients = pull_back(values, tapped, torch.ones_like(values))
     for part in batch.parts:

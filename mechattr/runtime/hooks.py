@@ -106,8 +106,9 @@ class Batch:
     def split(self, logits: Tensor) -> list[Tensor]:
         """[row, read, vocab] logits, as each part's [variant, read, vocab] without the padding."""
         # Unlike a slice for each part, a split is one operation on the way back.
-        pieces = zip(self.parts, logits.split(self.sizes), strict=True)
-        return [piece[:, : len(self._own_reads(part))] for part, piece in pieces]
+        counts = (len(self._own_reads(part)) for part in self.parts)
+        pieces = zip(logits.split(self.sizes), counts, strict=True)
+        return [piece if count == piece.shape[1] else piece[:, :count] for piece, count in pieces]
 
     def _own_reads(self, part: Part) -> list[int]:
         return [read - self.offset for read in part.reads or () if read >= self.offset]

@@ -62,8 +62,8 @@ def is_checkpointed(model: ModelState, batch: Batch, n_fused: int) -> bool:
 
 
 def goes_back_in_batches(model: ModelState, batch: Batch) -> bool:
-    """torch can batch the backward pass of neither the fused kernel nor a checkpoint."""
-    return not (is_long(model, batch) or is_checkpointed(model, batch, 0))
+    """torch cannot batch the backward pass of the fused kernel, a checkpoint or experts."""
+    return not (model.layout.n_experts or is_long(model, batch) or is_checkpointed(model, batch, 0))
 
 
 def require_room_to_run(model: ModelState, batch: Batch, n_eager: int) -> None:

@@ -21,7 +21,7 @@ from torch import Tensor
 from mechattr.adapters.adapter import Cache, Hook, Undo, rows_of
 from mechattr.core.edges import has_circuit
 from mechattr.core.edits import Capability, Intervention
-from mechattr.core.example import Derived, Example, Shortened
+from mechattr.core.example import Derived, Example, Shortened, Unread, read_together
 from mechattr.core.site import Site, hook_name
 from mechattr.core.sweeps import Pending, T, together
 from mechattr.core.sweeps import Sweep as Sweep
@@ -447,11 +447,8 @@ class _Group:
         outputs = passes.outputs(self.model, batch, keep_graph=self.grad)
         if is_kept:
             self._keep(slots, batch.cache)
-        found: list[tuple[int, Sequence[int], Tensor]] = []
-        for (index, variants), own in zip(chosen.items(), outputs, strict=True):
-            one, plan = self.plans[index]
-            found.append((index, variants, own if plan.sweep.site else self._read(one, plan, own)))
-        return found
+        found = self._read(dict(zip(chosen, outputs, strict=True)))
+        return [(index, variants, found[index]) for index, variants in chosen.items()]
 
     def _batch(self, chosen: dict[int, list[int]], is_kept: bool) -> Batch:
         adapter = self.model.adapter
@@ -476,15 +473,26 @@ class _Group:
             residual = rows_of(self.residuals[layer][:, offset:stop], clean_rows).clone()
         return Batch(parts, offset, cache, layer, residual, sources=self.sources)
 
-    def _read(self, one: Input, plan: Plan, logits: Tensor) -> Tensor:
+    def _read(self, outputs: dict[int, Tensor]) -> dict[int, Tensor]:
+        """Each plan's values, from its site's or from its logits."""
+        found, unread = {}, {}
+        for index, own in outputs.items():
+            one, plan = self.plans[index]
+            if (sweep := plan.sweep).site:
+                found[index] = own
+            elif sweep.read is not None:
+                found[index] = sweep.read(self._with_early_logits(one, plan, own))
+            else:
+                logits, clean = self._with_early_logits(one, plan, own), self.clean_logits.get(one)
+                unread[index] = Unread(sweep.example, logits, sweep.targets, clean)
+        return found | dict(zip(unread, read_together([*unread.values()]), strict=True))
+
+    def _with_early_logits(self, one: Input, plan: Plan, logits: Tensor) -> Tensor:
         """Logits from before the batch's first position are those of the clean pass."""
-        sweep = plan.sweep
         if early := plan.reads[: len(plan.reads) - logits.shape[1]]:
             clean = self.early_logits[one][:, [one.reads.index(read) for read in early]]
             logits = torch.cat([clean.expand(len(logits), -1, -1), logits], dim=1)
-        if sweep.read is not None:
-            return sweep.read(logits)
-        return sweep.example.read(logits, sweep.targets, self.clean_logits.get(one))
+        return logits
 
 
 def _by_variant(pieces: list[tuple[Sequence[int], Tensor]]) -> Tensor:

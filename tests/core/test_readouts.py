@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import mechattr as ma
+from mechattr.core.example import Unread, read_together
 from mechattr.core.readouts import of_tokens
 from tests import tiny
 
@@ -263,3 +264,17 @@ def test_context_cite_fits_the_contrast(llama):
     drop = llama.score(found.example) - llama.score(without)
     assert_close(found.scores[0, 1], drop, atol=1e-3, rtol=0)
     assert_close(cited(" cat", " green").scores, -found.scores)
+
+
+@pytest.mark.parametrize("readout", ["logit", "log_prob", "probability", "log_odds"])
+@given(seed=st.integers(0, 999), shapes=st.lists(st.tuples(*[st.integers(1, 3)] * 2), min_size=2))
+def test_examples_that_are_read_together_get_what_they_get_alone(readout, seed, shapes):
+    model, rng, unread = tiny.model("gpt2"), torch.Generator().manual_seed(seed), []
+    for number, (variants, count) in enumerate(shapes):
+        ids = (10 + torch.randperm(20, generator=rng)).tolist()
+        foil = [ids[-1]] if count == 1 and number % 2 else None
+        example = model.example([40, 41], ids[:count], foil=foil, readout=readout)
+        targets = slice(number % count, count)
+        logits = torch.randn(variants, count, 30, generator=rng)[:, targets]
+        unread.append(Unread(example, logits, targets))
+    assert_close(read_together(unread), [one.example.read(*one[1:]) for one in unread])

@@ -1,4 +1,4 @@
-"""A GPU waits at each transfer to the host, so their number must not grow with a batch's rows."""
+"""A GPU pays for each transfer and each launch, so neither may grow with a batch's rows."""
 
 import runpy
 
@@ -8,7 +8,8 @@ import mechattr as ma
 from tests import tiny
 from tests.experiments.helpers import EXPERIMENTS
 
-Transfers = runpy.run_path(str(EXPERIMENTS / "benchmarks" / "counting.py"))["Transfers"]
+COUNTING = runpy.run_path(str(EXPERIMENTS / "benchmarks" / "counting.py"))
+Transfers, Launches = COUNTING["Transfers"], COUNTING["Launches"]
 
 
 def pairs(model, count):
@@ -64,8 +65,19 @@ def test_transfers_do_not_grow_with_the_rows_of_a_batch(work):
     assert counts[1] == counts[2] > 0
 
 
-def test_a_transfer_for_each_row_is_seen(llama):
-    with Transfers(llama.weights) as transfers:
+@pytest.mark.parametrize("name", ["score", "Input x Gradient", "Grad-ELLM", "GradLRP"])
+def test_launches_do_not_grow_with_the_rows_of_a_batch(name):
+    model, counts = ma.Model(tiny.model("llama").hooked, batch_size=512), []
+    for rows in (3, 3, 9):
+        examples = pairs(model, rows)
+        with Launches(model.weights) as launches, Transfers(model.weights):
+            WORK[name](model, examples)
+        counts.append(launches.count)
+    assert counts[1] == counts[2] > 0
+
+
+def test_a_transfer_and_a_launch_for_each_row_are_seen(llama):
+    with Launches(llama.weights) as launches, Transfers(llama.weights) as transfers:
         rows = llama.adapter.embedding[:5] * 2
         assert [float(row.sum()) for row in rows] == [float(row.sum()) for row in rows.cpu()]
-    assert transfers.count == 6
+    assert transfers.count == launches.count == 6
