@@ -14,7 +14,7 @@ from table import HEADER, heading, line, median
 from worker import SAME_KERNEL, Worker
 
 NAMES = {"published": "as published", "libraries": "Captum", "with_inseq": "Inseq"}
-NAMES |= {"with_flashtrace": "FlashTrace"}
+NAMES |= {"with_tracer": "FlashTrace"}
 BOTH = ("with_inseq", "libraries")
 
 
@@ -39,7 +39,7 @@ ROWS = [
     Row("pi_soft", "π-Soft-NC and NS", ("published",), "one step"),
     Row("pi_soft_fixed", "The same, fixed routing", ("published",), "one step"),
     Row("cage", "CAGE", ("published",), "once"),
-    Row("default_graph", "CAGE's default", ("with_flashtrace",), "once"),
+    Row("default_graph", "CAGE's default", ("with_tracer",), "once"),
     Row("patchscopes", "Patchscopes sweep", ("published",), "once"),
     Row("plain_pass", "A pass with no edits", ("published",), "once"),
     Row("proxyspex", "ProxySPEX fitting", ("libraries",), "once"),
@@ -57,7 +57,7 @@ class Bench:
         self.small = cases.case(options, model, 24, 2) | settings | {"batch": 1, "budget": 40}
         self.small |= {"steps": 2, "draws": 1, "new_tokens": 2}
         pythons = {"ours": sys.executable, "published": sys.executable, "with_inseq": options.inseq}
-        pythons |= {"with_flashtrace": options.flashtrace}
+        pythons |= {"with_tracer": options.flashtrace}
         self.workers = {
             side: stack.enter_context(contextlib.closing(Worker(python)))
             for side, python in pythons.items()

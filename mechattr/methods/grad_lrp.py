@@ -72,7 +72,7 @@ class GradLRP(GradELLM):
         ]
 
     def _shares_passes(self, model: Model, examples: list[Example]) -> bool:
-        """On a long text Grad-ELLM's own pass is cheaper, as it holds no whole pattern."""
+        """A long text needs Grad-ELLM's own pass, which holds no whole pattern."""
         is_plain = not any(e.whole_foil or e.readout_site for e in examples)
         is_long = model.is_long(max(len(example.tokens) for example in examples))
         return self.rules == "lrp" and is_plain and not is_long

@@ -1,8 +1,8 @@
 """The one executor of passes, and the shortcuts inside a pass.
 
 `trials.py` tries each shortcut on the model. Padding is in `budget.py`, the cached prefix in
-`sweeps.py`, Grad-ELLM's single backward pass in `head_gradients.py`, and fused attention and
-checkpoints in `long_texts.py`.
+`sweeps.py`, Grad-ELLM's single backward pass in `head_gradients.py`, fused attention and
+checkpoints in `long_texts.py`, and plain modules in `adapters/wrappers.py`.
 """
 
 import collections
