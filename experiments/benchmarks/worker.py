@@ -63,7 +63,7 @@ def serve() -> None:
         side, job, fields = json.loads(line)
         case = SimpleNamespace(**fields)
         torch.set_num_threads(case.threads)
-        torch.backends.mkldnn.enabled = fields.get("onednn", True)  # type: ignore[assignment]
+        torch.backends.mkldnn.enabled = fields.get("onednn", True)
         try:
             module = importlib.import_module(side)
             loaded = loaded or module.load(case)

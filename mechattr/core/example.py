@@ -527,7 +527,7 @@ def read_together(unread: Sequence[Unread]) -> list[Tensor]:
     asked = {_asked_of_tokens(one.example) for one in unread}
     is_large = readouts.is_large([one.logits for one in unread])
     if len(unread) < 2 or is_large or len(asked) > 1 or (question := asked.pop()) is None:
-        return [example.read(*arguments) for example, *arguments in unread]
+        return [one.example.read(one.logits, one.targets, one.clean) for one in unread]
     sets, foil_sets = [], []
     for example, logits, targets, _ in unread:
         sets += example.target_sets[targets] * len(logits)
