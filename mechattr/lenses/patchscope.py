@@ -4,6 +4,7 @@ What it says is a `Reading`. How well states are read is measured as in the pape
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -18,7 +19,7 @@ from torch import Tensor
 from mechattr.core.address import Indices
 from mechattr.core.results import UNKNOWN, Drawn, Subject
 from mechattr.core.site import Site
-from mechattr.core.sweeps import Sweep, pending, whole_logits
+from mechattr.core.sweeps import Pending, Sweep, pending
 from mechattr.core.units import group, words
 from mechattr.lenses.decoding import Decoding, patches_its_contrast
 from mechattr.lenses.lens import layer_after, one_feature, written
@@ -359,19 +360,33 @@ def next_token_agreement(
         ids = _by_lens(reading, torch.stack([patch.states for patch in patches]))
     else:
         ids = [one.targets[0] for one in Reader(reading, prompt, None, 1).read(patches)]
-    rows, processor = [], model.processor
-    pairs = zip(examples, positions, strict=True)
-    sweeps = (pending(Sweep(example, read=whole_logits, at=at)) for example, at in pairs)
-    for text, logits in enumerate(model.run_each(sweeps)):
-        log_p = widen(logits[0, 0]).log_softmax(dim=0)
-        for layer, id_ in zip(chosen, ids[text * len(chosen) :], strict=False):
-            hit = id_ == int(log_p.argmax())
-            if reading.processor is not processor:
-                word = spell(reading, id_)
-                hit = word == spell(model, int(log_p.argmax()))
-                id_ = prompts.continuation(processor, prompts.bare([0]), word, "reading")[0]
-            rows.append((text, layer, int(hit), -float(log_p[id_])))
+
+    def judged(text: int) -> Pending[Tensor]:
+        readings = ids[text * len(chosen) : (text + 1) * len(chosen)]
+        read = functools.partial(_precision_and_surprisal, model, reading, readings)
+        return pending(Sweep(examples[text], read=read, at=positions[text]))
+
+    rows = [
+        (text, layer, int(precision), surprisal)
+        for text, found in enumerate(model.run_each(map(judged, range(len(examples)))))
+        for layer, (precision, surprisal) in zip(chosen, found[0].tolist(), strict=True)
+    ]
     return pd.DataFrame(rows, columns=["text", "layer", "precision", "surprisal"])
+
+
+def _precision_and_surprisal(
+    model: Model, reading: Model, readings: list[int], logits: Float[Tensor, "1 1 vocab"]
+) -> Float[Tensor, "1 layer 2"]:
+    log_p, processor = widen(logits[0, 0]).log_softmax(dim=0).cpu(), model.processor
+    top, found = int(log_p.argmax()), []
+    for id_ in readings:
+        hit = id_ == top
+        if reading.processor is not processor:
+            word = spell(reading, id_)
+            hit = word == spell(model, top)
+            id_ = prompts.continuation(processor, prompts.bare([0]), word, "reading")[0]
+        found.append((float(hit), -float(log_p[id_])))
+    return torch.tensor([found], dtype=log_p.dtype, device=logits.device)
 
 
 def _by_lens(model: Model, states: torch.Tensor) -> list[int]:
