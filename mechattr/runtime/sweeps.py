@@ -105,7 +105,7 @@ def results(
     grad: bool = False,
     clean_from: ModelState | None = None,
 ) -> Iterator[T]:
-    """Each result in turn. Only a few batches' worth wait at a time.
+    """Each result in turn. Only a window of them waits at a time.
 
     Without `grad`, they are finished on the host.
     """
@@ -118,8 +118,8 @@ def results(
 
 
 def tokens_in_window(model: ModelState) -> int:
-    """Enough work to sort into full batches."""
-    return 16 * budget.BatchSizer(model).tokens()
+    """Enough work to sort into full batches, of rows that start and stop alike."""
+    return 64 * budget.BatchSizer(model).tokens()
 
 
 def _next_window(waiting: Iterator[Pending[T]], enough: int) -> list[Pending[T]]:
