@@ -81,7 +81,8 @@ def precision(options: argparse.Namespace, name: str) -> Iterator[list[str]]:
 
     yield ["Work", "Speed-up in bfloat16", "Difference", "Spearman"]
     for title, work in ({t: scores(m) for t, m in RANKED.items()} | {"π-Soft-NS": judged}).items():
-        work(models[1], example)  # Its kernels are built on first use.
+        for model in models:  # Kernels are built, and shortcuts tried, on first use.
+            work(model, example)
         full, half = (measured(functools.partial(work, m, example), options.device) for m in models)
         a, b = (np.atleast_2d(run["result"])[:, : example.n_prompt] for run in (full, half))
         if title in RANKED:
