@@ -12,14 +12,14 @@ from typing import Any, cast
 import pandas as pd
 import regex
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mechattr.core.address import Indices
 from mechattr.core.results import UNKNOWN, Drawn, Subject
 from mechattr.core.site import Site
-from mechattr.core.sweeps import Pending, Sweep, pending
+from mechattr.core.sweeps import Sweep, pending
 from mechattr.core.units import group, words
 from mechattr.lenses.decoding import Decoding, patches_its_contrast
 from mechattr.lenses.lens import layer_after, one_feature, written
@@ -360,33 +360,35 @@ def next_token_agreement(
         ids = _by_lens(reading, torch.stack([patch.states for patch in patches]))
     else:
         ids = [one.targets[0] for one in Reader(reading, prompt, None, 1).read(patches)]
-
-    def judged(text: int) -> Pending[Tensor]:
+    processor, source_ids = model.processor, ids
+    if reading.processor is not processor:
+        source_ids = [
+            prompts.continuation(processor, prompts.bare([0]), spell(reading, id_), "reading")[0]
+            for id_ in ids
+        ]
+    by_text = torch.tensor(source_ids).view(len(examples), len(chosen))
+    sweeps = (
+        pending(Sweep(example, read=functools.partial(_top_and_surprisals, own), at=at))
+        for example, own, at in zip(examples, by_text, positions, strict=True)
+    )
+    rows = []
+    for text, found in enumerate(model.run_each(sweeps)):
+        top, surprisals = int(found[0, 0]), found[0, 1:].tolist()
         readings = ids[text * len(chosen) : (text + 1) * len(chosen)]
-        read = functools.partial(_precision_and_surprisal, model, reading, readings)
-        return pending(Sweep(examples[text], read=read, at=positions[text]))
-
-    rows = [
-        (text, layer, int(precision), surprisal)
-        for text, found in enumerate(model.run_each(map(judged, range(len(examples)))))
-        for layer, (precision, surprisal) in zip(chosen, found[0].tolist(), strict=True)
-    ]
+        for layer, id_, surprisal in zip(chosen, readings, surprisals, strict=True):
+            hit = id_ == top
+            if reading.processor is not processor:
+                hit = spell(reading, id_) == spell(model, top)
+            rows.append((text, layer, int(hit), surprisal))
     return pd.DataFrame(rows, columns=["text", "layer", "precision", "surprisal"])
 
 
-def _precision_and_surprisal(
-    model: Model, reading: Model, readings: list[int], logits: Float[Tensor, "1 1 vocab"]
-) -> Float[Tensor, "1 layer 2"]:
-    log_p, processor = widen(logits[0, 0]).log_softmax(dim=0).cpu(), model.processor
-    top, found = int(log_p.argmax()), []
-    for id_ in readings:
-        hit = id_ == top
-        if reading.processor is not processor:
-            word = spell(reading, id_)
-            hit = word == spell(model, top)
-            id_ = prompts.continuation(processor, prompts.bare([0]), word, "reading")[0]
-        found.append((float(hit), -float(log_p[id_])))
-    return torch.tensor([found], dtype=log_p.dtype, device=logits.device)
+def _top_and_surprisals(
+    ids: Int[Tensor, "layer"], logits: Float[Tensor, "1 1 vocab"]
+) -> Float[Tensor, "1 layer+1"]:
+    """The top token's id comes first. A text that waits then holds no more of its logits."""
+    log_p = widen(logits[:, 0]).log_softmax(dim=1)
+    return torch.cat([log_p.argmax(dim=1, keepdim=True).to(log_p), -log_p[:, ids]], dim=1)
 
 
 def _by_lens(model: Model, states: torch.Tensor) -> list[int]:
